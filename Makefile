@@ -1,0 +1,74 @@
+# `make` only builds. The other targets install what they lack, through apt and into build/venv.
+BUILD ?= build
+PREFIX ?= /usr/local
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+
+VENV := $(abspath $(BUILD))/venv
+NEED := scripts/install-packages
+PIP := $(VENV)/bin/python -m pip install --quiet
+MAKEFLAGS += --no-print-directory
+
+.NOTPARALLEL:
+.PHONY: all demo test test-c test-python test-models bench wheel lint format install clean \
+	packages package
+
+all:
+	@cmake -S . -B $(BUILD) --log-level=NOTICE -DCMAKE_RULE_MESSAGES=OFF $(CMAKE_FLAGS)
+	@cmake --build $(BUILD) --parallel $(JOBS)
+
+packages:
+	@$(NEED) build-essential cmake pkg-config libjson-c-dev liburing-dev
+
+demo: packages all
+	@$(BUILD)/examples/demo $(BUILD)/demo.safetensors
+
+test: test-c test-python
+
+test-c: packages
+	@$(NEED) libcmocka-dev
+	@$(MAKE) all CMAKE_FLAGS="$(CMAKE_FLAGS) -DDUCT_TESTS=ON"
+	cd $(BUILD) && ctest --output-on-failure --no-tests=error
+
+$(VENV)/pyvenv.cfg:
+	@$(NEED) python3 python3-venv python3-dev
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: requirements/%.txt $(VENV)/pyvenv.cfg
+	$(PIP) -r $<
+	@touch $@
+
+package: packages $(VENV)/test.installed
+	$(PIP) --force-reinstall --no-deps .
+
+test-python: package
+	@$(NEED) libcmocka-dev git
+	@$(MAKE) all CMAKE_FLAGS="$(CMAKE_FLAGS) -DDUCT_TESTS=ON"
+	TENSORDUCT_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/python -m pytest $(PYTEST_FLAGS)
+
+test-models: package
+	$(VENV)/bin/python -m pytest -m models
+
+bench: package
+	$(VENV)/bin/python bench/run.py $(BENCH_FLAGS)
+
+wheel: packages $(VENV)/tools.installed
+	rm -rf $(BUILD)/wheel dist/tensorduct-*.whl
+	$(VENV)/bin/python -m pip wheel --quiet --no-deps --wheel-dir $(BUILD)/wheel .
+	PATH="$(VENV)/bin:$$PATH" auditwheel repair --wheel-dir dist $(BUILD)/wheel/*.whl
+
+lint: packages $(VENV)/test.installed $(VENV)/tools.installed
+	@$(NEED) libcmocka-dev git
+	@$(MAKE) all CMAKE_FLAGS="$(CMAKE_FLAGS) -DDUCT_TESTS=ON"
+	PATH="$(VENV)/bin:$$PATH" scripts/lint $(BUILD)
+
+format: $(VENV)/tools.installed
+	$(VENV)/bin/clang-format -i $$(git ls-files -co --exclude-standard '*.[ch]' '*.cpp')
+	$(VENV)/bin/ruff format --quiet
+
+install: all
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+clean:
+	rm -rf $(BUILD) dist

@@ -1,0 +1,121 @@
+"""The checkpoints that the benchmark loads, and the check of what was loaded."""
+
+import json
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy
+import torch
+
+Shapes = dict[str, tuple[int, ...]]
+
+# The n-th 64-bit word of a checkpoint is n times this odd number, so every word differs.
+MULTIPLIER = 0x5851F42D4C957F2D
+SHARD_BYTES = 5_000_000_000
+CHUNK_WORDS = 1 << 20
+
+
+def nbytes_of(shape: tuple[int, ...]) -> int:
+    return 2 * math.prod(shape)
+
+
+def llama_shapes(gigabytes: float) -> Shapes:
+    """Llama 3 8B at 16 GB; for other sizes, with layers and vocabulary in proportion."""
+    hidden, feed_forward, key_value = 4096, 14336, 1024
+    vocabulary = max(1, round(128256 * gigabytes / 16))
+    shapes: Shapes = {"model.embed_tokens.weight": (vocabulary, hidden)}
+    for layer in range(round(2 * gigabytes)):
+        for name, shape in {
+            "input_layernorm": (hidden,),
+            "self_attn.q_proj": (hidden, hidden),
+            "self_attn.k_proj": (key_value, hidden),
+            "self_attn.v_proj": (key_value, hidden),
+            "self_attn.o_proj": (hidden, hidden),
+            "post_attention_layernorm": (hidden,),
+            "mlp.gate_proj": (feed_forward, hidden),
+            "mlp.up_proj": (feed_forward, hidden),
+            "mlp.down_proj": (hidden, feed_forward),
+        }.items():
+            shapes[f"model.layers.{layer}.{name}.weight"] = shape
+    return shapes | {"model.norm.weight": (hidden,), "lm_head.weight": (vocabulary, hidden)}
+
+
+def small_shapes(count: int) -> Shapes:
+    return {f"experts.{index}.weight": (128, 256) for index in range(count)}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    files: list[str]
+    shapes: Shapes
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(nbytes_of, self.shapes.values()))
+
+    def evict(self) -> None:
+        """Drop it from the page cache, which needs no root."""
+        for name in self.files:
+            with open(name, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def check(self, tensors: dict[str, torch.Tensor]) -> None:
+        if tensors.keys() != self.shapes.keys():
+            raise AssertionError("the names are wrong")
+        first = 0
+        wrong = 0
+        for name, shape in self.shapes.items():
+            tensor = tensors[name]
+            if (tensor.dtype, tuple(tensor.shape)) != (torch.bfloat16, shape):
+                raise AssertionError(f"{name} is {tensor.dtype} {tensor.shape}")
+            words = tensor.flatten().view(torch.uint8).clone().view(torch.int64)
+            expected = torch.arange(first, first + len(words), device=words.device)
+            wrong += (words != expected.mul_(MULTIPLIER)).any()
+            first += len(words)
+        if wrong:
+            raise AssertionError(f"{int(wrong)} tensors have wrong bytes")
+
+
+def write_shard(path: Path, shapes: Shapes, first_word: int, odd_start: bool) -> None:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + nbytes_of(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8 + odd_start)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        stop = first_word + end // 8
+        for word in range(first_word, stop, CHUNK_WORDS):
+            file.write(numpy.arange(word, min(word + CHUNK_WORDS, stop)) * MULTIPLIER)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def generate(folder: Path, shapes: Shapes, odd_start: bool = False) -> Checkpoint:
+    """Write the shards and their index, as transformers would."""
+    shards: list[Shapes] = [{}]
+    first_words = [0]
+    words = 0
+    for name, shape in shapes.items():
+        if (words - first_words[-1]) * 8 + nbytes_of(shape) > SHARD_BYTES and shards[-1]:
+            shards.append({})
+            first_words.append(words)
+        shards[-1][name] = shape
+        words += nbytes_of(shape) // 8
+    folder.mkdir()
+    count = len(shards)
+    paths = [folder / f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write_shard, paths, shards, first_words, [odd_start] * count))
+    if count > 1:
+        places = {
+            name: path.name for path, shard in zip(paths, shards, strict=True) for name in shard
+        }
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return Checkpoint(folder, [str(path) for path in paths], shapes)

@@ -1,0 +1,116 @@
+"""The measurements. Each runs in a process of its own, and rates are in GB/s."""
+
+import gc
+import mmap
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from checkpoints import Checkpoint
+from loaders import Loader
+
+Result = TypeVar("Result")
+
+READ_BYTES = 4 << 20
+
+# Forking a server that has imported torch, but not touched the GPU, saves seconds for each probe.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["torch", "numpy"])
+
+
+def isolated(probe: Callable[..., Result], *arguments: Any) -> Result:
+    with ProcessPoolExecutor(1, mp_context=_processes) as pool:
+        return pool.submit(probe, *arguments).result()
+
+
+def gpu_name() -> str | None:
+    return torch.cuda.get_device_name(0) if torch.cuda.is_available() else None
+
+
+def _settle(device: str) -> float:
+    if device != "cpu":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def link_rates(repeats: int) -> list[float]:
+    """Pinned host memory to the GPU, in copies of 1 GiB."""
+    source = torch.randint(256, (1 << 30,), dtype=torch.uint8).pin_memory()
+    target = source.cuda()
+    rates = []
+    for _ in range(repeats):
+        start = _settle("cuda")
+        for _ in range(4):
+            target.copy_(source, non_blocking=True)
+        rates.append(4 * source.nbytes / (_settle("cuda") - start) / 1e9)
+    return rates
+
+
+def disk_rate(checkpoint: Checkpoint, direct: bool, threads: int) -> float:
+    """Plain reads that keep nothing: each thread takes long runs of a file, in order."""
+    run_bytes = 64 * READ_BYTES
+    runs = [
+        (file, offset)
+        for file in checkpoint.files
+        for offset in range(0, os.path.getsize(file), run_bytes)
+    ]
+
+    def read_run(file: str, start: int) -> int:
+        descriptor = os.open(file, os.O_RDONLY | (os.O_DIRECT if direct else 0))
+        with mmap.mmap(-1, READ_BYTES, mmap.MAP_PRIVATE) as buffer:
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+            stop = min(start + run_bytes, os.path.getsize(file))
+            count = sum(
+                os.preadv(descriptor, [buffer], at) for at in range(start, stop, READ_BYTES)
+            )
+        os.close(descriptor)
+        return count
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        total = sum(pool.map(read_run, *zip(*runs, strict=True)))
+    return total / (time.perf_counter() - start) / 1e9
+
+
+def load_rates(
+    loader: Loader, checkpoint: Checkpoint, device: str, calls: int, cpus: int | None = None
+) -> list[float]:
+    """Successive loads, each from the call to usable tensors and each allocating afresh."""
+    if cpus:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cpus])
+        torch.set_num_threads(cpus)
+    load = loader.prepare()
+    torch.zeros(1, device=device)
+    rates = []
+    for _ in range(calls):
+        start = _settle(device)
+        tensors = load(checkpoint, device)
+        rates.append(checkpoint.nbytes / (_settle(device) - start) / 1e9)
+        checkpoint.check(tensors)
+        del tensors
+        gc.collect()
+        torch.cuda.empty_cache()
+    return rates
+
+
+def extra_memory(checkpoint: Checkpoint, device: str) -> tuple[int, int]:
+    """The bytes that tensorduct pins, and the most that it takes on the GPU beyond torch's."""
+    import tensorduct
+
+    torch.zeros(1, device=device)
+    tensors = {
+        name: torch.empty(shape, dtype=torch.bfloat16, device=device)
+        for name, shape in checkpoint.shapes.items()
+    }
+    before = least = torch.cuda.mem_get_info()[0]
+    future = tensorduct.load_into_async(checkpoint.folder, tensors)
+    while not future.done():
+        least = min(least, torch.cuda.mem_get_info()[0])
+        time.sleep(0.002)
+    future.result()
+    checkpoint.check(tensors)
+    return future.report.pinned_bytes, before - least

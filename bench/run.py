@@ -1,0 +1,248 @@
+"""Measure this machine's ceilings, then tensorduct and each installed rival. Prints Markdown."""
+
+import argparse
+import importlib.metadata
+import os
+import platform
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import probes
+from checkpoints import Checkpoint, generate, llama_shapes, small_shapes
+from loaders import (
+    GPU_RIVALS,
+    LOAD_FILE,
+    LOAD_FILE_CLONE,
+    LOAD_FILE_PREAD,
+    OURS,
+    OURS_UNCACHED,
+    Loader,
+)
+from probes import isolated
+
+LINK = "ceiling: pinned memory to GPU"
+DISK_READS = {
+    "ceiling: O_DIRECT, 16 threads": (True, 16),
+    "ceiling: buffered, 16 threads": (False, 16),
+}
+CPUS = len(os.sched_getaffinity(0))
+
+
+class Table:
+    """Rates by row, gathered in turns so that a drifting machine treats all rows alike."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.rates: dict[str, list[float]] = defaultdict(list)
+        self.failures: dict[str, str] = {}
+
+    def attempt(self, row: str, probe: Callable[..., Any], *arguments: Any) -> Any:
+        """None if a rival or a ceiling cannot run here. Our own failure ends the benchmark."""
+        if row in self.failures:
+            return None
+        try:
+            return isolated(probe, *arguments)
+        except Exception as error:
+            if row.startswith(OURS.name):
+                raise
+            self.failures[row] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            return None
+
+    def median(self, row: str) -> float:
+        return statistics.median(self.rates[row])
+
+    def print(self, *baselines: str) -> None:
+        """Each row is compared with the best of `baselines`."""
+        baseline = max((row for row in baselines if self.rates[row]), key=self.median)
+        print(
+            f"\n### {self.title}\n\n| | median GB/s | range | runs | ratio |\n|---|--:|--:|--:|--:|"
+        )
+        for row, rates in self.rates.items():
+            if rates:
+                ratio = self.median(row) / self.median(baseline)
+                spread = f"{min(rates):.2f} to {max(rates):.2f}"
+                print(f"| {row} | {self.median(row):.2f} | {spread} | {len(rates)} | {ratio:.2f} |")
+        for row, failure in self.failures.items():
+            print(f"| {row} | failed: {failure} | | | |")
+        sys.stdout.flush()
+
+
+@contextmanager
+def busy_cpus() -> Iterator[None]:
+    # Each ends by itself if we are killed.
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100000))"
+    spinners = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(CPUS)]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
+
+
+class Benchmark:
+    def __init__(self, folder: Path, gigabytes: float, rounds: int, rival_rounds: int) -> None:
+        self.folder = folder
+        self.gigabytes = gigabytes
+        self.rounds = rounds
+        self.rival_rounds = rival_rounds
+        self.gpu = isolated(probes.gpu_name)
+        self.device = "cuda:0" if self.gpu else "cpu"
+        self.reference = LOAD_FILE if self.gpu else LOAD_FILE_CLONE
+        self.rivals = [rival for rival in GPU_RIVALS if self.gpu and rival.is_installed]
+
+    def generate(self, name: str, shapes: Any, odd_start: bool = False) -> Checkpoint:
+        """Leaves it in the page cache as a plain sequential read does, favouring no contender."""
+        checkpoint = generate(self.folder / name, shapes, odd_start)
+        checkpoint.evict()
+        isolated(probes.disk_rate, checkpoint, False, CPUS)
+        return checkpoint
+
+    @cached_property
+    def model(self) -> Checkpoint:
+        return self.generate("model", llama_shapes(self.gigabytes))
+
+    def describe(self) -> None:
+        cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") / 2**30
+        disk = subprocess.check_output(["df", "--output=fstype,source", self.folder], text=True)
+        packages = dict.fromkeys(each.package for each in [OURS, LOAD_FILE, *self.rivals])
+        versions = (f"{name} {importlib.metadata.version(name)}" for name in [*packages, "torch"])
+        print(f"- GPU: {self.gpu or 'none, so everything loads into host memory'}")
+        print(f"- Host: {CPUS} CPUs ({cpu[1] if cpu else platform.machine()}), {memory:.0f} GiB")
+        print(f"- Storage: {' on '.join(disk.split()[-2:])}, Linux {platform.release()}")
+        print(f"- Python {platform.python_version()}, {', '.join(versions)}")
+        model = self.model
+        print(
+            f"- Checkpoint: {model.nbytes / 1e9:.2f} GB of bfloat16, {len(model.shapes)} tensors, "
+            f"{len(model.files)} files"
+        )
+
+    def in_turns(self, loaders: list[Loader], rivals: list[Loader], turn: int) -> list[Loader]:
+        return loaders + (rivals if turn < self.rival_rounds else [])
+
+    def compare(
+        self, title: str, checkpoint: Checkpoint, loaders: list[Loader], device: str, cpus: int = 0
+    ) -> None:
+        """A table of each process's second load, against the second loader's."""
+        table = Table(title)
+        for _ in range(self.rival_rounds):
+            for loader in loaders:
+                rates = table.attempt(
+                    loader.name, probes.load_rates, loader, checkpoint, device, 2, cpus
+                )
+                table.rates[loader.name] += (rates or [])[1:]
+        table.print(loaders[1].name)
+
+    def warm(self) -> None:
+        table = Table("Warm page cache")
+        rivals = [self.reference, LOAD_FILE_PREAD, *self.rivals]
+        for turn in range(self.rounds):
+            if self.gpu:
+                table.rates[LINK] += isolated(probes.link_rates, 3)
+            for loader in self.in_turns([OURS], rivals, turn):
+                calls = 4 if loader is OURS else 2
+                rates = table.attempt(
+                    loader.name, probes.load_rates, loader, self.model, self.device, calls
+                )
+                table.rates[loader.name] += (rates or [])[1:]
+                if loader is OURS:
+                    table.rates[f"{OURS.name}, a process's first call"].append(rates[0])
+        table.print(LINK if self.gpu else self.reference.name)
+
+    def cold(self) -> None:
+        table = Table("Cold")
+        after = Table("The load after a cold one")
+        for turn in range(self.rounds):
+            for row, (direct, threads) in DISK_READS.items():
+                self.model.evict()
+                rate = table.attempt(row, probes.disk_rate, self.model, direct, threads)
+                table.rates[row] += [rate] if rate else []
+            rivals = [OURS_UNCACHED, LOAD_FILE_PREAD, *self.rivals]
+            for loader in [*(rivals if turn == 0 else []), self.reference, OURS]:
+                self.model.evict()
+                calls = 4 if loader is OURS else 1
+                rates = table.attempt(
+                    loader.name, probes.load_rates, loader, self.model, self.device, calls
+                )
+                table.rates[loader.name] += (rates or [])[:1]
+            after.rates["tensorduct, the next load"] += rates[1:2]
+            after.rates["tensorduct, the two after that"] += rates[2:]
+        table.print(*DISK_READS)
+        after.print("tensorduct, the two after that")
+
+    def odd(self) -> None:
+        shifted = self.generate("odd", self.model.shapes, odd_start=True)
+        table = Table("Data that starts at an odd offset, warm")
+        for _ in range(self.rounds):
+            for row, checkpoint in (
+                ("tensorduct, aligned", self.model),
+                ("tensorduct, odd", shifted),
+            ):
+                table.rates[row] += isolated(probes.load_rates, OURS, checkpoint, self.device, 4)[
+                    1:
+                ]
+        table.print("tensorduct, aligned")
+        shutil.rmtree(shifted.folder)
+
+    def small(self) -> None:
+        count = min(20000, round(self.gigabytes * 1e9 / 65536))
+        checkpoint = self.generate("small", small_shapes(count))
+        loaders = [OURS, self.reference, LOAD_FILE_PREAD]
+        self.compare(f"{count:,} tensors of 64 KiB, warm", checkpoint, loaders, self.device)
+
+    def starved(self) -> None:
+        loaders = [OURS, self.reference]
+        self.compare("Held to 2 CPUs, warm", self.model, loaders, self.device, cpus=2)
+        with busy_cpus():
+            self.compare("All CPUs busy, warm", self.model, loaders, self.device)
+
+    def host(self) -> None:
+        self.compare("Into host memory, warm", self.model, [OURS, LOAD_FILE_CLONE], "cpu")
+
+    def memory(self) -> None:
+        if not self.gpu:
+            return
+        print("\n### Memory beyond the tensors\n\n| | pinned MiB | GPU MiB |\n|---|--:|--:|")
+        for checkpoint in self.generate("tenth", llama_shapes(self.gigabytes / 10)), self.model:
+            for state in "warm", "cold":
+                if state == "cold":
+                    checkpoint.evict()
+                pinned, on_gpu = isolated(probes.extra_memory, checkpoint, self.device)
+                size = f"{checkpoint.nbytes / 1e9:.1f} GB"
+                print(f"| {size}, {state} | {pinned / 2**20:.0f} | {on_gpu / 2**20:.0f} |")
+
+
+CASES = ["warm", "odd", "small", "starved", "host", "memory", "cold"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dir", default="build", help="where the checkpoints are written")
+    parser.add_argument("--gigabytes", type=float, default=16, help="the checkpoint's size")
+    parser.add_argument("--rounds", type=int, default=5, help="processes for each of our rows")
+    parser.add_argument("--rival-rounds", type=int, default=3, help="the same, for slow rows")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    arguments = parser.parse_args()
+    os.makedirs(arguments.dir, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="tensorduct-bench-", dir=arguments.dir) as folder:
+        benchmark = Benchmark(
+            Path(folder), arguments.gigabytes, arguments.rounds, arguments.rival_rounds
+        )
+        benchmark.describe()
+        for case in arguments.cases:
+            getattr(benchmark, case)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+/* What the program's files share. Commands return a status; main prints the error. */
+#pragma once
+
+#include <tensorduct.h>
+
+enum { DEVICE_HOST = -1, DEVICE_ANY = -2 };
+
+struct invocation {
+    const char *path, *name;
+    bool json;
+    int device; /* a GPU's number, or one of the above */
+    duct_load_options load;
+};
+
+duct_status command_inspect(const struct invocation *invocation, duct_error *error);
+duct_status command_cat(const struct invocation *invocation, duct_error *error);
+duct_status command_load(const struct invocation *invocation, duct_error *error);
+duct_status command_verify(const struct invocation *invocation, duct_error *error);
+
+/* Puts the path before the message, and returns the status. */
+duct_status fail_for(const char *path, duct_status status, const char *message, duct_error *error);
+
+uint64_t checkpoint_bytes(const duct_checkpoint *checkpoint);

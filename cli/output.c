@@ -1,0 +1,80 @@
+#include "output.h"
+
+#include <stdio.h>
+#include <time.h>
+#include <unistd.h>
+
+struct amount_text human_bytes(double bytes) {
+    static const char *const units[] = {"B", "kB", "MB", "GB", "TB"};
+    size_t unit = 0;
+    for (; bytes >= 1000 && unit + 1 < sizeof units / sizeof *units; unit++)
+        bytes /= 1000;
+    struct amount_text amount;
+    snprintf(amount.text, sizeof amount.text, "%.*f %s", unit ? 2 : 0, bytes, units[unit]);
+    return amount;
+}
+
+/* If a control code starts at `*at`, moves to its last byte, which is also its code point. */
+static bool take_control(const unsigned char **at) {
+    const unsigned char *bytes = *at;
+    bool is_c1 = bytes[0] == 0xc2 && bytes[1] >= 0x80 && bytes[1] < 0xa0;
+    *at += is_c1;
+    return is_c1 || bytes[0] < 0x20 || bytes[0] == 0x7f;
+}
+
+size_t print_text(const char *text, size_t most_columns) {
+    size_t columns = 0;
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+        bool starts_letter = (*at & 0xc0) != 0x80;
+        if (starts_letter && columns >= most_columns)
+            return columns + (size_t)printf("...");
+        if (take_control(&at)) {
+            columns += (size_t)printf("\\x%02x", *at);
+        } else {
+            putchar(*at);
+            columns += starts_letter;
+        }
+    }
+    return columns;
+}
+
+void print_json_string(const char *text) {
+    putchar('"');
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+        if (take_control(&at) || *at == '"' || *at == '\\')
+            printf("\\u%04x", *at);
+        else
+            putchar(*at);
+    }
+    putchar('"');
+}
+
+double seconds_now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+struct progress_bar progress_start(void) {
+    return (struct progress_bar){.enabled = isatty(STDERR_FILENO), .start = seconds_now()};
+}
+
+void progress_show(struct progress_bar *bar, uint64_t done, uint64_t total) {
+    static const char filled[] = "########################";
+    const int width = sizeof filled - 1;
+    const double redraw_seconds = 0.05;
+    double now = seconds_now(), share = total ? (double)done / (double)total : 1;
+    if (!bar->enabled || (bar->drawn && now - bar->last_drawn < redraw_seconds))
+        return;
+    fprintf(stderr, "\r[%-*.*s] %3.0f%%  %s of %s  %s/s\033[K", width, (int)(share * width), filled,
+            share * 100, human_bytes((double)done).text, human_bytes((double)total).text,
+            human_bytes(done ? (double)done / (now - bar->start) : 0).text);
+    bar->drawn = true;
+    bar->last_drawn = now;
+}
+
+void progress_end(struct progress_bar *bar) {
+    if (bar->drawn)
+        fputs("\r\033[K", stderr);
+    bar->drawn = false;
+}

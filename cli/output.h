@@ -1,0 +1,29 @@
+/* Writing for people and for scripts. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+struct amount_text {
+    char text[32];
+};
+
+/* Such as "1.20 GB". */
+struct amount_text human_bytes(double bytes);
+
+/* Both write to standard output and escape control codes. The first returns the columns used. */
+size_t print_text(const char *text, size_t most_columns);
+void print_json_string(const char *text);
+
+double seconds_now(void);
+
+/* On standard error, and only if that is a terminal. */
+struct progress_bar {
+    bool enabled, drawn;
+    double start, last_drawn;
+};
+
+struct progress_bar progress_start(void);
+void progress_show(struct progress_bar *bar, uint64_t done, uint64_t total);
+void progress_end(struct progress_bar *bar);

@@ -1,0 +1,22 @@
+# Sets DUCT_MODULES to the pkg-config modules in use, and makes PkgConfig::DUCT_DEPENDENCIES.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
+find_package(Threads REQUIRED)
+find_package(PkgConfig)
+if(PKG_CONFIG_FOUND)
+  pkg_check_modules(JSON_C QUIET json-c>=0.15)
+endif()
+if(NOT JSON_C_FOUND)
+  message(FATAL_ERROR "tensorduct needs pkg-config and json-c 0.15 or newer. On Debian or Ubuntu:\n"
+                      "  sudo apt-get install pkg-config libjson-c-dev liburing-dev")
+endif()
+set(DUCT_MODULES json-c)
+
+if(DUCT_URING)
+  pkg_check_modules(URING QUIET liburing>=2.3)
+endif()
+if(DUCT_URING AND URING_FOUND)
+  list(APPEND DUCT_MODULES liburing)
+else()
+  message(STATUS "No liburing 2.3 (package liburing-dev): route `uncached` will read by threads")
+endif()
+pkg_check_modules(DUCT_DEPENDENCIES REQUIRED IMPORTED_TARGET ${DUCT_MODULES})

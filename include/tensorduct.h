@@ -1,0 +1,379 @@
+/* tensorduct: moves tensors between storage and GPU memory at the speed of the hardware.
+ * SPDX-License-Identifier: Apache-2.0
+ *
+ * This header is the reference manual. Unless a declaration says otherwise:
+ *
+ *  - A function that can fail returns a duct_status. On failure it also fills `error`, which may
+ *    be NULL, and has no other effect: a failed submission never completes later.
+ *  - Any thread may call any function, and threads may share a handle. Only its last call (close,
+ *    destroy, finish, release) must not race with another on the same handle. Those that return
+ *    nothing accept NULL.
+ *  - Arguments are copied. Only destinations and callbacks must outlive a call.
+ *  - A struct that you fill starts with its own size: begin from its _INIT macro. NULL options
+ *    mean the defaults. Structs that the library hands out may grow at their end.
+ *  - After fork(), the child may load into host memory, also from checkpoints that the parent
+ *    opened. The parent's unresolved futures fail in the child.
+ */
+#ifndef TENSORDUCT_H
+#define TENSORDUCT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#pragma GCC visibility push(default)
+
+#define DUCT_VERSION "0.1.0"
+
+/* The version of the library that is running, which may be newer than DUCT_VERSION. */
+const char *duct_version(void);
+
+/* ---- Errors ---------------------------------------------------------------------------------- */
+
+typedef enum duct_status {
+    DUCT_OK = 0,
+    DUCT_ERROR_ARGUMENT = 1,     /* a wrong call or setting */
+    DUCT_ERROR_NO_FILE = 2,      /* a file or shard is missing */
+    DUCT_ERROR_NO_TENSOR = 3,    /* the checkpoint has no tensor of that name */
+    DUCT_ERROR_PERMISSION = 4,   /* the file may not be read */
+    DUCT_ERROR_FORMAT = 5,       /* damaged, ambiguous, or not a checkpoint */
+    DUCT_ERROR_LIMIT = 6,        /* beyond a limit in docs/formats.md */
+    DUCT_ERROR_IO = 7,           /* storage failed, or a file changed while it was open */
+    DUCT_ERROR_MEMORY = 8,       /* out of host or GPU memory, or of threads */
+    DUCT_ERROR_DEVICE = 9,       /* no such GPU, or its driver failed */
+    DUCT_ERROR_UNSUPPORTED = 10, /* a forced route cannot work here */
+    DUCT_ERROR_CANCELLED = 11
+} duct_status;
+
+/* Yours to allocate. Written only on failure. */
+typedef struct duct_error {
+    duct_status status;
+    int system_error;   /* the errno behind it, or 0 */
+    char message[1016]; /* names the file and the cause; one line, safe to print */
+} duct_error;
+
+/* ---- Element types --------------------------------------------------------------------------- */
+
+typedef enum duct_dtype {
+    DUCT_BOOL = 1,
+    DUCT_UINT8 = 2,
+    DUCT_INT8 = 3,
+    DUCT_UINT16 = 4,
+    DUCT_INT16 = 5,
+    DUCT_UINT32 = 6,
+    DUCT_INT32 = 7,
+    DUCT_UINT64 = 8,
+    DUCT_INT64 = 9,
+    DUCT_FLOAT16 = 10,
+    DUCT_BFLOAT16 = 11,
+    DUCT_FLOAT32 = 12,
+    DUCT_FLOAT64 = 13,
+    DUCT_COMPLEX64 = 14,
+    DUCT_FLOAT8_E4M3FN = 15,
+    DUCT_FLOAT8_E4M3FNUZ = 16,
+    DUCT_FLOAT8_E5M2 = 17,
+    DUCT_FLOAT8_E5M2FNUZ = 18,
+    DUCT_FLOAT8_E8M0FNU = 19,
+    DUCT_FLOAT4_E2M1FN_X2 = 20 /* an element is a byte that holds two values */
+} duct_dtype;
+
+/* PyTorch's name, such as "bfloat16". NULL for a value that is no dtype. */
+const char *duct_dtype_name(duct_dtype dtype);
+
+/* Bytes in an element. 0 for a value that is no dtype. */
+size_t duct_dtype_size(duct_dtype dtype);
+
+/* ---- Routes ---------------------------------------------------------------------------------- */
+
+typedef enum duct_route {
+    DUCT_ROUTE_DEFAULT = 0,
+    DUCT_ROUTE_AUTO = 1,    /* chosen for each range, under the duct_cache rule */
+    DUCT_ROUTE_CACHED = 2,  /* through the page cache */
+    DUCT_ROUTE_UNCACHED = 3 /* O_DIRECT; fails where the file system has none */
+} duct_route;
+
+/* What DUCT_ROUTE_AUTO does with data that is not in the page cache. */
+typedef enum duct_cache {
+    DUCT_CACHE_DEFAULT = 0,
+    DUCT_CACHE_AUTO = 1, /* keep it if it fits in free memory and the disk is the limit */
+    DUCT_CACHE_KEEP = 2,
+    DUCT_CACHE_BYPASS = 3
+} duct_cache;
+
+/* Names are in lower case: "auto", "cached", "bypass". NULL for DEFAULT and unknown values. */
+const char *duct_route_name(duct_route route);
+const char *duct_cache_name(duct_cache cache);
+duct_status duct_route_parse(const char *name, duct_route *route, duct_error *error);
+duct_status duct_cache_parse(const char *name, duct_cache *cache, duct_error *error);
+
+/* ---- Engines --------------------------------------------------------------------------------- */
+
+/* Holds the threads and the staging memory, both made when first needed. Wherever an engine is
+ * asked for, NULL means the process's default one. */
+typedef struct duct_engine duct_engine;
+
+typedef enum duct_switch { DUCT_SWITCH_DEFAULT = 0, DUCT_OFF = 1, DUCT_ON = 2 } duct_switch;
+
+typedef enum duct_log_level {
+    DUCT_LOG_DEFAULT = 0,
+    DUCT_LOG_OFF = 1,
+    DUCT_LOG_WARNING = 2, /* something made a load slower than it should be */
+    DUCT_LOG_INFO = 3     /* also one line for each load */
+} duct_log_level;
+
+/* Runs on the engine's threads, perhaps on several at once. Must not wait for the engine. */
+typedef void duct_log_callback(void *user, duct_log_level level, const char *message);
+
+/* A field left at 0 takes its twin from the environment (TENSORDUCT_THREADS, ...), and failing
+ * that the default in docs/settings.md. */
+typedef struct duct_engine_options {
+    size_t size;
+    uint64_t staging_bytes; /* the most pinned memory that the engine may hold */
+    uint64_t block_bytes;   /* the size of one read: a power of two, 64 KiB to 1 GiB */
+    uint32_t threads;       /* workers that copy; others only wait for the disk */
+    uint32_t queue_depth;   /* blocks asked of the disk at once */
+    duct_route route;
+    duct_cache cache;
+    duct_switch io_uring; /* when off, or blocked, threads read in its place */
+    duct_log_level log;
+    duct_log_callback *on_log; /* NULL: standard error */
+    void *user;
+} duct_engine_options;
+
+#define DUCT_ENGINE_OPTIONS_INIT                                                                   \
+    {sizeof(duct_engine_options),                                                                  \
+     0,                                                                                            \
+     0,                                                                                            \
+     0,                                                                                            \
+     0,                                                                                            \
+     DUCT_ROUTE_DEFAULT,                                                                           \
+     DUCT_CACHE_DEFAULT,                                                                           \
+     DUCT_SWITCH_DEFAULT,                                                                          \
+     DUCT_LOG_DEFAULT,                                                                             \
+     NULL,                                                                                         \
+     NULL}
+
+duct_status duct_engine_create(const duct_engine_options *options, duct_engine **engine,
+                               duct_error *error);
+
+/* Replaces all the settings for later loads, then does duct_engine_trim(). */
+duct_status duct_engine_configure(duct_engine *engine, const duct_engine_options *options,
+                                  duct_error *error);
+
+/* Fills `settings`, begun from DUCT_ENGINE_OPTIONS_INIT, with the values in force. */
+duct_status duct_engine_settings(duct_engine *engine, duct_engine_options *settings,
+                                 duct_error *error);
+
+/* Waits for the loads in progress, so finish your loaders first. Then stops the threads and gives
+ * the staging memory back. The next load makes them again. */
+void duct_engine_trim(duct_engine *engine);
+
+/* Trims the engine and gives up your handle. Checkpoints still open move to the default one. */
+void duct_engine_destroy(duct_engine *engine);
+
+/* ---- Memory ---------------------------------------------------------------------------------- */
+
+/* Any host or CUDA memory can be a destination. Buffers are for programs with no allocator or
+ * CUDA code of their own. */
+
+typedef enum duct_memory {
+    DUCT_MEMORY_AUTO = 0, /* ask the CUDA driver, if the process has it loaded */
+    DUCT_MEMORY_HOST = 1,
+    DUCT_MEMORY_PINNED = 2, /* page-locked host memory */
+    DUCT_MEMORY_CUDA = 3
+} duct_memory;
+
+typedef struct duct_buffer duct_buffer;
+
+/* Starts the CUDA driver and writes the name of GPU `gpu`. Fails, saying why, if there is none. */
+duct_status duct_gpu_name(int gpu, char *name, size_t capacity, duct_error *error);
+
+/* Pinned and CUDA memory come from the primary context of GPU `gpu`; host memory ignores it. */
+duct_status duct_buffer_create(duct_memory memory, int gpu, uint64_t nbytes, duct_buffer **buffer,
+                               duct_error *error);
+
+/* Aligned to 256 bytes or more. */
+void *duct_buffer_data(const duct_buffer *buffer);
+
+/* Copy between a buffer and host memory, and return once the bytes have arrived. */
+duct_status duct_buffer_read(const duct_buffer *buffer, uint64_t offset, void *host,
+                             uint64_t nbytes, duct_error *error);
+duct_status duct_buffer_write(duct_buffer *buffer, uint64_t offset, const void *host,
+                              uint64_t nbytes, duct_error *error);
+
+void duct_buffer_destroy(duct_buffer *buffer);
+
+/* ---- Checkpoints ----------------------------------------------------------------------------- */
+
+typedef struct duct_checkpoint duct_checkpoint;
+
+/* Owned by its checkpoint, as is everything that it points to. */
+typedef struct duct_tensor {
+    const char *name; /* UTF-8 */
+    duct_dtype dtype;
+    uint32_t rank;
+    const uint64_t *shape;
+    uint64_t nbytes;
+    /* The type and shape in the format's own terms. They matter for values narrower than a byte:
+     * "F6_E2M3" of shape [2, 8] is delivered packed, as DUCT_UINT8 of shape [2, 6]. */
+    const char *stored_dtype;
+    uint32_t stored_rank;
+    const uint64_t *stored_shape;
+    const char *file; /* the file that holds it */
+    uint64_t offset;  /* where in that file its bytes start */
+} duct_tensor;
+
+typedef struct duct_open_options {
+    size_t size;
+    duct_engine *engine; /* runs this checkpoint's loads */
+} duct_open_options;
+
+#define DUCT_OPEN_OPTIONS_INIT {sizeof(duct_open_options), NULL}
+
+/* Opens a file, an index file or a model folder, and checks its whole structure. Content decides
+ * the format, not the ending. */
+duct_status duct_checkpoint_open(const char *path, const duct_open_options *options,
+                                 duct_checkpoint **checkpoint, duct_error *error);
+
+/* Loads in progress go on; they keep what they need. */
+void duct_checkpoint_close(duct_checkpoint *checkpoint);
+
+/* Such as "safetensors". */
+const char *duct_checkpoint_format(const duct_checkpoint *checkpoint);
+
+/* The text of a JSON object, or NULL if none is stored. */
+const char *duct_checkpoint_metadata(const duct_checkpoint *checkpoint);
+
+size_t duct_checkpoint_count(const duct_checkpoint *checkpoint);
+
+/* Tensors are numbered in storage order. NULL past the last. */
+const duct_tensor *duct_checkpoint_tensor(const duct_checkpoint *checkpoint, size_t index);
+
+/* Fails with DUCT_ERROR_NO_TENSOR if there is none of that name. */
+duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *name,
+                                 const duct_tensor **tensor, duct_error *error);
+
+/* ---- Futures --------------------------------------------------------------------------------- */
+
+/* A future resolves only when nothing is in flight. After success the data is ready on every
+ * stream. After a failure or a cancel the destinations hold unspecified bytes, and nothing will
+ * touch them again. */
+typedef struct duct_future duct_future;
+
+typedef enum duct_dma { DUCT_DMA_NO = 0, DUCT_DMA_YES = 1, DUCT_DMA_UNKNOWN = 2 } duct_dma;
+
+/* The bytes that took one route for one reason. */
+typedef struct duct_reason {
+    duct_route route;
+    duct_dma dma; /* whether storage wrote GPU memory directly */
+    uint64_t nbytes;
+    const char *code;   /* stable, for scripts: see docs/settings.md */
+    const char *text;   /* for people */
+    const char *reader; /* who read them: "worker", "io_uring" or "threads" */
+} duct_reason;
+
+typedef struct duct_report {
+    uint64_t nbytes; /* delivered */
+    double seconds;
+    uint64_t pinned_bytes; /* staging memory that the engine held pinned at the end */
+    size_t reason_count;
+    const duct_reason *const *reasons;
+} duct_report;
+
+/* Waits until the future resolves, and returns the outcome. May be called again. */
+duct_status duct_future_wait(duct_future *future, duct_error *error);
+
+/* Waits at most `seconds`, which may be 0. Returns whether the future has resolved. */
+bool duct_future_poll(duct_future *future, double seconds);
+
+/* Asks the load to stop, and returns at once. It resolves with DUCT_ERROR_CANCELLED, unless it
+ * completes or fails first. */
+void duct_future_cancel(duct_future *future);
+
+/* Bytes delivered so far, and asked for. Either pointer may be NULL. */
+void duct_future_progress(const duct_future *future, uint64_t *done, uint64_t *total);
+
+/* Owned by the future. NULL until it resolves. */
+const duct_report *duct_future_report(const duct_future *future);
+
+/* Does not cancel: the load goes on, and its destinations must stay valid until it ends. */
+void duct_future_release(duct_future *future);
+
+/* ---- Loading --------------------------------------------------------------------------------- */
+
+/* Indices start, start + step, ... below stop, with start <= stop <= extent and step >= 1. */
+typedef struct duct_slice {
+    uint64_t start, stop, step;
+} duct_slice;
+
+/* One tensor, or part of one, and where it goes: dense, in C order, at any alignment. */
+typedef struct duct_request {
+    size_t size;
+    const char *name;
+    void *data;
+    uint64_t nbytes; /* the size of `data`, which must equal that of the elements asked for */
+    duct_memory memory;
+    /* A CUstream or cudaStream_t; NULL is the legacy default stream. GPU memory is written only
+     * after the work queued on this stream at submission. Later work is not held back: wait for
+     * the future before you use the data. Host memory ignores it. */
+    void *stream;
+    const duct_slice *slices; /* for the first `slice_count` axes; the others are whole */
+    size_t slice_count;
+} duct_request;
+
+#define DUCT_REQUEST_INIT {sizeof(duct_request), NULL, NULL, 0, DUCT_MEMORY_AUTO, NULL, NULL, 0}
+
+/* Says that the load's request number `index` has arrived and is ready on every stream. Runs on
+ * the engine's threads, perhaps on several at once, before the future resolves; for an empty
+ * tensor, on the submitting thread. Must not wait for the engine. A file overwritten during the
+ * load is noticed only at its end, so the future has the last word. */
+typedef void duct_tensor_callback(void *user, size_t index, const duct_tensor *tensor);
+
+typedef struct duct_load_options {
+    size_t size;
+    duct_route route; /* DEFAULT: the engine's */
+    duct_cache cache; /* DEFAULT: the engine's */
+    duct_tensor_callback *on_tensor;
+    void *user;
+} duct_load_options;
+
+#define DUCT_LOAD_OPTIONS_INIT                                                                     \
+    {sizeof(duct_load_options), DUCT_ROUTE_DEFAULT, DUCT_CACHE_DEFAULT, NULL, NULL}
+
+/* Loads a batch, in any order, to any mix of host memory and GPUs. Every request is checked before
+ * a byte is written. Destinations must not overlap. GPU memory is written in the context that owns
+ * it; memory that has none (cudaMallocAsync, cuMemMap) in its stream's context, or else in its
+ * GPU's primary one. The calling thread's current context is left as it was. */
+duct_status duct_load(duct_checkpoint *checkpoint, const duct_request *requests, size_t count,
+                      const duct_load_options *options, duct_error *error);
+
+duct_status duct_load_async(duct_checkpoint *checkpoint, const duct_request *requests, size_t count,
+                            const duct_load_options *options, duct_future **future,
+                            duct_error *error);
+
+/* One load whose requests come in several batches, so that you can allocate the next destinations
+ * while the first are being filled. For one thread at a time. */
+typedef struct duct_loader duct_loader;
+
+duct_status duct_loader_create(duct_checkpoint *checkpoint, const duct_load_options *options,
+                               duct_loader **loader, duct_error *error);
+
+/* Starts a batch. Requests are numbered on from the earlier batches. On failure none of this batch
+ * starts and the earlier ones go on. If the load has failed already, returns that failure. */
+duct_status duct_loader_add(duct_loader *loader, const duct_request *requests, size_t count,
+                            duct_error *error);
+
+/* Ends the loader, as you always must, and returns the future of all its batches. */
+duct_future *duct_loader_finish(duct_loader *loader);
+
+#pragma GCC visibility pop
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

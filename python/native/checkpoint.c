@@ -1,0 +1,77 @@
+/* Opening and listing. A checkpoint closes when its capsule goes, so no thread can lose it
+ * mid-call. */
+#include "native.h"
+
+static const char capsule_name[] = "tensorduct.checkpoint";
+
+duct_checkpoint *checkpoint_of(PyObject *capsule) {
+    return PyCapsule_GetPointer(capsule, capsule_name);
+}
+
+static void close_checkpoint(PyObject *capsule) {
+    duct_checkpoint_close(checkpoint_of(capsule));
+}
+
+static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *path;
+    if (!PyArg_ParseTuple(arguments, "y", &path))
+        return NULL;
+    duct_checkpoint *checkpoint;
+    duct_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    duct_status status = duct_checkpoint_open(path, NULL, &checkpoint, &error);
+    PyEval_RestoreThread(thread);
+    if (status)
+        return raise_error(&error);
+    PyObject *capsule = PyCapsule_New(checkpoint, capsule_name, close_checkpoint);
+    if (!capsule)
+        duct_checkpoint_close(checkpoint);
+    return capsule;
+}
+
+static PyObject *summary(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    duct_checkpoint *checkpoint = checkpoint_of(capsule);
+    if (!checkpoint)
+        return NULL;
+    return Py_BuildValue("sz", duct_checkpoint_format(checkpoint),
+                         duct_checkpoint_metadata(checkpoint));
+}
+
+static PyObject *entries(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    duct_checkpoint *checkpoint = checkpoint_of(capsule);
+    PyObject *table = checkpoint ? PyDict_New() : NULL;
+    for (size_t index = 0; table && index < duct_checkpoint_count(checkpoint); index++) {
+        const duct_tensor *tensor = duct_checkpoint_tensor(checkpoint, index);
+        PyObject *entry =
+            Py_BuildValue("ssNk", tensor->name, duct_dtype_name(tensor->dtype),
+                          tuple_of_numbers(tensor->shape, tensor->rank), tensor->nbytes);
+        if (!entry || PyDict_SetItem(table, PyTuple_GetItem(entry, 0), entry) != 0)
+            Py_CLEAR(table);
+        Py_XDECREF(entry);
+    }
+    return table;
+}
+
+static PyObject *storage(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule;
+    const char *name;
+    duct_checkpoint *checkpoint;
+    if (!PyArg_ParseTuple(arguments, "Os", &capsule, &name) ||
+        !(checkpoint = checkpoint_of(capsule)))
+        return NULL;
+    const duct_tensor *tensor;
+    duct_error error;
+    if (duct_checkpoint_find(checkpoint, name, &tensor, &error))
+        return raise_error(&error);
+    return Py_BuildValue("sNNk", tensor->stored_dtype,
+                         tuple_of_numbers(tensor->stored_shape, tensor->stored_rank),
+                         PyUnicode_DecodeFSDefault(tensor->file), tensor->offset);
+}
+
+PyMethodDef checkpoint_functions[] = {
+    {"open", open_checkpoint, METH_VARARGS, NULL},
+    {"summary", summary, METH_O, NULL},
+    {"entries", entries, METH_O, NULL},
+    {"storage", storage, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};

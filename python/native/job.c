@@ -1,0 +1,174 @@
+/* A load in progress. Its capsule holds the destinations' owners, and does not let them go while a
+ * transfer might still write to them, whatever exception interrupts the Python above. */
+#include "native.h"
+
+static const char capsule_name[] = "tensorduct.job";
+
+struct job {
+    duct_loader *loader; /* until the first call that needs the future */
+    duct_future *future;
+    PyObject *owners;
+};
+
+static duct_future *future_of_job(struct job *job) {
+    if (job->loader)
+        job->future = duct_loader_finish(job->loader);
+    job->loader = NULL;
+    return job->future;
+}
+
+static duct_future *future_of(PyObject *capsule) {
+    struct job *job = PyCapsule_GetPointer(capsule, capsule_name);
+    return job ? future_of_job(job) : NULL;
+}
+
+static void stop_job(struct job *job) {
+    duct_future *future = future_of_job(job);
+    duct_future_cancel(future);
+    if (!duct_future_poll(future, 0)) {
+        PyThreadState *thread = PyEval_SaveThread();
+        duct_future_wait(future, NULL);
+        PyEval_RestoreThread(thread);
+    }
+    Py_CLEAR(job->owners);
+}
+
+static void free_job(struct job *job) {
+    stop_job(job);
+    duct_future_release(job->future);
+    PyMem_Free(job);
+}
+
+static void destroy_capsule(PyObject *capsule) {
+    free_job(PyCapsule_GetPointer(capsule, capsule_name));
+}
+
+static PyObject *job_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *checkpoint;
+    const char *route, *cache;
+    duct_load_options options = DUCT_LOAD_OPTIONS_INIT;
+    if (!PyArg_ParseTuple(arguments, "Ozz", &checkpoint, &route, &cache) ||
+        !checkpoint_of(checkpoint) ||
+        !parse_route_and_cache(route, cache, &options.route, &options.cache))
+        return NULL;
+    struct job *job = PyMem_Calloc(1, sizeof *job);
+    if (!job)
+        return PyErr_NoMemory();
+    duct_error error;
+    if (duct_loader_create(checkpoint_of(checkpoint), &options, &job->loader, &error)) {
+        PyMem_Free(job);
+        return raise_error(&error);
+    }
+    job->owners = PyList_New(0);
+    PyObject *capsule = job->owners ? PyCapsule_New(job, capsule_name, destroy_capsule) : NULL;
+    if (!capsule)
+        free_job(job);
+    return capsule;
+}
+
+/* The pointers lead into `row`, which the job's owners keep alive. */
+static bool parse_request(PyObject *row, duct_request *request) {
+    unsigned long data, stream;
+    int on_gpu;
+    const char *slices;
+    Py_ssize_t slice_bytes;
+    PyObject *owner;
+    *request = (duct_request)DUCT_REQUEST_INIT;
+    if (!PyArg_ParseTuple(row, "skkpky#O", &request->name, &data, &request->nbytes, &on_gpu,
+                          &stream, &slices, &slice_bytes, &owner))
+        return false;
+    request->data = (void *)data;
+    request->memory = on_gpu ? DUCT_MEMORY_CUDA : DUCT_MEMORY_HOST;
+    request->stream = (void *)stream;
+    request->slices = (const void *)slices;
+    request->slice_count = (size_t)slice_bytes / sizeof(duct_slice);
+    return true;
+}
+
+static PyObject *job_add(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule, *rows;
+    struct job *job;
+    if (!PyArg_ParseTuple(arguments, "OO!", &capsule, &PyTuple_Type, &rows) ||
+        !(job = PyCapsule_GetPointer(capsule, capsule_name)))
+        return NULL;
+    if (!job->loader)
+        return PyErr_Format(PyExc_RuntimeError, "the job takes no more requests");
+    Py_ssize_t count = PyTuple_Size(rows);
+    duct_request *requests = PyMem_Calloc((size_t)count, sizeof *requests);
+    if (!requests)
+        return PyErr_NoMemory();
+    bool parsed = PyList_Append(job->owners, rows) == 0;
+    for (Py_ssize_t index = 0; parsed && index < count; index++)
+        parsed = parse_request(PyTuple_GetItem(rows, index), &requests[index]);
+    duct_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    bool failed = parsed && duct_loader_add(job->loader, requests, (size_t)count, &error);
+    PyEval_RestoreThread(thread);
+    PyMem_Free(requests);
+    if (failed)
+        return raise_error(&error);
+    return parsed ? Py_BuildValue("") : NULL;
+}
+
+static PyObject *job_poll(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule;
+    double seconds;
+    duct_future *future;
+    if (!PyArg_ParseTuple(arguments, "Od", &capsule, &seconds) || !(future = future_of(capsule)))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    bool resolved = duct_future_poll(future, seconds);
+    PyEval_RestoreThread(thread);
+    uint64_t done, total;
+    duct_future_progress(future, &done, &total);
+    return Py_BuildValue("Nkk", PyBool_FromLong(resolved), done, total);
+}
+
+static PyObject *job_stop(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    struct job *job = PyCapsule_GetPointer(capsule, capsule_name);
+    if (!job)
+        return NULL;
+    stop_job(job);
+    Py_RETURN_NONE;
+}
+
+static PyObject *job_check(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    duct_future *future = future_of(capsule);
+    duct_error error;
+    if (!future)
+        return NULL;
+    return duct_future_poll(future, 0) && duct_future_wait(future, &error) ? raise_error(&error)
+                                                                           : Py_BuildValue("");
+}
+
+static PyObject *job_report(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    static const char *const dma_names[] = {
+        [DUCT_DMA_NO] = "no", [DUCT_DMA_YES] = "yes", [DUCT_DMA_UNKNOWN] = "unknown"};
+    duct_future *future = future_of(capsule);
+    if (!future)
+        return NULL;
+    const duct_report *report = duct_future_report(future);
+    if (!report)
+        Py_RETURN_NONE;
+    PyObject *reasons = PyList_New(0);
+    for (size_t index = 0; reasons && index < report->reason_count; index++) {
+        const duct_reason *reason = report->reasons[index];
+        PyObject *row =
+            Py_BuildValue("skssss", duct_route_name(reason->route), reason->nbytes,
+                          dma_names[reason->dma], reason->reader, reason->code, reason->text);
+        if (!row || PyList_Append(reasons, row) != 0)
+            Py_CLEAR(reasons);
+        Py_XDECREF(row);
+    }
+    return Py_BuildValue("kdkN", report->nbytes, report->seconds, report->pinned_bytes, reasons);
+}
+
+PyMethodDef job_functions[] = {
+    {"job_begin", job_begin, METH_VARARGS, NULL},
+    {"job_add", job_add, METH_VARARGS, NULL},
+    {"job_poll", job_poll, METH_VARARGS, NULL},
+    {"job_stop", job_stop, METH_O, NULL},
+    {"job_check", job_check, METH_O, NULL},
+    {"job_report", job_report, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};

@@ -1,0 +1,87 @@
+/* The module itself, errors, and the default engine's settings. */
+#include "native.h"
+
+PyObject *raise_error(const duct_error *error) {
+    PyObject *errors = PyImport_ImportModule("tensorduct._errors");
+    PyObject *exception =
+        errors ? PyObject_CallMethod(errors, "from_status", "iiy", (int)error->status,
+                                     error->system_error, error->message)
+               : NULL;
+    if (exception)
+        PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
+    Py_XDECREF(exception);
+    Py_XDECREF(errors);
+    return NULL;
+}
+
+PyObject *tuple_of_numbers(const uint64_t *numbers, size_t count) {
+    PyObject *tuple = PyTuple_New((Py_ssize_t)count);
+    for (size_t index = 0; tuple && index < count; index++) {
+        PyObject *number = PyLong_FromUnsignedLongLong(numbers[index]);
+        if (!number || PyTuple_SetItem(tuple, (Py_ssize_t)index, number) != 0)
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+bool parse_route_and_cache(const char *route_name, const char *cache_name, duct_route *route,
+                           duct_cache *cache) {
+    duct_error error;
+    if ((route_name && duct_route_parse(route_name, route, &error)) ||
+        (cache_name && duct_cache_parse(cache_name, cache, &error))) {
+        raise_error(&error);
+        return false;
+    }
+    return true;
+}
+
+static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    duct_engine_options options = DUCT_ENGINE_OPTIONS_INIT;
+    const char *route, *cache;
+    if (!PyArg_ParseTuple(arguments, "kkIIzzII", &options.staging_bytes, &options.block_bytes,
+                          &options.threads, &options.queue_depth, &route, &cache, &options.io_uring,
+                          &options.log) ||
+        !parse_route_and_cache(route, cache, &options.route, &options.cache))
+        return NULL;
+    duct_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    duct_status status = duct_engine_configure(NULL, &options, &error);
+    PyEval_RestoreThread(thread);
+    return status ? raise_error(&error) : Py_BuildValue("");
+}
+
+static PyObject *settings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    duct_engine_options options = DUCT_ENGINE_OPTIONS_INIT;
+    duct_error error;
+    if (duct_engine_settings(NULL, &options, &error))
+        return raise_error(&error);
+    return Py_BuildValue("kkIIssII", options.staging_bytes, options.block_bytes, options.threads,
+                         options.queue_depth, duct_route_name(options.route),
+                         duct_cache_name(options.cache), options.io_uring, options.log);
+}
+
+static PyObject *trim(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    PyThreadState *thread = PyEval_SaveThread();
+    duct_engine_trim(NULL);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef engine_functions[] = {
+    {"configure", configure, METH_VARARGS, NULL},
+    {"settings", settings, METH_NOARGS, NULL},
+    {"trim", trim, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorduct._native",
+                                     .m_size = -1, .m_methods = engine_functions};
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddFunctions(module, checkpoint_functions) ||
+                   PyModule_AddFunctions(module, job_functions) ||
+                   PyModule_AddFunctions(module, memory_functions) ||
+                   PyModule_AddStringConstant(module, "version", duct_version())))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,22 @@
+/* tensorduct._native: the C library for the Python package. _native.pyi describes the functions. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030a0000
+#include <Python.h>
+
+#include <tensorduct.h>
+
+/* Raises the exception for the error, and returns NULL. */
+PyObject *raise_error(const duct_error *error);
+
+PyObject *tuple_of_numbers(const uint64_t *numbers, size_t count);
+
+/* NULL, with an exception, for another object. */
+duct_checkpoint *checkpoint_of(PyObject *capsule);
+
+/* None is DEFAULT. */
+bool parse_route_and_cache(const char *route_name, const char *cache_name, duct_route *route,
+                           duct_cache *cache);
+
+extern PyMethodDef checkpoint_functions[], job_functions[], memory_functions[];

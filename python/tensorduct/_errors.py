@@ -1,0 +1,85 @@
+"""Every error is a tensorduct.Error, and also the built-in exception that fits."""
+
+import concurrent.futures
+import errno
+
+
+class Error(Exception):
+    """The base of tensorduct's errors. The message names the file and the cause."""
+
+    def __str__(self) -> str:
+        # KeyError would quote the message, and OSError would put a number before it.
+        return str(self.args[-1]) if self.args else ""
+
+
+class ArgumentError(Error, ValueError):
+    """A wrong call or setting, or destinations that do not match the checkpoint."""
+
+
+class SliceError(Error, IndexError):
+    """An index that does not fit the tensor."""
+
+
+class MissingFileError(Error, FileNotFoundError):
+    """A file or shard is missing."""
+
+
+class MissingTensorError(Error, KeyError):
+    """The checkpoint has no tensor of that name."""
+
+
+class AccessError(Error, PermissionError):
+    """The file may not be read."""
+
+
+class FormatError(Error, ValueError):
+    """The file is damaged or no checkpoint, or the folder is ambiguous."""
+
+
+class LimitError(FormatError):
+    """The file is beyond one of the stated limits."""
+
+
+class StorageError(Error, OSError):
+    """Storage failed, or a file changed while it was open."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """Host or GPU memory ran out."""
+
+
+class DeviceError(Error, RuntimeError):
+    """There is no such GPU, or its driver failed."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """A route, device, dtype or kind of tensor that cannot work here."""
+
+
+class CancelledError(Error, concurrent.futures.CancelledError):
+    """The load was cancelled."""
+
+
+# By duct_status.
+_CLASSES: dict[int, type[Error]] = {
+    1: ArgumentError,
+    2: MissingFileError,
+    3: MissingTensorError,
+    4: AccessError,
+    5: FormatError,
+    6: LimitError,
+    7: StorageError,
+    8: OutOfMemoryError,
+    9: DeviceError,
+    10: UnsupportedError,
+    11: CancelledError,
+}
+
+
+def from_status(status: int, number: int, message: bytes) -> Error:
+    """Called by the extension with the fields of a duct_error."""
+    kind = _CLASSES.get(status, Error)
+    text = message.decode(errors="backslashreplace")
+    if issubclass(kind, OSError):
+        return kind(number or (errno.ENOENT if kind is MissingFileError else errno.EIO), text)
+    return kind(text)

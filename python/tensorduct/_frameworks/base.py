@@ -1,0 +1,124 @@
+"""What the adapters provide, and what they share."""
+
+import abc
+import math
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import ArgumentError, DeviceError, Error, OutOfMemoryError
+from .._job import Request
+from .._selection import Shape
+
+
+class Allocator(abc.ABC):
+    """Makes a framework's tensors on one device, for one stream."""
+
+    device: Any
+    on_gpu = False
+    stream = 0
+
+    def active(self) -> AbstractContextManager[Any]:
+        """`empty` is called within this."""
+        return nullcontext()
+
+    @abc.abstractmethod
+    def empty(self, shape: Shape, dtype: str, nbytes: int) -> tuple[Any, int]:
+        """A new contiguous tensor, and its address."""
+
+    def error_for(self, error: Exception) -> type[Error]:
+        """Our class for what `empty` raised."""
+        ran_out = re.search("out of memory|can't allocate|RESOURCE_EXHAUSTED", str(error))
+        return OutOfMemoryError if ran_out or isinstance(error, MemoryError) else DeviceError
+
+
+@dataclass
+class Destination:
+    """A caller's tensor. Host and GPU addresses lie in one space, so they can be compared."""
+
+    address: int
+    dtype: str
+    item_bytes: int
+    shape: Shape
+    strides: Shape | None
+    """In bytes; None for C order."""
+    owner: object
+    on_gpu: bool = False
+    stream: int = 0
+    is_plain: bool = True
+    """False if its values are not simply its bytes, as with a swapped byte order."""
+    stand_in: "Callable[[], tuple[Destination, Callable[[], None]]] | None" = None
+    """Makes a dense tensor to load instead, and a call that then assigns it to this one."""
+    note_write: Callable[[], None] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.item_bytes
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the stored bytes can be written to it as they are."""
+        expected = self.item_bytes
+        for length, stride in zip(reversed(self.shape), reversed(self.strides or ()), strict=False):
+            if length > 1 and stride != expected:
+                return False
+            expected *= length
+        return self.is_plain
+
+    def _reach(self, direction: Callable[[int, int], int]) -> int:
+        steps = zip(self.shape, self.strides or (), strict=False)
+        return self.address + sum(direction(0, (length - 1) * stride) for length, stride in steps)
+
+    @property
+    def start(self) -> int:
+        return self._reach(min)
+
+    @property
+    def end(self) -> int:
+        return self._reach(max) + (self.nbytes if self.strides is None else self.item_bytes)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for tied tensors."""
+        return self.address, self.dtype, self.shape, self.is_dense or self.strides, self.is_plain
+
+    def covers(self, other: "Destination") -> bool:
+        """Whether filling this fills all of `other`."""
+        if not self.address <= other.address < self.address + self.nbytes or not other.nbytes:
+            return False
+        inside = self.is_dense and self.start <= other.start and other.end <= self.end
+        return inside or self.identity == other.identity
+
+    def request(self, name: str) -> Request:
+        return name, self.address, self.nbytes, self.on_gpu, self.stream, b"", self.owner
+
+
+def storage_dtype(dtype: str) -> str:
+    """Only torch has a type for packed 4-bit values; the others get the bytes."""
+    return "uint8" if dtype == "float4_e2m1fn_x2" else dtype
+
+
+def gpu_number(device: Any) -> int | None:
+    """For 1, "cuda:1" or "gpu:1"; -1 for a bare "cuda"; None for "cpu"."""
+    if isinstance(device, int) and device >= 0:
+        return device
+    if str(device) == "cpu":
+        return None
+    match = re.fullmatch(r"(?:cuda|gpu)(?::(\d+))?", str(device))
+    if not match:
+        raise ArgumentError(f'device is {device!r}, but must be "cpu", "cuda" or "cuda:N"')
+    return int(match[1] or -1)
+
+
+def stream_handle(stream: Any) -> int:
+    """The CUstream of any framework's stream object."""
+    if isinstance(stream, int):
+        return stream
+    for attribute in ("cuda_stream", "ptr"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise ArgumentError(f"{stream!r} is not a CUDA stream")

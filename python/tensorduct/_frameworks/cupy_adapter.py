@@ -1,0 +1,79 @@
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+
+from .._errors import ArgumentError, DeviceError
+from .._selection import Shape
+from . import base
+from .numpy_adapter import numpy_dtype
+
+
+def _resolve(device: Any) -> Any:
+    if isinstance(device, cupy.cuda.Device):
+        return device
+    number = -1 if device is None else base.gpu_number(device)
+    if number is None:
+        raise ArgumentError('CuPy arrays live on a GPU; for host memory pass framework="numpy"')
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise DeviceError(f"there is no GPU: {error}") from error
+    if number >= count:
+        raise DeviceError(f"there is no GPU {number}: CuPy sees {count}")
+    return cupy.cuda.Device(None if number < 0 else number)
+
+
+def _stream_for(device: Any, stream: Any) -> Any:
+    if stream is None:
+        with device:
+            return cupy.cuda.get_current_stream()
+    if isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream):
+        return stream
+    return cupy.cuda.ExternalStream(base.stream_handle(stream))
+
+
+class Allocator(base.Allocator):
+    on_gpu = True
+
+    def __init__(self, device: Any, stream: Any) -> None:
+        self.device = _resolve(device)
+        self._stream = _stream_for(self.device, stream)
+        self.stream = self._stream.ptr
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with self.device, self._stream:
+            yield
+
+    def empty(self, shape: Shape, dtype: str, nbytes: int) -> tuple[Any, int]:
+        array = cupy.empty(shape, numpy_dtype(dtype))
+        return array, array.data.ptr
+
+
+def describe(array: Any, stream: Any) -> base.Destination:
+    queue = _stream_for(array.device, stream)
+
+    def stand_in() -> tuple[base.Destination, Callable[[], None]]:
+        with array.device, queue:
+            dense = cupy.empty(array.shape, array.dtype)
+
+        def assign() -> None:
+            with array.device, queue:
+                cupy.copyto(array, dense)
+                queue.synchronize()
+
+        return describe(dense, queue), assign
+
+    return base.Destination(
+        array.data.ptr,
+        array.dtype.name,
+        array.itemsize,
+        array.shape,
+        array.strides,
+        array,
+        on_gpu=True,
+        stream=queue.ptr,
+        stand_in=stand_in,
+    )

@@ -1,0 +1,58 @@
+import functools
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+import jax
+import jax.experimental
+
+from .._errors import DeviceError, UnsupportedError
+from .._selection import Shape
+from . import base
+from .numpy_adapter import numpy_dtype
+
+
+def _resolve(device: Any) -> Any:
+    if device is None:
+        device = jax.config.jax_default_device or jax.local_devices()[0]
+    if not isinstance(device, jax.Device):
+        number = base.gpu_number(device)
+        try:
+            device = jax.local_devices(backend="cpu" if number is None else "cuda")[
+                max(number or 0, 0)
+            ]
+        except (RuntimeError, IndexError) as error:
+            raise DeviceError(f"JAX has no device {device!r}: {error}") from error
+    if device.platform not in ("cpu", "gpu"):
+        raise UnsupportedError(f"arrays can go to the CPU or a CUDA GPU, not to {device}")
+    return device
+
+
+@functools.lru_cache(maxsize=1024)
+def _maker(shape: Shape, dtype: str, device: Any) -> Any:
+    # A compiled function's result is always a new buffer, in C order, of which JAX has no copy.
+    return jax.jit(
+        lambda: jax.numpy.zeros(shape, numpy_dtype(dtype)),
+        out_shardings=jax.sharding.SingleDeviceSharding(device),
+    )
+
+
+class Allocator(base.Allocator):
+    """JAX arrays are immutable, so we fill new ones before anyone else has seen them."""
+
+    def __init__(self, device: Any, stream: Any) -> None:
+        self.device = _resolve(device)
+        self.on_gpu = self.device.platform == "gpu"
+
+    def active(self) -> AbstractContextManager[Any]:
+        # Otherwise JAX would quietly make 64-bit arrays half the size.
+        enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+        context: AbstractContextManager[Any] = enable_x64(True)
+        return context
+
+    def empty(self, shape: Shape, dtype: str, nbytes: int) -> tuple[Any, int]:
+        array = _maker(shape, dtype, self.device)().block_until_ready()
+        return array, array.unsafe_buffer_pointer() if nbytes else 0
+
+
+def describe(array: Any, stream: Any) -> NoReturn:
+    raise UnsupportedError('JAX arrays are immutable; use load(..., framework="jax")')

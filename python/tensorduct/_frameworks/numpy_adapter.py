@@ -1,0 +1,46 @@
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy
+
+from .._errors import ArgumentError
+from .._selection import Shape
+from . import base
+
+
+def numpy_dtype(dtype: str) -> "numpy.dtype[Any]":
+    name = base.storage_dtype(dtype)
+    return numpy.dtype(getattr(ml_dtypes, name, name))
+
+
+class Allocator(base.Allocator):
+    device = "cpu"
+
+    def __init__(self, device: Any, stream: Any) -> None:
+        if device is not None and base.gpu_number(device) is not None:
+            raise ArgumentError(f"NumPy arrays live in host memory, not on {device!r}")
+
+    def empty(self, shape: Shape, dtype: str, nbytes: int) -> tuple[Any, int]:
+        array = numpy.empty(shape, numpy_dtype(dtype))
+        return array, array.ctypes.data
+
+
+def describe(array: "numpy.ndarray[Any, Any]", stream: Any) -> base.Destination:
+    if not array.flags.writeable:
+        raise ArgumentError("the destination is read-only")
+
+    def stand_in() -> tuple[base.Destination, Callable[[], None]]:
+        dense = numpy.empty(array.shape, array.dtype.newbyteorder("="))
+        return describe(dense, stream), lambda: numpy.copyto(array, dense)
+
+    return base.Destination(
+        array.ctypes.data,
+        array.dtype.name,
+        array.itemsize,
+        array.shape,
+        array.strides,
+        array,
+        is_plain=array.dtype.isnative,
+        stand_in=stand_in,
+    )

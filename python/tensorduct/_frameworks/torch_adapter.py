@@ -1,0 +1,133 @@
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from .. import _errors, _native
+from .._errors import ArgumentError, DeviceError, Error, UnsupportedError
+from .._selection import Shape
+from . import base
+
+# From this size NumPy asks for huge pages. torch does not, and then its page faults take longer
+# than the read.
+_HUGE_TENSOR_BYTES = 4 << 20
+
+
+class OutOfMemoryError(_errors.OutOfMemoryError, torch.cuda.OutOfMemoryError):
+    """Is also caught by code that expects torch's own."""
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype | None = getattr(torch, name, None)
+    if dtype is None:
+        raise UnsupportedError(f"torch {torch.__version__} has no dtype {name}")
+    return dtype
+
+
+def _check_device_type(device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise UnsupportedError(f"tensors can go to the CPU or a CUDA GPU, not to '{device}'")
+
+
+def _resolve(device: Any) -> torch.device:
+    if device is None:
+        device = torch.empty(0).device
+    try:
+        resolved = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"device is {device!r}: {error}") from None
+    _check_device_type(resolved)
+    if resolved.type == "cpu":
+        return resolved
+    count = torch.cuda.device_count()
+    if (resolved.index or 0) >= count:
+        raise DeviceError(f"there is no GPU {resolved.index or 0}: torch sees {count}")
+    return torch.device(
+        "cuda", torch.cuda.current_device() if resolved.index is None else resolved.index
+    )
+
+
+def _stream_for(device: torch.device, stream: Any) -> torch.cuda.Stream:
+    if stream is None:
+        return torch.cuda.current_stream(device)
+    if isinstance(stream, torch.cuda.Stream):
+        return stream
+    handle = base.stream_handle(stream)
+    external: Any = torch.cuda.ExternalStream
+    return external(handle, device) if handle else torch.cuda.default_stream(device)
+
+
+class Allocator(base.Allocator):
+    def __init__(self, device: Any, stream: Any) -> None:
+        self.device = _resolve(device)
+        self.on_gpu = self.device.type == "cuda"
+        self._other_stream = None
+        if self.on_gpu:
+            chosen = _stream_for(self.device, stream)
+            if chosen.device != self.device:
+                raise ArgumentError(f"the stream is on {chosen.device}, not on {self.device}")
+            self.stream = chosen.cuda_stream
+            self._other_stream = None if stream is None else chosen
+
+    def active(self) -> AbstractContextManager[Any]:
+        # torch reuses a freed block on the stream that it was allocated on, so that is the one
+        # whose queued work the engine must wait for.
+        stream = self._other_stream
+        return nullcontext() if stream is None else torch.cuda.stream(stream)
+
+    def empty(self, shape: Shape, dtype: str, nbytes: int) -> tuple[Any, int]:
+        tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=self.device)
+        if nbytes >= _HUGE_TENSOR_BYTES and not self.on_gpu:
+            _native.advise_huge_pages(tensor.data_ptr(), nbytes)
+        return tensor, tensor.data_ptr()
+
+    def error_for(self, error: Exception) -> type[Error]:
+        if isinstance(error, torch.cuda.OutOfMemoryError):
+            return OutOfMemoryError
+        return super().error_for(error)
+
+
+def _assign(tensor: torch.Tensor, dense: torch.Tensor, stream: torch.cuda.Stream | None) -> None:
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if stream is None:
+            tensor.copy_(dense)
+            return
+        with torch.cuda.stream(stream):
+            tensor.copy_(dense)
+        stream.synchronize()
+
+
+def describe(tensor: torch.Tensor, stream: Any) -> base.Destination:
+    _check_device_type(tensor.device)
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized:
+        raise UnsupportedError(f"the destination is a {type(tensor).__name__} of no plain layout")
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UnsupportedError("the destination is a lazy parameter, which has no memory yet")
+    queue = _stream_for(tensor.device, stream) if tensor.is_cuda else None
+    item_bytes = tensor.element_size()
+
+    def stand_in() -> tuple[base.Destination, Callable[[], None]]:
+        with nullcontext() if queue is None else torch.cuda.stream(queue):
+            dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        return describe(dense, queue), lambda: _assign(tensor, dense, queue)
+
+    def note_write() -> None:
+        # So that autograd refuses a backward pass through the old values.
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+    return base.Destination(
+        tensor.data_ptr(),
+        str(tensor.dtype).removeprefix("torch."),
+        item_bytes,
+        tuple(tensor.shape),
+        tuple(stride * item_bytes for stride in tensor.stride()),
+        tensor.untyped_storage(),  # not the tensor, whose `.data` may be replaced meanwhile
+        on_gpu=tensor.is_cuda,
+        stream=0 if queue is None else queue.cuda_stream,
+        is_plain=not (tensor.is_conj() or tensor.is_neg()),
+        stand_in=stand_in,
+        note_write=note_write,
+    )

@@ -1,0 +1,26 @@
+"""CPU tensors as private mappings of their files, which only the stand-ins hand out."""
+
+import torch
+
+from .._checkpoint import Checkpoint, StoredTensor
+from .torch_adapter import torch_dtype
+
+
+class Mappings:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        # Mapped now, so that the path still leads to the files whose headers were read.
+        ends = {tensor.file: tensor.offset + tensor.nbytes for tensor in checkpoint.values()}
+        self._files = {
+            file: torch.from_file(file, shared=False, size=end, dtype=torch.uint8, device="cpu")
+            for file, end in ends.items()
+        }
+
+    def view(self, tensor: StoredTensor) -> torch.Tensor | None:
+        """None if it is empty, or lies misaligned for its dtype."""
+        dtype = torch_dtype(tensor.dtype)
+        if not tensor.nbytes or tensor.offset % dtype.itemsize:
+            return None
+        # A storage of its own, or torch.save would write the whole file with each tensor.
+        whole = self._files[tensor.file].untyped_storage()
+        storage = whole[tensor.offset : tensor.offset + tensor.nbytes]
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tensor.shape)

@@ -1,0 +1,95 @@
+"""One load on the engine: fed in batches, then waited for."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Generic, TypeVar
+
+from . import _native
+from ._report import Reason, Report, latest
+
+Result = TypeVar("Result")
+
+Progress = Callable[[int, int], object] | bool | None
+"""Called with the bytes done and the bytes in all. True draws a bar, on a terminal."""
+
+Request = tuple[str, int, int, bool, int, bytes, object]
+"""Name, address, bytes, whether on a GPU, stream, packed slices, and the memory's owner."""
+
+# How long Ctrl-C and a progress callback wait for their turn.
+_POLL_SECONDS = 0.05
+
+
+def _draw_bar(done: int, total: int) -> None:
+    filled = "#" * (24 * done // max(total, 1))
+    bar = f"[{filled:<24}] {done / 1e9:.2f} of {total / 1e9:.2f} GB" if done < total else ""
+    print(f"\r{bar}\033[K", end="", file=sys.stderr, flush=True)
+
+
+class Job(Generic[Result]):
+    """Leaving its `with` block by an exception cancels it and waits until nothing is in flight."""
+
+    def __init__(
+        self,
+        checkpoint: _native.CheckpointHandle,
+        conclude: Callable[[], Result],
+        route: str | None,
+        cache: str | None,
+        progress: Progress,
+    ) -> None:
+        if isinstance(progress, bool):
+            progress = _draw_bar if progress and sys.stderr and sys.stderr.isatty() else None
+        self._progress = progress
+        self._conclude: Callable[[], Result] | None = conclude
+        self._handle = _native.job_begin(checkpoint, route, cache)
+
+    def __enter__(self) -> "Job[Result]":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.poll(0)
+        else:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        # A traceback keeps this job alive, and must not keep a model's worth of memory with it.
+        self.stop()
+        self._conclude = None
+
+    def add(self, requests: list[Request]) -> None:
+        _native.job_add(self._handle, tuple(requests))
+
+    def poll(self, seconds: float) -> tuple[bool, int, int]:
+        """Whether it has resolved, the bytes done, and the bytes in all."""
+        return _native.job_poll(self._handle, seconds)
+
+    def stop(self) -> None:
+        """Cancel, and wait until nothing is in flight."""
+        _native.job_stop(self._handle)
+
+    def report(self) -> Report | None:
+        fields = _native.job_report(self._handle)
+        return fields and Report(*fields[:3], tuple(Reason(*reason) for reason in fields[3]))
+
+    def wait(self) -> Result:
+        """Wait, once, for the result."""
+        try:
+            resolved = False
+            while not resolved:
+                resolved, done, total = self.poll(_POLL_SECONDS)
+                if self._progress is not None:
+                    self._progress(done, total)
+            _native.job_check(self._handle)
+            assert self._conclude is not None
+            return self._conclude()
+        finally:
+            self._let_go()
+            latest.report = self.report()

@@ -1,0 +1,94 @@
+"""The engine's settings. docs/settings.md explains each."""
+
+import enum
+import operator
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from . import _native
+from ._errors import ArgumentError
+
+# By duct_switch and duct_log_level.
+_SWITCHES = (None, False, True)
+_LEVELS = (None, "off", "warning", "info")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The values in force."""
+
+    staging_bytes: int
+    block_bytes: int
+    threads: int
+    queue_depth: int
+    route: str
+    cache: str
+    io_uring: bool
+    log: str
+
+
+class _Keep(enum.Enum):
+    KEEP = enum.auto()
+
+
+_chosen: dict[str, Any] = {}
+_lock = threading.Lock()
+
+
+def _amount(values: dict[str, Any], name: str, bits: int) -> int:
+    if values.get(name) is None:
+        return 0
+    amount = operator.index(values[name])
+    if not 0 < amount < 1 << bits:
+        raise ArgumentError(f"{name} is {amount}, which is out of range")
+    return amount
+
+
+def _choice(values: dict[str, Any], name: str, choices: tuple[object, ...]) -> int:
+    if values.get(name) not in choices:
+        known = ", ".join(map(str, choices[1:]))
+        raise ArgumentError(f"{name} is {values[name]!r}, but must be one of {known}")
+    return choices.index(values.get(name))
+
+
+def configure(
+    *,
+    staging_bytes: int | _Keep | None = _Keep.KEEP,
+    block_bytes: int | _Keep | None = _Keep.KEEP,
+    threads: int | _Keep | None = _Keep.KEEP,
+    queue_depth: int | _Keep | None = _Keep.KEEP,
+    route: str | _Keep | None = _Keep.KEEP,
+    cache: str | _Keep | None = _Keep.KEEP,
+    io_uring: bool | _Keep | None = _Keep.KEEP,
+    log: str | _Keep | None = _Keep.KEEP,
+) -> None:
+    """Change the named settings for later loads, after waiting for those in progress.
+
+    None returns a setting to its environment variable, or else to its default.
+    """
+    given = {name: value for name, value in locals().items() if value is not _Keep.KEEP}
+    with _lock:
+        values = _chosen | given
+        _native.configure(
+            _amount(values, "staging_bytes", 64),
+            _amount(values, "block_bytes", 64),
+            _amount(values, "threads", 32),
+            _amount(values, "queue_depth", 32),
+            values.get("route"),
+            values.get("cache"),
+            _choice(values, "io_uring", _SWITCHES),
+            _choice(values, "log", _LEVELS),
+        )
+        _chosen.update(given)
+
+
+def settings() -> Settings:
+    """The values in force."""
+    values = _native.settings()
+    return Settings(*values[:6], io_uring=bool(_SWITCHES[values[6]]), log=str(_LEVELS[values[7]]))
+
+
+def trim() -> None:
+    """Wait for the loads in progress, then give back the threads and the pinned memory."""
+    _native.trim()

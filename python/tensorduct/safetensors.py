@@ -1,0 +1,165 @@
+"""Stands in for `safetensors.safe_open`, and `load_file` and `load_model` of `safetensors.torch`.
+
+What the engine does not serve, such as TensorFlow or an Apple GPU, is handed to the original.
+"""
+
+import importlib
+import os
+from typing import Any
+
+from ._checkpoint import Checkpoint, Path, StoredTensor
+from ._errors import ArgumentError, Error, UnsupportedError
+from ._load import load
+from ._load_into import unfilled_names
+
+__all__ = ["SafetensorError", "load_file", "load_model", "safe_open"]
+
+SafetensorError = Error
+
+_FRAMEWORKS = {
+    "pt": "torch",
+    "torch": "torch",
+    "pytorch": "torch",
+    "np": "numpy",
+    "numpy": "numpy",
+    "flax": "jax",
+    "jax": "jax",
+}
+
+
+def _is_served(framework: str, device: Any) -> bool:
+    kind = str(device).partition(":")[0]
+    on_cpu_or_cuda = device is None or isinstance(device, int) or kind in ("cpu", "cuda")
+    return framework in _FRAMEWORKS and on_cpu_or_cuda
+
+
+def _open_original(filename: Path, framework: str, device: Any, backend: str) -> Any:
+    try:
+        original = importlib.import_module("safetensors")
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{os.fsdecode(filename)}: framework {framework!r} on device {device!r} needs the "
+            "safetensors package"
+        ) from error
+    options = {} if backend == "mmap" else {"backend": backend}
+    return original.safe_open(filename, framework, device, **options)
+
+
+class _Slice:
+    """What `get_slice` returns."""
+
+    def __init__(self, file: "safe_open", tensor: StoredTensor) -> None:
+        self._file = file
+        self._tensor = tensor
+
+    def get_shape(self) -> list[int]:
+        return list(self._tensor.stored_shape)
+
+    def get_dtype(self) -> str:
+        return self._tensor.stored_dtype
+
+    def __getitem__(self, index: Any) -> Any:
+        mapped = self._file._map(self._tensor)
+        if mapped is not None:
+            return mapped[index]
+        try:
+            return self._tensor.read(index)
+        except UnsupportedError:  # a list of indices, say
+            return self._tensor.read()[index]
+
+
+class safe_open:
+    """Opens a checkpoint, and reads tensors when asked.
+
+    As in the original, torch tensors for the CPU are private mappings of the file unless `backend`
+    is "pread". Every other tensor owns its memory.
+    """
+
+    def __new__(
+        cls, filename: Path, framework: str, device: Any = "cpu", *, backend: str = "mmap"
+    ) -> Any:
+        if _is_served(framework, device):
+            return super().__new__(cls)
+        return _open_original(filename, framework, device, backend)
+
+    def __init__(
+        self, filename: Path, framework: str, device: Any = "cpu", *, backend: str = "mmap"
+    ) -> None:
+        if backend not in ("mmap", "pread"):
+            raise ArgumentError(f"backend is {backend!r}, but must be mmap or pread")
+        framework = _FRAMEWORKS[framework]
+        on_host = device is None or str(device) == "cpu"
+        if on_host:  # where the original leaves JAX to choose
+            device = None if framework == "jax" else "cpu"
+        self._checkpoint = Checkpoint(filename, device, framework=framework)
+        self._mappings = None
+        if framework == "torch" and on_host and backend == "mmap":
+            from ._frameworks.torch_mapping import Mappings
+
+            self._mappings = Mappings(self._checkpoint)
+
+    def __enter__(self) -> "safe_open":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._checkpoint.close()
+        self._mappings = None
+
+    def _map(self, tensor: StoredTensor) -> Any:
+        return None if self._mappings is None else self._mappings.view(tensor)
+
+    def keys(self) -> list[str]:
+        return sorted(self._checkpoint)
+
+    def offset_keys(self) -> list[str]:
+        return list(self._checkpoint)
+
+    def metadata(self) -> dict[str, str] | None:
+        return None if self._checkpoint._metadata is None else self._checkpoint.metadata
+
+    def get_slice(self, name: str) -> _Slice:
+        return _Slice(self, self._checkpoint[name])
+
+    def get_tensor(self, name: str) -> Any:
+        tensor = self._checkpoint[name]
+        mapped = self._map(tensor)
+        return tensor.read() if mapped is None else mapped
+
+    def get_tensors(self) -> dict[str, Any]:
+        if self._mappings is None:
+            return load(self._checkpoint)
+        tensors = {name: self._map(tensor) for name, tensor in self._checkpoint.items()}
+        unmapped = [name for name, tensor in tensors.items() if tensor is None]
+        return tensors | load(self._checkpoint, names=unmapped) if unmapped else tensors
+
+
+def load_file(filename: Path, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
+    """Load every tensor for torch. Unlike the original, also takes an index or a folder."""
+    with safe_open(filename, "pt", device, backend=backend) as file:
+        if isinstance(file, safe_open):
+            return file.get_tensors()
+        # Before 0.8 the original has no get_tensors.
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def load_model(
+    model: Any, filename: Path, strict: bool = True, device: Any = "cpu", *, backend: str = "mmap"
+) -> tuple[list[str], list[str]]:
+    """Load through `load_state_dict`, with its hooks and casts; tied names are not missing.
+
+    Returns the missing and the unexpected names. `tensorduct.load_into` needs no second copy.
+    """
+    stored = load_file(filename, device, backend=backend)
+    missing, unexpected = model.load_state_dict(stored, strict=False)
+    unfilled = unfilled_names(model.state_dict(), stored)
+    missing = [name for name in missing if name in unfilled]
+    if strict and (missing or unexpected):
+        raise _StateDictError(
+            f"{os.fsdecode(filename)}: Error(s) in loading state_dict for {type(model).__name__}: "
+            f"missing keys {missing}, unexpected keys {unexpected}"
+        )
+    return missing, unexpected
+
+
+class _StateDictError(ArgumentError, RuntimeError):
+    """The original raises RuntimeError."""

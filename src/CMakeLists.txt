@@ -1,0 +1,41 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
+if("liburing" IN_LIST DUCT_MODULES)
+  list(FILTER sources EXCLUDE REGEX "/uring_absent\\.c$")
+else()
+  list(FILTER sources EXCLUDE REGEX "/uring\\.c$")
+endif()
+set(libraries PkgConfig::DUCT_DEPENDENCIES Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(tensorduct_objects OBJECT ${sources})
+target_include_directories(tensorduct_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)
+target_compile_options(tensorduct_objects PRIVATE -fvisibility=hidden -fno-lto)
+target_link_libraries(tensorduct_objects PUBLIC ${libraries})
+
+# Never unloaded, since its threads may outlive a dlclose.
+add_library(tensorduct_shared SHARED $<TARGET_OBJECTS:tensorduct_objects>)
+set(export_list ${CMAKE_CURRENT_SOURCE_DIR}/tensorduct.map)
+target_link_options(tensorduct_shared PRIVATE LINKER:--version-script=${export_list}
+                    LINKER:-z,nodelete)
+set_target_properties(tensorduct_shared PROPERTIES EXPORT_NAME tensorduct SOVERSION 0
+                      VERSION ${PROJECT_VERSION} LINK_DEPENDS ${export_list})
+
+# Linked into one object first, so that our internal names cannot clash with a program's own.
+add_custom_command(
+  OUTPUT tensorduct.o
+  COMMAND ${CMAKE_LINKER} -r -o tensorduct.o $<TARGET_OBJECTS:tensorduct_objects>
+  COMMAND ${CMAKE_OBJCOPY} --localize-hidden tensorduct.o
+  DEPENDS tensorduct_objects $<TARGET_OBJECTS:tensorduct_objects>
+  COMMAND_EXPAND_LISTS VERBATIM)
+add_library(tensorduct_static STATIC tensorduct.o)
+set_target_properties(tensorduct_static PROPERTIES EXPORT_NAME static LINKER_LANGUAGE C)
+
+foreach(library tensorduct_shared tensorduct_static)
+  target_link_libraries(${library} PRIVATE ${libraries})
+  target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME tensorduct
+                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                        ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endforeach()
+add_library(tensorduct::tensorduct ALIAS tensorduct_shared)
+add_library(tensorduct::static ALIAS tensorduct_static)

@@ -1,0 +1,68 @@
+#include "api/checkpoint.h"
+
+#include "api/sized.h"
+#include "base/error.h"
+#include "engine/engine.h"
+#include "format/format.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+duct_status duct_checkpoint_open(const char *path, const duct_open_options *options,
+                                 duct_checkpoint **result, duct_error *error) {
+    duct_open_options ours = DUCT_OPEN_OPTIONS_INIT;
+    duct_status status = sized_import(&ours, options, "duct_open_options", error);
+    if (status)
+        return status;
+    if (!path || !*path)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");
+    duct_checkpoint *checkpoint = calloc(1, sizeof *checkpoint + strlen(path) + 1);
+    if (!checkpoint)
+        return FAIL_MEMORY(error, path);
+    status = format_open(path, &checkpoint->catalog, error);
+    if (status) {
+        free(checkpoint);
+        return status;
+    }
+    checkpoint->references = 1;
+    checkpoint->engine = engine_retain(ours.engine);
+    memcpy(checkpoint->path, path, strlen(path) + 1);
+    *result = checkpoint;
+    return DUCT_OK;
+}
+
+void duct_checkpoint_close(duct_checkpoint *checkpoint) {
+    if (!checkpoint || --checkpoint->references)
+        return;
+    format_close(&checkpoint->catalog);
+    engine_release(checkpoint->engine);
+    free(checkpoint);
+}
+
+const char *duct_checkpoint_format(const duct_checkpoint *checkpoint) {
+    return checkpoint->catalog.format;
+}
+
+const char *duct_checkpoint_metadata(const duct_checkpoint *checkpoint) {
+    return checkpoint->catalog.metadata;
+}
+
+size_t duct_checkpoint_count(const duct_checkpoint *checkpoint) {
+    return checkpoint->catalog.count;
+}
+
+const duct_tensor *duct_checkpoint_tensor(const duct_checkpoint *checkpoint, size_t index) {
+    return index < checkpoint->catalog.count ? &checkpoint->catalog.tensors[index].info : NULL;
+}
+
+duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *name,
+                                 const duct_tensor **tensor, duct_error *error) {
+    if (!name)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: a tensor's name is NULL", checkpoint->path);
+    const struct catalog_tensor *found = catalog_find(&checkpoint->catalog, name);
+    if (!found)
+        return FAIL(error, DUCT_ERROR_NO_TENSOR, "%s: there is no tensor '%s'", checkpoint->path,
+                    name);
+    *tensor = &found->info;
+    return DUCT_OK;
+}

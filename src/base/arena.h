@@ -1,0 +1,19 @@
+/* Many small allocations that are freed together. A zeroed arena is empty. */
+#pragma once
+
+#include <stddef.h>
+
+struct arena {
+    struct arena_block *newest;
+};
+
+/* Aligned to 8 bytes. NULL when out of memory. */
+void *arena_allocate(struct arena *arena, size_t size);
+
+/* Adds the terminator. */
+char *arena_copy_text(struct arena *arena, const char *text, size_t length);
+
+/* Hands all of `from` to `arena`; the pointers stay valid. */
+void arena_adopt(struct arena *arena, struct arena *from);
+
+void arena_free(struct arena *arena);

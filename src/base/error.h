@@ -1,0 +1,26 @@
+/* Filling a duct_error. Each macro evaluates to the status, so `return FAIL(...)` reads well. */
+#pragma once
+
+#include <tensorduct.h>
+
+/* Control codes are escaped. A long message loses its middle, so that the cause survives. */
+__attribute__((format(printf, 4, 5))) void error_set(duct_error *error, duct_status status,
+                                                     int system_error, const char *format, ...);
+
+/* Puts "<formatted>: " before the message. */
+__attribute__((format(printf, 2, 3))) void error_prefix(duct_error *error, const char *format, ...);
+
+/* "<path>: <action>: <strerror>", with the status that fits. */
+void error_set_errno(duct_error *error, int number, const char *path, const char *action);
+
+duct_status error_status_of_errno(int number);
+
+#define FAIL(error, status, ...) (error_set(error, status, 0, __VA_ARGS__), (duct_status)(status))
+#define FAIL_MEMORY(error, path) FAIL(error, DUCT_ERROR_MEMORY, "%s: out of host memory", path)
+
+static inline duct_status fail_errno(duct_error *error, int number, const char *path,
+                                     const char *action) {
+    error_set_errno(error, number, path, action);
+    duct_status status = error_status_of_errno(number);
+    return status ? status : DUCT_ERROR_IO;
+}

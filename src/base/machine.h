@@ -1,0 +1,19 @@
+/* What this process is really granted, which in a container is less than the machine shows.
+ * `root` is where /proc and /sys are found: "" outside the tests. */
+#pragma once
+
+#include <sched.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* The affinity mask, cut by the CPU quota of every enclosing cgroup. At least 1. */
+unsigned machine_cpus(const char *root);
+
+/* Bytes that could be taken without swapping, within every enclosing cgroup's limit. The page
+ * cache counts as free. */
+uint64_t machine_free_memory(const char *root);
+
+/* The NUMA node of a PCI device such as "0000:3B:00.0", or -1. */
+int machine_pci_node(const char *root, const char *bus_id);
+
+bool machine_node_cpus(const char *root, int node, cpu_set_t *cpus);

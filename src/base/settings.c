@@ -1,0 +1,201 @@
+#include "base/settings.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/machine.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+/* Larger blocks fall out of the CPU's caches between the read and the GPU's fetch; with smaller
+ * ones the workers queue for the driver's lock. */
+#define DEFAULT_BLOCK_BYTES (2 * MIB)
+#define DEFAULT_STAGING_BYTES (256 * MIB)
+/* A worker copies 3 to 5 GB/s, so this many fill a PCIe 5 link. */
+enum { MOST_DEFAULT_THREADS = 16 };
+enum { MOST_THREADS = 1024, MOST_QUEUE_DEPTH = 4096 };
+
+/* An enum's names, in order from the value 1. */
+struct choice {
+    const char *setting;
+    const char *names[8];
+};
+
+static const struct choice routes = {"route", {"auto", "cached", "uncached"}};
+static const struct choice caches = {"cache", {"auto", "keep", "bypass"}};
+static const struct choice switches = {"io_uring", {"off", "on"}};
+static const struct choice levels = {"log", {"off", "warning", "info"}};
+
+static const char *choice_name(const struct choice *choice, unsigned value) {
+    return value - 1 < COUNT_OF(choice->names) ? choice->names[value - 1] : NULL;
+}
+
+static duct_status choice_check(const struct choice *choice, unsigned value, duct_error *error) {
+    if (value && !choice_name(choice, value))
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "%u is no value for %s", value, choice->setting);
+    return DUCT_OK;
+}
+
+static duct_status choice_parse(const struct choice *choice, const char *text, unsigned *value,
+                                duct_error *error) {
+    char known[128] = "", *end = known;
+    for (unsigned index = 0; choice->names[index]; index++) {
+        if (text && strcasecmp(text, choice->names[index]) == 0) {
+            *value = index + 1;
+            return DUCT_OK;
+        }
+        end = stpcpy(stpcpy(end, index ? ", " : ""), choice->names[index]);
+    }
+    return FAIL(error, DUCT_ERROR_ARGUMENT, "%s is '%s', but must be one of %s", choice->setting,
+                text ? text : "", known);
+}
+
+const char *duct_route_name(duct_route route) {
+    return choice_name(&routes, route);
+}
+
+const char *duct_cache_name(duct_cache cache) {
+    return choice_name(&caches, cache);
+}
+
+/* GCC and Clang give an enum without negative values the type unsigned, so these pointers agree. */
+duct_status duct_route_parse(const char *name, duct_route *route, duct_error *error) {
+    return choice_parse(&routes, name, route, error);
+}
+
+duct_status duct_cache_parse(const char *name, duct_cache *cache, duct_error *error) {
+    return choice_parse(&caches, name, cache, error);
+}
+
+duct_status settings_check_route(duct_route route, duct_cache cache, duct_error *error) {
+    duct_status status = choice_check(&routes, route, error);
+    return status ? status : choice_check(&caches, cache, error);
+}
+
+static const char *from_environment(const char *variable) {
+    const char *text = getenv(variable);
+    return text && *text ? text : NULL;
+}
+
+static duct_status resolve_choice(const struct choice *choice, const char *variable,
+                                  unsigned fallback, unsigned *value, duct_error *error) {
+    if (*value)
+        return choice_check(choice, *value, error);
+    const char *text = from_environment(variable);
+    *value = fallback;
+    if (choice == &switches && text && (!strcmp(text, "0") || !strcmp(text, "1")))
+        text = *text == '1' ? "on" : "off";
+    duct_status status = text ? choice_parse(choice, text, value, error) : DUCT_OK;
+    if (status)
+        error_prefix(error, "%s", variable);
+    return status;
+}
+
+/* Digits, then perhaps K, M or G, alone or as KB or KiB; all are powers of 1024. */
+static bool parse_amount(const char *text, uint64_t *amount) {
+    static const char units[] = "KMG";
+    char *rest;
+    *amount = strtoull(text, &rest, 10);
+    if (!isdigit((unsigned char)*text))
+        return false;
+    if (!*rest)
+        return true;
+    const char *unit = strchr(units, toupper((unsigned char)*rest++));
+    return unit && (!*rest || !strcasecmp(rest, "B") || !strcasecmp(rest, "iB")) &&
+           checked_multiply(*amount, KIB << (10 * (unit - units)), amount);
+}
+
+struct amount {
+    const char *setting, *variable;
+    uint64_t fallback, least, most;
+};
+
+static duct_status resolve_amount(struct amount amount, uint64_t *value, duct_error *error) {
+    const char *text = *value ? NULL : from_environment(amount.variable);
+    if (text && !parse_amount(text, value))
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "%s is '%s', but must be a number such as 8 or 4M",
+                    amount.variable, text);
+    if (!text && !*value)
+        *value = amount.fallback;
+    if (*value < amount.least || *value > amount.most)
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "%s is %" PRIu64 ", but must be from %" PRIu64 " to %" PRIu64,
+                    text ? amount.variable : amount.setting, *value, amount.least, amount.most);
+    return DUCT_OK;
+}
+
+static duct_status resolve_count(struct amount amount, uint32_t *count, duct_error *error) {
+    uint64_t value = *count;
+    duct_status status = resolve_amount(amount, &value, error);
+    *count = (uint32_t)value;
+    return status;
+}
+
+static duct_status resolve_memory(duct_engine_options *settings, duct_error *error) {
+    struct amount staging = {"staging_bytes", "TENSORDUCT_STAGING_BYTES", DEFAULT_STAGING_BYTES,
+                             64 * KIB, 64 * GIB};
+    duct_status status = resolve_amount(staging, &settings->staging_bytes, error);
+    if (status)
+        return status;
+    struct amount block = {"block_bytes", "TENSORDUCT_BLOCK_BYTES", DEFAULT_BLOCK_BYTES, 64 * KIB,
+                           smaller(GIB, settings->staging_bytes)};
+    while (block.fallback > block.most)
+        block.fallback /= 2;
+    status = resolve_amount(block, &settings->block_bytes, error);
+    if (!status && (settings->block_bytes & (settings->block_bytes - 1)))
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "block_bytes is %" PRIu64 ", but must be a power of two",
+                    settings->block_bytes);
+    return status;
+}
+
+static duct_status resolve_parallelism(duct_engine_options *settings, duct_error *error) {
+    struct amount threads = {"threads", "TENSORDUCT_THREADS",
+                             smaller(machine_cpus(""), MOST_DEFAULT_THREADS), 1, MOST_THREADS};
+    /* Half the blocks wait for the disk; the rest serve the GPU and other loads meanwhile. */
+    uint64_t half = larger(1, settings->staging_bytes / settings->block_bytes / 2);
+    struct amount depth = {"queue_depth", "TENSORDUCT_QUEUE_DEPTH", smaller(half, MOST_QUEUE_DEPTH),
+                           1, MOST_QUEUE_DEPTH};
+    duct_status status = resolve_count(threads, &settings->threads, error);
+    return status ? status : resolve_count(depth, &settings->queue_depth, error);
+}
+
+duct_status settings_resolve(duct_engine_options *settings, duct_error *error) {
+    duct_status status = resolve_memory(settings, error);
+    if (!status)
+        status = resolve_parallelism(settings, error);
+    if (!status)
+        status =
+            resolve_choice(&routes, "TENSORDUCT_ROUTE", DUCT_ROUTE_AUTO, &settings->route, error);
+    if (!status)
+        status =
+            resolve_choice(&caches, "TENSORDUCT_CACHE", DUCT_CACHE_AUTO, &settings->cache, error);
+    if (!status)
+        status =
+            resolve_choice(&switches, "TENSORDUCT_IO_URING", DUCT_ON, &settings->io_uring, error);
+    if (!status)
+        status = resolve_choice(&levels, "TENSORDUCT_LOG", DUCT_LOG_OFF, &settings->log, error);
+    return status;
+}
+
+void settings_log(const duct_engine_options *settings, duct_log_level level, const char *format,
+                  ...) {
+    if (level > settings->log)
+        return;
+    char text[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    duct_error line; /* for its escaping of control codes */
+    error_set(&line, DUCT_OK, 0, "%s", text);
+    if (settings->on_log)
+        settings->on_log(settings->user, level, line.message);
+    else
+        fprintf(stderr, "tensorduct: %s\n", line.message);
+}

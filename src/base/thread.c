@@ -1,0 +1,71 @@
+#include "base/thread.h"
+
+#include "base/arithmetic.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+
+bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument) {
+    sigset_t blocked, previous;
+    sigfillset(&blocked);
+    /* A crash must still reach the program's handler, such as Python's faulthandler. */
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+    bool started = pthread_create(thread, NULL, run, argument) == 0;
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (started)
+        pthread_setname_np(*thread, name);
+    return started;
+}
+
+struct loop {
+    atomic_size_t next;
+    size_t count;
+    bool (*run)(void *context, size_t index);
+    void *context;
+};
+
+static void *run_loop(void *argument) {
+    struct loop *loop = argument;
+    for (size_t index; (index = atomic_fetch_add(&loop->next, 1)) < loop->count;)
+        if (!loop->run(loop->context, index))
+            atomic_store(&loop->next, loop->count);
+    return NULL;
+}
+
+void thread_for_each(size_t count, unsigned threads, bool (*run)(void *context, size_t index),
+                     void *context) {
+    struct loop loop = {.count = count, .run = run, .context = context};
+    pthread_t helpers[15];
+    size_t wanted = smaller(smaller(count, threads), COUNT_OF(helpers) + 1), started = 0;
+    while (started + 1 < wanted && thread_start(&helpers[started], "duct-open", run_loop, &loop))
+        started++;
+    run_loop(&loop);
+    while (started)
+        pthread_join(helpers[--started], NULL);
+}
+
+static pthread_mutex_t process_mutex = PTHREAD_MUTEX_INITIALIZER;
+static atomic_uint generation;
+
+unsigned process_generation(void) {
+    return generation;
+}
+
+void process_lock(void) {
+    pthread_mutex_lock(&process_mutex);
+}
+
+void process_unlock(void) {
+    pthread_mutex_unlock(&process_mutex);
+}
+
+static void enter_child(void) {
+    generation++;
+    process_unlock();
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(process_lock, process_unlock, enter_child);
+}

@@ -1,0 +1,21 @@
+/* Starting threads, and noticing that a fork has left them behind. */
+#pragma once
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+/* The thread blocks signals, which belong to the program's own threads. */
+bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
+
+/* Calls `run` for the indices below `count`, started in rising order, on up to `threads` threads
+ * including the caller's. Starts no more once a call returns false. */
+void thread_for_each(size_t count, unsigned threads, bool (*run)(void *context, size_t index),
+                     void *context);
+
+/* Differs between a process and its forked child. */
+unsigned process_generation(void);
+
+/* Guards process-wide state, briefly. A forked child finds it unlocked. */
+void process_lock(void);
+void process_unlock(void);

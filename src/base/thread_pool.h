@@ -1,0 +1,19 @@
+/* Threads for work that blocks, started as they are needed. Work starts in the order given. */
+#pragma once
+
+#include "base/queue.h"
+
+struct thread_pool;
+
+struct pool_work {
+    struct link link;
+    void (*run)(struct pool_work *work);
+};
+
+struct thread_pool *thread_pool_create(const char *name, unsigned most_threads);
+
+/* Runs the work on the calling thread if not even one can be started. */
+void thread_pool_submit(struct thread_pool *pool, struct pool_work *work);
+
+/* Finishes the work given so far. */
+void thread_pool_destroy(struct thread_pool *pool);

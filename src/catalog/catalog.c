@@ -1,0 +1,82 @@
+#include "catalog/catalog.h"
+
+#include "base/array.h"
+
+bool catalog_add(struct catalog *catalog, const struct catalog_tensor *tensor) {
+    if (!array_reserve(&catalog->tensors, &catalog->capacity, catalog->count + 1, sizeof *tensor))
+        return false;
+    catalog->tensors[catalog->count++] = *tensor;
+    return true;
+}
+
+bool catalog_add_object(struct catalog *catalog, struct store_object *object) {
+    if (!array_reserve(&catalog->objects, &catalog->object_capacity, catalog->object_count + 1,
+                       sizeof(struct store_object *)))
+        return false;
+    catalog->objects[catalog->object_count++] = object;
+    return true;
+}
+
+bool catalog_adopt(struct catalog *catalog, struct catalog *shard) {
+    if (!array_reserve(&catalog->tensors, &catalog->capacity, catalog->count + shard->count,
+                       sizeof *catalog->tensors) ||
+        !array_reserve(&catalog->objects, &catalog->object_capacity,
+                       catalog->object_count + shard->object_count, sizeof(struct store_object *)))
+        return false;
+    for (size_t index = 0; index < shard->count; index++)
+        catalog->tensors[catalog->count++] = shard->tensors[index];
+    for (size_t index = 0; index < shard->object_count; index++)
+        catalog->objects[catalog->object_count++] = shard->objects[index];
+    arena_adopt(&catalog->arena, &shard->arena);
+    catalog_free(shard);
+    return true;
+}
+
+static const char *name_at(const void *position) {
+    return (*(const struct catalog_tensor *const *)position)->info.name;
+}
+
+static int compare_tensors(const void *left, const void *right) {
+    return strcmp(name_at(left), name_at(right));
+}
+
+static int compare_name_with_tensor(const void *name, const void *position) {
+    return strcmp(name, name_at(position));
+}
+
+bool catalog_index(struct catalog *catalog) {
+    free(catalog->by_name);
+    catalog->by_name = calloc(catalog->count + 1, sizeof(struct catalog_tensor *));
+    if (!catalog->by_name)
+        return false;
+    catalog->nbytes = 0;
+    for (size_t index = 0; index < catalog->count; index++) {
+        catalog->by_name[index] = &catalog->tensors[index];
+        catalog->nbytes += catalog->tensors[index].info.nbytes;
+    }
+    qsort(catalog->by_name, catalog->count, sizeof(struct catalog_tensor *), compare_tensors);
+    return true;
+}
+
+const struct catalog_tensor *const *catalog_find_duplicates(const struct catalog *catalog) {
+    for (size_t index = 0; index + 1 < catalog->count; index++)
+        if (compare_tensors(&catalog->by_name[index], &catalog->by_name[index + 1]) == 0)
+            return &catalog->by_name[index];
+    return NULL;
+}
+
+const struct catalog_tensor *catalog_find(const struct catalog *catalog, const char *name) {
+    const struct catalog_tensor *const *position =
+        bsearch(name, catalog->by_name, catalog->count, sizeof(struct catalog_tensor *),
+                compare_name_with_tensor);
+    return position ? *position : NULL;
+}
+
+void catalog_free(struct catalog *catalog) {
+    free(catalog->metadata);
+    free(catalog->tensors);
+    free(catalog->by_name);
+    free(catalog->objects);
+    arena_free(&catalog->arena);
+    *catalog = (struct catalog){0};
+}

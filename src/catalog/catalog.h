@@ -1,0 +1,49 @@
+/* What a checkpoint holds, and where. Formats fill it; plans read it. It does no I/O. */
+#pragma once
+
+#include "base/arena.h"
+
+#include <tensorduct.h>
+
+struct store_object;
+
+/* Stored elements: a byte range of an object. */
+struct chunk {
+    struct store_object *object;
+    uint64_t offset, length;
+};
+
+struct catalog_tensor {
+    duct_tensor info;   /* first, so that a public pointer leads back here */
+    struct chunk chunk; /* all of its elements, raw, in C order */
+};
+
+/* A zeroed catalog is empty. */
+struct catalog {
+    const char *format;
+    char *metadata;                 /* a JSON object's text, or NULL; owned */
+    struct catalog_tensor *tensors; /* in storage order */
+    size_t count, capacity;
+    const struct catalog_tensor **by_name; /* made by catalog_index */
+    uint64_t nbytes;                       /* summed by catalog_index */
+    struct store_object **objects;         /* closed by whoever opened them */
+    size_t object_count, object_capacity;
+    struct arena arena; /* names and shapes */
+};
+
+/* These return false when out of memory. */
+bool catalog_add(struct catalog *catalog, const struct catalog_tensor *tensor);
+bool catalog_add_object(struct catalog *catalog, struct store_object *object);
+
+/* Moves the tensors and objects of `shard` to the end of `catalog`. */
+bool catalog_adopt(struct catalog *catalog, struct catalog *shard);
+
+/* Call once the tensors are final. Tensors of one name end up side by side in `by_name`. */
+bool catalog_index(struct catalog *catalog);
+
+/* Two neighbours in `by_name` that share a name, or NULL. */
+const struct catalog_tensor *const *catalog_find_duplicates(const struct catalog *catalog);
+
+const struct catalog_tensor *catalog_find(const struct catalog *catalog, const char *name);
+
+void catalog_free(struct catalog *catalog);

@@ -1,0 +1,38 @@
+/* One job's answer to: should data that is not in the page cache be kept there? */
+#pragma once
+
+#include "engine/report.h"
+
+#include <pthread.h>
+
+struct cache_policy {
+    duct_cache cache;
+    uint64_t checkpoint_bytes;
+    unsigned cpus;
+    uint64_t (*free_memory)(void);
+
+    pthread_mutex_t mutex;
+    bool has_measured_memory, too_slow;
+    uint64_t free_bytes, kept_bytes;
+    double first_keep_time, keep_cpu_seconds;
+};
+
+struct cache_verdict {
+    bool keep;
+    enum reason reason;
+};
+
+struct cache_destination {
+    bool is_host, shares_host_memory;
+};
+
+void cache_policy_init(struct cache_policy *policy, duct_cache cache, uint64_t checkpoint_bytes,
+                       unsigned cpus);
+void cache_policy_destroy(struct cache_policy *policy);
+
+struct cache_verdict cache_policy_judge(struct cache_policy *policy,
+                                        struct cache_destination destination, double now);
+
+/* Tells the policy what keeping a cold range has cost. */
+void cache_policy_observe(struct cache_policy *policy, uint64_t nbytes, double cpu_seconds,
+                          double now);

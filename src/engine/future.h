@@ -1,0 +1,32 @@
+/* A job's outcome. It knows nothing of the engine, so it may outlive it. */
+#pragma once
+
+#include "engine/report.h"
+
+#include <pthread.h>
+
+struct duct_future {
+    atomic_int references;
+    unsigned generation;
+    atomic_bool stopping; /* cancelled or failed: start nothing more */
+    atomic_uint_fast64_t done_bytes, total_bytes;
+    struct report report;
+
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    atomic_bool resolved;
+    duct_error failure; /* the first; its status is DUCT_OK until then */
+};
+
+/* With two references: the caller's and the job's. */
+duct_future *future_create(void);
+
+void future_fail(duct_future *future, const duct_error *failure);
+
+/* The failure so far, or DUCT_OK. */
+duct_status future_failure(duct_future *future, duct_error *error);
+
+/* Whether it was made before a fork, and so has no threads to resolve it. */
+bool future_is_orphaned(const duct_future *future);
+
+void future_resolve(duct_future *future);

@@ -1,0 +1,88 @@
+/* One load: a queue of plans with one future. One thread feeds it while the workers run it. */
+#pragma once
+
+#include "base/queue.h"
+#include "engine/cache_policy.h"
+#include "engine/future.h"
+#include "engine/transfer.h"
+#include "memory/memory.h"
+
+struct job_options {
+    const char *path; /* for messages; valid until on_end */
+    duct_route route;
+    duct_cache cache;
+    uint64_t checkpoint_bytes;
+    void (*on_end)(void *context); /* runs last before the future resolves */
+    void *context;
+};
+
+/* What a batch waits for on one of the caller's streams. */
+struct gate {
+    struct channel *channel;
+    void *stream;
+    struct fence *fence; /* NULL once open */
+};
+
+/* A plan, held back until the work queued on the caller's streams before it has run. */
+struct batch {
+    struct link link;
+    struct plan *plan;
+    struct gate *gates;
+    size_t gate_count, gate_capacity;
+};
+
+/* A stretch of a file that is taken to be outside the page cache without asking. */
+struct cold_stretch {
+    const struct store_object *object;
+    uint64_t start, end;
+};
+
+struct job {
+    struct job_options options; /* with the engine's route and cache filled in */
+    const duct_engine_options *settings;
+    struct scheduler *scheduler;
+    duct_future *future;
+    double start_time;
+    struct cache_policy policy;
+    atomic_bool has_warned;
+
+    pthread_mutex_t stretch_mutex;
+    struct cold_stretch cold;
+
+    /* The feeding thread's. */
+    struct channel **channels;
+    size_t channel_count, channel_capacity;
+    int numa_node; /* of its first GPU, or -1 */
+
+    /* Under the scheduler's lock. */
+    struct link link;
+    struct queue waiting, started; /* batches; the first waiting one may be partly run */
+    bool is_closed;                /* no more batches will come */
+    bool first_is_open, is_polling;
+    double next_poll, poll_interval;
+    size_t in_flight;
+    struct store_object **objects; /* those read, perhaps repeated */
+    size_t object_count, object_capacity;
+};
+
+struct job *job_create(const struct job_options *options, const duct_engine_options *settings,
+                       unsigned cpus);
+
+duct_status job_channel(struct job *job, const struct place *place, struct channel **channel,
+                        duct_error *error);
+
+/* Remembers that the job has read from an object. */
+void job_note_object(struct job *job, struct store_object *object);
+
+/* Resolves the future and frees the job, once nothing is in flight. */
+void job_finish(struct job *job, uint64_t pinned_bytes);
+
+/* Makes the batch wait for what is queued on `stream` now. */
+duct_status batch_wait_for(struct batch *batch, struct channel *channel, void *stream,
+                           duct_error *error);
+
+/* Opens the gates whose work has run, and says whether all are open. */
+duct_status batch_poll(struct batch *batch, bool *is_open, duct_error *error);
+
+bool batch_is_open(const struct batch *batch);
+void batch_destroy(struct batch *batch);

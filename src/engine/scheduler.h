@@ -1,0 +1,21 @@
+/* The running part of an engine: workers that serve the jobs in turn, a block at a time. */
+#pragma once
+
+#include "engine/job.h"
+
+struct scheduler;
+
+duct_status scheduler_create(const duct_engine_options *settings, struct scheduler **scheduler,
+                             duct_error *error);
+
+/* Waits for every job to end. */
+void scheduler_destroy(struct scheduler *scheduler);
+
+/* The job lives until it has been closed and has ended. */
+duct_status scheduler_start_job(struct scheduler *scheduler, const struct job_options *options,
+                                struct job **job, duct_error *error);
+
+/* Takes the batch. */
+void scheduler_add_batch(struct job *job, struct batch *batch);
+
+void scheduler_close_job(struct job *job);

@@ -1,0 +1,48 @@
+/* The engine's unit of work, and the generators that produce it. */
+#pragma once
+
+#include <tensorduct.h>
+
+struct store_object;
+struct channel;
+
+/* Bytes of an object. The range never crosses a multiple of the block size, so it fits a slot at
+ * its own offset within the block, also when widened to the alignment of O_DIRECT. */
+struct range_end {
+    struct store_object *object;
+    uint64_t offset;
+    size_t length;
+};
+
+/* Rows of the range that lie back to back in memory. */
+struct piece {
+    size_t offset; /* of the first row, within the range */
+    size_t row_bytes, rows, row_stride;
+    unsigned char *data;
+    void *owner; /* the plan's own; pieces of one owner lie in one allocation */
+};
+
+enum { MOST_PIECES = 256 };
+
+/* Pieces of one memory, in the order of their offsets. */
+struct memory_end {
+    struct channel *channel;
+    size_t count;
+    struct piece pieces[MOST_PIECES];
+};
+
+struct transfer {
+    struct range_end source;
+    struct memory_end sink;
+};
+
+/* A resumable generator of at least one transfer. */
+struct plan {
+    /* Fills in the next transfer, and returns whether more follow. Runs under the engine's lock,
+     * so it must be brief. */
+    bool (*next)(struct plan *plan, size_t block_bytes, struct transfer *transfer);
+    /* The transfer's bytes are in place. Runs on any thread, with no lock held. */
+    void (*arrived)(struct plan *plan, const struct transfer *transfer);
+    void (*destroy)(struct plan *plan);
+    uint64_t nbytes;
+};

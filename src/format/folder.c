@@ -1,0 +1,187 @@
+#include "format/folder.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "format/shard_set.h"
+
+#include <fnmatch.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The first rule that matches anything decides. */
+static const struct rule {
+    const char *pattern;
+    enum { ONE_FILE, NUMBERED_SET, ALL_FILES } takes;
+} rules[] = {
+    {"model.safetensors.index.json", ONE_FILE},
+    {"*.safetensors.index.json", ONE_FILE},
+    {"model.safetensors", ONE_FILE},
+    {"diffusion_pytorch_model.safetensors", ONE_FILE},
+    {"*.safetensors.index.*.json", ONE_FILE}, /* a variant, such as fp16 */
+    {"*-[0-9]*-of-[0-9]*.safetensors", NUMBERED_SET},
+    {"*.safetensors", ALL_FILES},
+};
+
+static duct_status fail_with_choices(const char *folder, const char *problem,
+                                     const struct store_listing *choices, duct_error *error) {
+    enum { MOST_LISTED = 12 };
+    char list[sizeof error->message] = "";
+    size_t used = 0;
+    for (size_t index = 0; index < smaller(choices->count, MOST_LISTED) && used < sizeof list;
+         index++)
+        used += (size_t)snprintf(list + used, sizeof list - used, "%s%s", index ? ", " : "",
+                                 choices->names[index]);
+    return FAIL(error, DUCT_ERROR_FORMAT, "%s: %s: %s%s", folder, problem,
+                choices->count ? list : "nothing", choices->count > MOST_LISTED ? ", ..." : "");
+}
+
+static duct_status fail_ambiguous(const char *folder, const struct store_listing *choices,
+                                  duct_error *error) {
+    return fail_with_choices(folder, "the folder holds several checkpoints; name one of", choices,
+                             error);
+}
+
+/* In "model-00002-of-00005.safetensors": where 00002 starts, its width, and 5. */
+struct numbering {
+    int start, width;
+    unsigned long total;
+};
+
+static struct numbering numbering_of(const char *name) {
+    const char *of = NULL;
+    for (const char *at = name; (at = strcasestr(at, "-of-")); at++)
+        of = at;
+    const char *digits = of;
+    while (digits > name && digits[-1] >= '0' && digits[-1] <= '9')
+        digits--;
+    return (struct numbering){(int)(digits - name), (int)(of - digits),
+                              of ? strtoul(of + strlen("-of-"), NULL, 10) : 0};
+}
+
+/* Without an index, only the numbers show that a download stopped between two shards. */
+static duct_status check_numbered_set(const char *folder, const struct store_listing *files,
+                                      duct_error *error) {
+    const char *first = files->names[0];
+    struct numbering set = numbering_of(first);
+    const char *ending = first + set.start + set.width;
+    int width = set.width;
+    for (size_t index = 1; index < files->count; index++) {
+        const char *name = files->names[index];
+        struct numbering own = numbering_of(name);
+        if (own.start != set.start || strncmp(name, first, (size_t)set.start) != 0 ||
+            strcmp(name + own.start + own.width, ending) != 0)
+            return fail_ambiguous(folder, files, error);
+        width = own.width < width ? own.width : width;
+    }
+    if (files->count >= set.total)
+        return DUCT_OK;
+    char name[512];
+    unsigned long number = strtoul(first + set.start, NULL, 10) == 0 ? 0 : 1;
+    do
+        snprintf(name, sizeof name, "%.*s%0*lu%s", set.start, first, width, number++, ending);
+    while (store_listing_has(files, name));
+    return FAIL(error, DUCT_ERROR_NO_FILE, "%s: a shard is missing: %s", folder, name);
+}
+
+static duct_status open_all(const char *folder, const struct store_listing *files,
+                            struct catalog *catalog, duct_error *error) {
+    char *inside = store_path_inside(folder, "");
+    duct_status status =
+        inside ? shard_set_read(inside, files, catalog, error) : FAIL_MEMORY(error, folder);
+    free(inside);
+    if (!status && catalog_find_duplicates(catalog))
+        status = fail_ambiguous(folder, files, error);
+    if (status)
+        format_close(catalog);
+    return status;
+}
+
+static duct_status open_matches(const char *folder, const struct rule *rule,
+                                const struct store_listing *files, struct catalog *catalog,
+                                duct_error *error) {
+    if (rule->takes != ONE_FILE) {
+        duct_status status =
+            rule->takes == NUMBERED_SET ? check_numbered_set(folder, files, error) : DUCT_OK;
+        return status ? status : open_all(folder, files, catalog, error);
+    }
+    if (files->count > 1)
+        return fail_ambiguous(folder, files, error);
+    char *path = store_path_inside(folder, files->names[0]);
+    duct_status status = path ? format_open_file(path, catalog, error) : FAIL_MEMORY(error, folder);
+    free(path);
+    return status;
+}
+
+static duct_status open_by_rules(const char *folder, const struct store_listing *entries,
+                                 struct catalog *catalog, duct_error *error) {
+    struct store_listing matches = {0};
+    duct_status status = DUCT_OK;
+    const struct rule *rule = NULL;
+    for (size_t tried = 0; !status && !matches.count && tried < COUNT_OF(rules); tried++) {
+        rule = &rules[tried];
+        /* FNM_PERIOD passes over hidden files, such as the "._" ones that macOS leaves. */
+        for (size_t index = 0; !status && index < entries->count; index++)
+            if (fnmatch(rule->pattern, entries->names[index], FNM_PERIOD | FNM_CASEFOLD) == 0 &&
+                !store_listing_add(&matches, entries->names[index]))
+                status = FAIL_MEMORY(error, folder);
+    }
+    if (!status && matches.count)
+        status = open_matches(folder, rule, &matches, catalog, error);
+    else if (!status)
+        status = fail_with_choices(folder, "the folder has no safetensors file; it holds", entries,
+                                   error);
+    store_listing_free(&matches);
+    return status;
+}
+
+/* The commit in refs/main, or "" if the model was only fetched by another revision. */
+static void read_main_commit(const char *folder, char *commit, size_t capacity) {
+    struct store_object *reference = NULL;
+    char *path = store_path_inside(folder, "refs/main");
+    memset(commit, 0, capacity);
+    if (path && store_open(path, &reference, NULL) == DUCT_OK)
+        store_read(reference, 0, commit, smaller(reference->size, capacity - 1), NULL);
+    commit[strcspn(commit, " \r\n")] = '\0';
+    store_close(reference);
+    free(path);
+}
+
+/* A model's folder in the Hugging Face cache stands for its main snapshot, or its only one. */
+static duct_status find_snapshot(const char *folder, char **snapshot, duct_error *error) {
+    char commit[128];
+    read_main_commit(folder, commit, sizeof commit);
+    struct store_listing commits = {0};
+    char *snapshots = store_path_inside(folder, "snapshots");
+    duct_status status =
+        snapshots ? store_list(snapshots, &commits, error) : FAIL_MEMORY(error, folder);
+    if (!status && commits.count != 1 && !store_listing_has(&commits, commit))
+        status = fail_with_choices(snapshots, "no snapshot is the main one; name one of", &commits,
+                                   error);
+    if (!status) {
+        *snapshot = store_path_inside(snapshots, commits.count == 1 ? commits.names[0] : commit);
+        if (!*snapshot)
+            status = FAIL_MEMORY(error, folder);
+    }
+    store_listing_free(&commits);
+    free(snapshots);
+    return status;
+}
+
+duct_status folder_open(const char *path, struct catalog *catalog, duct_error *error) {
+    struct store_listing entries;
+    char *snapshot = NULL;
+    duct_status status = store_list(path, &entries, error);
+    if (!status && store_listing_has(&entries, "snapshots") &&
+        (store_listing_has(&entries, "blobs") || store_listing_has(&entries, "refs"))) {
+        store_listing_free(&entries);
+        status = find_snapshot(path, &snapshot, error);
+        if (!status)
+            status = store_list(snapshot, &entries, error);
+    }
+    if (!status)
+        status = open_by_rules(snapshot ? snapshot : path, &entries, catalog, error);
+    store_listing_free(&entries);
+    free(snapshot);
+    return status;
+}

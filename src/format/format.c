@@ -1,0 +1,114 @@
+#include "format/format.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "format/folder.h"
+#include "format/index.h"
+#include "format/json_members.h"
+#include "format/safetensors/safetensors.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <strings.h>
+
+static const struct format *const formats[] = {&safetensors_format, &index_format};
+
+const char *format_text_start(const char *bytes, size_t length) {
+    bool marked = length >= 3 && memcmp(bytes, "\xef\xbb\xbf", 3) == 0;
+    return json_skip_space(bytes + (marked ? 3 : 0), bytes + length);
+}
+
+/* What people are often left with in place of a checkpoint. */
+static const char *describe_impostor(const struct file_head *head) {
+    static const struct {
+        const char *start, *description;
+    } impostors[] = {
+        {"version https://git-lfs", "this is a Git LFS pointer, not the data; run `git lfs pull`"},
+        {"<?xml", "this is XML, probably a server's error message; download the file again"},
+        {"<", "this is an HTML page, probably a server's error or login page; download the file "
+              "again"},
+        {"PK\3\4", "this is a zip archive, as torch.save writes, which this version cannot read"},
+        {"\x80\2", "this is a pickle, as old torch.save wrote, which this version cannot read"},
+        {"GGUF", "this is a GGUF file, which this version cannot read"},
+        {"\x93NUMPY", "this is a NumPy file, which this version cannot read"},
+    };
+    static const char zeros[sizeof head->bytes];
+    if (!head->length)
+        return "the file is empty";
+    if (head->length == sizeof zeros && memcmp(head->bytes, zeros, sizeof zeros) == 0)
+        return "the file starts with zeros, as an unfinished download does";
+    const char *text = format_text_start(head->bytes, head->length);
+    size_t left = head->length - (size_t)(text - head->bytes);
+    for (size_t index = 0; index < COUNT_OF(impostors); index++) {
+        size_t length = strlen(impostors[index].start);
+        if (length <= left && strncasecmp(text, impostors[index].start, length) == 0)
+            return impostors[index].description;
+    }
+    return NULL;
+}
+
+static duct_status fail_unrecognised(const struct store_object *object,
+                                     const struct file_head *head, duct_error *error) {
+    /* A truncated safetensors file may start with any byte, so length comes first. */
+    if (head->length && head->length <= sizeof(uint64_t))
+        return FAIL(error, DUCT_ERROR_FORMAT,
+                    "%s: the file is truncated: it has only %" PRIu64 " bytes", object->path,
+                    object->size);
+    const char *description = describe_impostor(head);
+    if (description)
+        return FAIL(error, DUCT_ERROR_FORMAT, "%s: %s", object->path, description);
+    return FAIL(error, DUCT_ERROR_FORMAT,
+                "%s: this is not a safetensors file or an index; it starts with \"%.*s\"",
+                object->path, (int)smaller(head->length, 40), head->bytes);
+}
+
+static duct_status read_object(struct store_object *object, bool index_allowed,
+                               struct catalog *catalog, duct_error *error) {
+    struct file_head head = {.length = smaller(object->size, sizeof head.bytes)};
+    duct_status status = store_read(object, 0, head.bytes, head.length, error);
+    if (status)
+        return status;
+    for (size_t index = 0; index < COUNT_OF(formats); index++) {
+        const struct format *format = formats[index];
+        if (format->recognises(&head) && (index_allowed || format != &index_format)) {
+            catalog->format = format->name;
+            return format->read(object, catalog, error);
+        }
+    }
+    return fail_unrecognised(object, &head, error);
+}
+
+static duct_status open_file(const char *path, bool index_allowed, struct catalog *catalog,
+                             duct_error *error) {
+    struct store_object *object;
+    duct_status status = store_open(path, &object, error);
+    if (status)
+        return status;
+    if (!catalog_add_object(catalog, object)) {
+        store_close(object);
+        return FAIL_MEMORY(error, path);
+    }
+    status = read_object(object, index_allowed, catalog, error);
+    if (status)
+        format_close(catalog);
+    return status;
+}
+
+duct_status format_open(const char *path, struct catalog *catalog, duct_error *error) {
+    return store_is_folder(path) ? folder_open(path, catalog, error)
+                                 : format_open_file(path, catalog, error);
+}
+
+duct_status format_open_file(const char *path, struct catalog *catalog, duct_error *error) {
+    return open_file(path, true, catalog, error);
+}
+
+duct_status format_open_shard(const char *path, struct catalog *catalog, duct_error *error) {
+    return open_file(path, false, catalog, error);
+}
+
+void format_close(struct catalog *catalog) {
+    for (size_t index = 0; index < catalog->object_count; index++)
+        store_close(catalog->objects[index]);
+    catalog_free(catalog);
+}

@@ -1,0 +1,31 @@
+/* From a path to a catalog. A format is a table of functions, and a line in the list in format.c.
+ */
+#pragma once
+
+#include "catalog/catalog.h"
+#include "store/store.h"
+
+/* The first bytes of a file. */
+struct file_head {
+    char bytes[512];
+    size_t length;
+};
+
+struct format {
+    const char *name;
+    bool (*recognises)(const struct file_head *head);
+    /* Adds the object's tensors, in storage order, and its metadata. Leaves the catalog indexed. */
+    duct_status (*read)(struct store_object *object, struct catalog *catalog, duct_error *error);
+};
+
+/* Each fills an empty catalog, and leaves it empty on failure. The first also takes a folder; the
+ * last does not take an index. */
+duct_status format_open(const char *path, struct catalog *catalog, duct_error *error);
+duct_status format_open_file(const char *path, struct catalog *catalog, duct_error *error);
+duct_status format_open_shard(const char *path, struct catalog *catalog, duct_error *error);
+
+/* Closes the catalog's objects and frees it. */
+void format_close(struct catalog *catalog);
+
+/* Where text starts, after any byte order mark and white space. */
+const char *format_text_start(const char *bytes, size_t length);

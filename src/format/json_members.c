@@ -1,0 +1,225 @@
+#include "format/json_members.h"
+
+#include "base/error.h"
+#include "base/limits.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static duct_status fail_at(const struct json_reader *reader, const char *at, const char *problem,
+                           duct_error *error) {
+    return FAIL(error, DUCT_ERROR_FORMAT, "invalid JSON at byte %" PRIu64 ": %s",
+                reader->input_offset + (uint64_t)(at - reader->input), problem);
+}
+
+/* 0 unless a well-formed sequence starts here. json-c's own check passes overlong forms and
+ * surrogates, which Python then refuses. */
+static size_t multibyte_length(const unsigned char *at, size_t left) {
+    static const uint32_t least[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
+    size_t length = *at >= 0xf0 ? 4 : *at >= 0xe0 ? 3 : 2;
+    if (*at < 0xc0 || *at > 0xf4 || length > left)
+        return 0;
+    uint32_t point = *at & (0x7fU >> length);
+    for (size_t index = 1; index < length; index++) {
+        if ((at[index] & 0xc0) != 0x80)
+            return 0;
+        point = point << 6 | (at[index] & 0x3fU);
+    }
+    bool surrogate = point >= 0xd800 && point <= 0xdfff;
+    return point >= least[length] && point <= 0x10ffff && !surrogate ? length : 0;
+}
+
+duct_status json_reader_begin(struct json_reader *reader, struct json_span input,
+                              uint64_t input_offset, duct_error *error) {
+    *reader =
+        (struct json_reader){json_tokener_new_ex(LIMIT_JSON_DEPTH + 1), input.start, input_offset};
+    if (!reader->tokener)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    json_tokener_set_flags(reader->tokener, JSON_TOKENER_STRICT);
+    for (const char *at = input.start; at < input.end;) {
+        const unsigned char *bytes = (const unsigned char *)at;
+        size_t length = *bytes < 0x80 ? 1 : multibyte_length(bytes, (size_t)(input.end - at));
+        if (!length)
+            return fail_at(reader, at, "the text is not UTF-8", error);
+        at += length;
+    }
+    return DUCT_OK;
+}
+
+void json_reader_end(struct json_reader *reader) {
+    if (reader->tokener)
+        json_tokener_free(reader->tokener);
+}
+
+static bool is_space(char letter) {
+    return letter == ' ' || letter == '\n' || letter == '\r' || letter == '\t';
+}
+
+const char *json_skip_space(const char *at, const char *end) {
+    while (at < end && is_space(*at))
+        at++;
+    return at;
+}
+
+/* `rest` starts at the opening quote, and is moved past the closing one. */
+static duct_status skip_string(const struct json_reader *reader, struct json_span *rest,
+                               duct_error *error) {
+    for (const char *at = rest->start + 1; at < rest->end; at++) {
+        if (*at == '"') {
+            rest->start = at + 1;
+            return DUCT_OK;
+        }
+        if ((unsigned char)*at < 0x20)
+            return fail_at(reader, at, "a control character inside a string", error);
+        at += *at == '\\' && at + 1 < rest->end;
+    }
+    return fail_at(reader, rest->start, "a string that never ends", error);
+}
+
+/* Finds the value's end and counts what is in it. Its grammar is for json-c to check. */
+static duct_status skip_value(const struct json_reader *reader, struct json_span *rest,
+                              struct json_member *member, duct_error *error) {
+    size_t depth = 0;
+    member->value.start = rest->start;
+    member->value_count = 1;
+    while (rest->start < rest->end) {
+        char letter = *rest->start;
+        if (!depth && (letter == ',' || letter == '}' || letter == ']' || is_space(letter)))
+            break;
+        if (letter == '"') {
+            duct_status status = skip_string(reader, rest, error);
+            if (status)
+                return status;
+        } else if (letter == '\'' || letter == '\0') { /* json-c would take both for syntax */
+            return fail_at(reader, rest->start, "an unexpected character", error);
+        } else {
+            bool opens = letter == '{' || letter == '[';
+            depth = depth + opens - (letter == '}' || letter == ']');
+            member->value_count += opens || letter == ',';
+            member->member_count += depth == 1 && letter == ':';
+            rest->start++;
+        }
+        if (depth > LIMIT_JSON_DEPTH)
+            return FAIL(error, DUCT_ERROR_LIMIT, "JSON is nested deeper than the limit of %d",
+                        LIMIT_JSON_DEPTH);
+        if (!depth && (letter == '"' || letter == '}' || letter == ']'))
+            break;
+    }
+    member->value.end = rest->start;
+    if (depth || member->value.start == member->value.end)
+        return fail_at(reader, rest->start, depth ? "the text ends too soon" : "expected a value",
+                       error);
+    return DUCT_OK;
+}
+
+/* Takes `letter` if it comes next, with the space around it. */
+static bool take(struct json_span *rest, char letter) {
+    rest->start = json_skip_space(rest->start, rest->end);
+    if (rest->start == rest->end || *rest->start != letter)
+        return false;
+    rest->start = json_skip_space(rest->start + 1, rest->end);
+    return true;
+}
+
+static duct_status next_member(struct json_reader *reader, struct json_span *rest,
+                               json_visitor *visit, void *context, duct_error *error) {
+    struct json_span key = *rest;
+    if (rest->start == rest->end || *rest->start != '"')
+        return fail_at(reader, rest->start, "expected a name in quotes", error);
+    duct_status status = skip_string(reader, rest, error);
+    if (status)
+        return status;
+    key.end = rest->start;
+    if (!take(rest, ':'))
+        return fail_at(reader, rest->start, "expected ':'", error);
+    struct json_member member = {0};
+    status = skip_value(reader, rest, &member, error);
+    if (status || !visit)
+        return status;
+    status = json_parse_text(reader, key, &member.key, error);
+    if (!status)
+        status = visit(context, &member, error);
+    json_object_put(member.key.owner);
+    return status;
+}
+
+static duct_status walk(struct json_reader *reader, struct json_span rest, size_t most,
+                        const char *members_are, json_visitor *visit, void *context,
+                        duct_error *error) {
+    if (!take(&rest, '{'))
+        return fail_at(reader, rest.start, "expected an object", error);
+    for (size_t count = 0; !take(&rest, '}'); count++) {
+        if (count && !take(&rest, ','))
+            return fail_at(
+                reader, rest.start,
+                rest.start == rest.end ? "the text ends too soon" : "expected ',' or '}'", error);
+        if (count == most)
+            return FAIL(error, DUCT_ERROR_LIMIT, "there are more %s than the limit of %zu",
+                        members_are, most);
+        duct_status status = next_member(reader, &rest, visit, context, error);
+        if (status)
+            return status;
+    }
+    if (rest.start != rest.end)
+        return fail_at(reader, rest.start, "text after the end of the object", error);
+    return DUCT_OK;
+}
+
+duct_status json_each_member(struct json_reader *reader, struct json_span object, size_t most,
+                             const char *members_are, json_visitor *visit, void *context,
+                             duct_error *error) {
+    bool may_exceed = (size_t)(object.end - object.start) / strlen("\"\":0,") >= most;
+    duct_status status =
+        may_exceed ? walk(reader, object, most, members_are, NULL, NULL, error) : DUCT_OK;
+    return status ? status : walk(reader, object, most, members_are, visit, context, error);
+}
+
+static duct_status parse(struct json_reader *reader, struct json_span value, json_object **parsed,
+                         duct_error *error) {
+    json_tokener_reset(reader->tokener);
+    *parsed = json_tokener_parse_ex(reader->tokener, value.start, (int)(value.end - value.start));
+    if (*parsed)
+        return DUCT_OK;
+    return fail_at(reader, value.start + json_tokener_get_parse_end(reader->tokener),
+                   json_tokener_error_desc(json_tokener_get_error(reader->tokener)), error);
+}
+
+duct_status json_parse_object(struct json_reader *reader, const struct json_member *member,
+                              json_object **object, duct_error *error) {
+    if (member->value_count > LIMIT_JSON_VALUES)
+        return FAIL(error, DUCT_ERROR_LIMIT, "its entry holds more values than the limit of %d",
+                    LIMIT_JSON_VALUES);
+    duct_status status = parse(reader, member->value, object, error);
+    if (status || (size_t)json_object_object_length(*object) == member->member_count)
+        return status;
+    json_object_put(*object);
+    *object = NULL;
+    return fail_at(reader, member->value.start, "an object that repeats a key", error);
+}
+
+duct_status json_parse_text(struct json_reader *reader, struct json_span value,
+                            struct json_text *text, duct_error *error) {
+    *text = (struct json_text){value.start + 1, (size_t)(value.end - value.start) - 2, NULL};
+    if (!memchr(text->bytes, '\\', text->length))
+        return DUCT_OK;
+    duct_status status = parse(reader, value, &text->owner, error);
+    if (!status) {
+        text->bytes = json_object_get_string(text->owner);
+        text->length = (size_t)json_object_get_string_len(text->owner);
+    }
+    return status;
+}
+
+bool json_text_is(struct json_text text, const char *expected) {
+    return text.length == strlen(expected) && memcmp(text.bytes, expected, text.length) == 0;
+}
+
+duct_status json_check_name(struct json_text text, duct_error *error) {
+    if (text.length > LIMIT_NAME_BYTES)
+        return FAIL(error, DUCT_ERROR_LIMIT, "a name of %zu bytes is over the limit of %d",
+                    text.length, LIMIT_NAME_BYTES);
+    if (memchr(text.bytes, '\0', text.length))
+        return FAIL(error, DUCT_ERROR_FORMAT, "the name that begins '%s' contains a NUL character",
+                    text.bytes);
+    return DUCT_OK;
+}

@@ -1,0 +1,57 @@
+/* Reads a large JSON object one member at a time. json-c would hold a whole header as a tree, at
+ * up to 250 times its size, and would drop repeated keys without a word. So we find where each
+ * member ends, and json-c parses it. Messages do not name the file; callers add that. */
+#pragma once
+
+#include <json.h>
+#include <tensorduct.h>
+
+struct json_span {
+    const char *start, *end;
+};
+
+/* Not terminated, and perhaps with NULs inside. */
+struct json_text {
+    const char *bytes;
+    size_t length;
+    json_object *owner; /* put it when done; NULL if `bytes` points into the input */
+};
+
+struct json_member {
+    struct json_text key;
+    struct json_span value;
+    size_t value_count;  /* nested ones included */
+    size_t member_count; /* as written, if the value is an object */
+};
+
+struct json_reader {
+    json_tokener *tokener;
+    const char *input;
+    uint64_t input_offset; /* in its file, for messages */
+};
+
+typedef duct_status json_visitor(void *context, const struct json_member *member,
+                                 duct_error *error);
+
+/* Checks that the input is UTF-8. End the reader also after a failure. */
+duct_status json_reader_begin(struct json_reader *reader, struct json_span input,
+                              uint64_t input_offset, duct_error *error);
+void json_reader_end(struct json_reader *reader);
+
+/* An object of more than `most` members is refused before any is visited. */
+duct_status json_each_member(struct json_reader *reader, struct json_span object, size_t most,
+                             const char *members_are, json_visitor *visit, void *context,
+                             duct_error *error);
+
+/* Both need a value that starts as they expect: with '{' and with '"'. */
+duct_status json_parse_object(struct json_reader *reader, const struct json_member *member,
+                              json_object **object, duct_error *error);
+duct_status json_parse_text(struct json_reader *reader, struct json_span value,
+                            struct json_text *text, duct_error *error);
+
+bool json_text_is(struct json_text text, const char *expected);
+
+/* Refuses text too long to be a name, or with a NUL inside. */
+duct_status json_check_name(struct json_text text, duct_error *error);
+
+const char *json_skip_space(const char *at, const char *end);

@@ -1,0 +1,11 @@
+/* One tensor's entry in a safetensors header. */
+#pragma once
+
+#include "catalog/catalog.h"
+
+#include <json.h>
+
+/* Fills the dtype, shapes and size, and the chunk's range counted from the start of the data.
+ * Messages name neither the file nor the tensor. */
+duct_status safetensors_read_entry(json_object *entry, struct arena *arena,
+                                   struct catalog_tensor *tensor, duct_error *error);

@@ -1,0 +1,109 @@
+/* The part of the CUDA driver that we call, opened at run time. tests/c/cuda_declarations.c checks
+ * it against the toolkit's header. */
+#pragma once
+
+#include <tensorduct.h>
+
+typedef unsigned cuda_result;
+typedef unsigned long long cuda_address;
+typedef struct CUctx_st *cuda_context;
+typedef struct CUstream_st *cuda_stream;
+typedef struct CUevent_st *cuda_event;
+
+enum {
+    CUDA_OUT_OF_MEMORY = 2,
+    CUDA_NOT_INITIALIZED = 3,
+    CUDA_DEINITIALIZED = 4,
+    CUDA_STUB_LIBRARY = 34,
+    CUDA_NO_DEVICE = 100,
+    CUDA_NOT_READY = 600,
+
+    CUDA_POINTER_CONTEXT = 1,
+    CUDA_POINTER_MEMORY_TYPE = 2,
+    CUDA_POINTER_DEVICE = 9,
+    CUDA_MEMORY_HOST = 1,
+    CUDA_MEMORY_DEVICE = 2,
+    CUDA_DEVICE_INTEGRATED = 18,
+    CUDA_STREAM_NON_BLOCKING = 1,
+    CUDA_STREAM_PER_THREAD_HANDLE = 2, /* the highest of the handles that name no one stream */
+    CUDA_EVENT_BLOCKING_SYNC = 1,
+    CUDA_EVENT_DISABLE_TIMING = 2,
+    CUDA_HOST_PORTABLE = 1,
+    CUDA_SOURCE_IN_STREAM_ORDER = 1,
+};
+
+struct cuda_copy_attributes {
+    unsigned source_order;
+    int source_hint[2], destination_hint[2];
+    unsigned flags;
+};
+
+/* The header's own types for the arguments that are enums or structs there. */
+#ifndef CUDA_TYPE
+#define CUDA_TYPE(ours, theirs) ours
+#endif
+
+#define CUDA_REQUIRED_FUNCTIONS(X)                                                                 \
+    X(init, cuInit, (unsigned))                                                                    \
+    X(error_string, cuGetErrorString, (cuda_result, const char **))                                \
+    X(device_count, cuDeviceGetCount, (int *))                                                     \
+    X(device_get, cuDeviceGet, (int *, int))                                                       \
+    X(device_name, cuDeviceGetName, (char *, int, int))                                            \
+    X(device_attribute, cuDeviceGetAttribute, (int *, unsigned, int))                              \
+    X(device_bus_id, cuDeviceGetPCIBusId, (char *, int, int))                                      \
+    X(primary_retain, cuDevicePrimaryCtxRetain, (cuda_context *, int))                             \
+    X(primary_release, cuDevicePrimaryCtxRelease_v2, (int))                                        \
+    X(context_push, cuCtxPushCurrent_v2, (cuda_context))                                           \
+    X(context_pop, cuCtxPopCurrent_v2, (cuda_context *))                                           \
+    X(context_current, cuCtxGetCurrent, (cuda_context *))                                          \
+    X(context_device, cuCtxGetDevice, (int *))                                                     \
+    X(pointer_attributes, cuPointerGetAttributes, (unsigned, unsigned *, void **, cuda_address))   \
+    X(stream_create, cuStreamCreate, (cuda_stream *, unsigned))                                    \
+    X(stream_destroy, cuStreamDestroy_v2, (cuda_stream))                                           \
+    X(stream_context, cuStreamGetCtx, (cuda_stream, cuda_context *))                               \
+    X(stream_query, cuStreamQuery, (cuda_stream))                                                  \
+    X(stream_synchronize, cuStreamSynchronize, (cuda_stream))                                      \
+    X(event_create, cuEventCreate, (cuda_event *, unsigned))                                       \
+    X(event_destroy, cuEventDestroy_v2, (cuda_event))                                              \
+    X(event_record, cuEventRecord, (cuda_event, cuda_stream))                                      \
+    X(event_query, cuEventQuery, (cuda_event))                                                     \
+    X(event_synchronize, cuEventSynchronize, (cuda_event))                                         \
+    X(allocate, cuMemAlloc_v2, (cuda_address *, size_t))                                           \
+    X(free, cuMemFree_v2, (cuda_address))                                                          \
+    X(host_allocate, cuMemHostAlloc, (void **, size_t, unsigned))                                  \
+    X(host_free, cuMemFreeHost, (void *))                                                          \
+    X(host_register, cuMemHostRegister_v2, (void *, size_t, unsigned))                             \
+    X(host_unregister, cuMemHostUnregister, (void *))                                              \
+    X(copy, cuMemcpy, (cuda_address, cuda_address, size_t))                                        \
+    X(copy_in, cuMemcpyHtoDAsync_v2, (cuda_address, const void *, size_t, cuda_stream))
+
+#define CUDA_BATCH_ARGUMENTS                                                                       \
+    cuda_address *, cuda_address *, size_t *, size_t,                                              \
+        CUDA_TYPE(struct cuda_copy_attributes, CUmemcpyAttributes) *, size_t *, size_t
+
+/* CUDA 13.0 and 12.8. */
+#define CUDA_OPTIONAL_FUNCTIONS(X)                                                                 \
+    X(copy_batch, cuMemcpyBatchAsync_v2, (CUDA_BATCH_ARGUMENTS, cuda_stream))                      \
+    X(copy_batch_12, cuMemcpyBatchAsync, (CUDA_BATCH_ARGUMENTS, size_t *, cuda_stream))
+
+struct cuda_driver {
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): these are declarators */
+#define CUDA_DECLARE(name, symbol, arguments) cuda_result(*name) arguments;
+    CUDA_REQUIRED_FUNCTIONS(CUDA_DECLARE)
+    CUDA_OPTIONAL_FUNCTIONS(CUDA_DECLARE)
+};
+
+/* Filled once cuda_driver_open has succeeded. */
+extern struct cuda_driver cuda;
+
+/* Does not call cuInit, so that a process that never uses a GPU can still fork and use one. */
+duct_status cuda_driver_open(duct_error *error);
+
+bool cuda_driver_is_in_process(void);
+
+/* DUCT_OK for a result of 0; otherwise "cannot <action>: <the driver's words>". */
+duct_status cuda_check(cuda_result result, const char *action, duct_error *error);
+
+/* Make a context current for a while, leaving the caller's own as it was. */
+duct_status cuda_enter(void *context, duct_error *error);
+void cuda_leave(void);

@@ -1,0 +1,71 @@
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "memory/memory.h"
+#include "memory/staging.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+static duct_status host_open(const struct place *place, struct channel **channel,
+                             duct_error *error) {
+    *channel = malloc(sizeof **channel);
+    if (!*channel)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    channel_init(*channel, place);
+    return DUCT_OK;
+}
+
+static void host_close(struct channel *channel) {
+    free(channel);
+}
+
+static duct_status host_mark(struct channel *channel, void *stream, struct fence **fence,
+                             duct_error *error) {
+    (void)channel, (void)stream, (void)error;
+    *fence = NULL;
+    return DUCT_OK;
+}
+
+static duct_status host_copy(const struct place *place, const struct copy *copy,
+                             duct_error *error) {
+    (void)place, (void)error;
+    memcpy(copy->to, copy->from, copy->length);
+    return DUCT_OK;
+}
+
+static duct_status host_send(struct channel *channel, const struct copy *copies, size_t count,
+                             bool pinned, struct fence **fence, duct_error *error) {
+    (void)pinned;
+    for (size_t index = 0; index < count; index++)
+        host_copy(&channel->place, &copies[index], error);
+    *fence = NULL;
+    return DUCT_OK;
+}
+
+static duct_status host_allocate(const struct place *place, bool pinned, size_t length, void **data,
+                                 duct_error *error) {
+    (void)place, (void)pinned;
+    bool huge = length >= HUGE_PAGE_BYTES;
+    if (posix_memalign(data, huge ? HUGE_PAGE_BYTES : 256, length) != 0)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory for %zu bytes", length);
+    if (huge) /* faults in small pages cost more than the copy that causes them */
+        madvise(*data, round_down(length, HUGE_PAGE_BYTES), MADV_HUGEPAGE);
+    return DUCT_OK;
+}
+
+static void host_free(const struct place *place, bool pinned, void *data) {
+    (void)place, (void)pinned;
+    free(data);
+}
+
+const struct memory host_memory = {
+    .is_addressable = true,
+    .open = host_open,
+    .close = host_close,
+    .mark = host_mark,
+    .send = host_send,
+    .allocate = host_allocate,
+    .free = host_free,
+    .copy = host_copy,
+};

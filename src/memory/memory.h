@@ -1,0 +1,78 @@
+/* Where tensors live. A kind of memory is a table of functions, and a line in memory.c. */
+#pragma once
+
+#include <tensorduct.h>
+
+/* Host memory, or one CUDA context. */
+struct place {
+    const struct memory *memory;
+    void *context;
+    int device;
+};
+
+/* One job's way into a place. Nothing that it makes there outlives it, except pinning, so a caller
+ * may destroy or reset a context between loads. Threads may share it. */
+struct channel {
+    struct place place;
+    uint64_t serial;         /* never 0, never repeated */
+    int numa_node;           /* or -1 */
+    bool shares_host_memory; /* a GPU with no memory of its own */
+};
+
+/* A point in a queue of device work. */
+struct fence {
+    struct channel *channel;
+};
+
+struct copy {
+    void *to;
+    const void *from;
+    size_t length;
+};
+
+enum { MOST_COPIES = 256 };
+
+struct memory {
+    bool is_addressable; /* by the CPU, so a read can go straight into it */
+
+    duct_status (*open)(const struct place *place, struct channel **channel, duct_error *error);
+    void (*close)(struct channel *channel); /* after all its fences are released */
+
+    /* Fences what is queued on a caller's stream. Gives NULL if there is nothing to wait for. */
+    duct_status (*mark)(struct channel *channel, void *stream, struct fence **fence,
+                        duct_error *error);
+    /* Starts copies from host memory. Gives NULL if they are done. After a failure none runs. */
+    duct_status (*send)(struct channel *channel, const struct copy *copies, size_t count,
+                        bool pinned, struct fence **fence, duct_error *error);
+
+    /* Only for a memory that gives fences. A failed wait still leaves no copy running. */
+    duct_status (*poll)(struct fence *fence, bool *passed, duct_error *error);
+    duct_status (*wait)(struct fence *fence, duct_error *error);
+    void (*release)(struct fence *fence);
+
+    /* NULL if addressable. Pinning what is pinned, and unpinning what is not, do nothing. */
+    duct_status (*pin)(struct channel *channel, void *data, size_t length, duct_error *error);
+    void (*unpin)(void *data);
+
+    /* For duct_buffer. `copy` goes either way between the place and the host, and blocks. */
+    duct_status (*allocate)(const struct place *place, bool pinned, size_t length, void **data,
+                            duct_error *error);
+    void (*free)(const struct place *place, bool pinned, void *data);
+    duct_status (*copy)(const struct place *place, const struct copy *copy, duct_error *error);
+};
+
+extern const struct memory host_memory, cuda_memory;
+
+/* Whether DUCT_MEMORY_AUTO could turn out to be GPU memory. Loads nothing, but is slow if not. */
+bool memory_gpu_is_possible(void);
+
+/* `stream` helps to find the context of memory that has none. */
+duct_status memory_locate(duct_memory kind, const void *data, void *stream, struct place *place,
+                          duct_error *error);
+
+/* Where a new buffer of this kind comes from. */
+duct_status memory_place_for(duct_memory kind, int gpu, struct place *place, duct_error *error);
+
+duct_status memory_gpu_name(int gpu, char *name, size_t capacity, duct_error *error);
+
+void channel_init(struct channel *channel, const struct place *place);

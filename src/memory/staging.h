@@ -1,0 +1,23 @@
+/* A fixed number of equal slots of host memory. Each costs nothing until it is used, and is pinned
+ * when it first feeds a GPU, so that a first load does not begin by waiting for all of them. */
+#pragma once
+
+#include "base/arithmetic.h"
+#include "memory/memory.h"
+
+#define HUGE_PAGE_BYTES (2 * MIB)
+
+struct staging;
+
+/* `slot_bytes` is a power of two. NULL when out of memory. */
+struct staging *staging_create(size_t slot_count, size_t slot_bytes);
+
+/* Aligned to its size, or to a huge page if that is smaller. */
+unsigned char *staging_slot(const struct staging *staging, size_t slot);
+
+/* A slot that cannot be pinned still works, slowly. `error` is set for a new failure only. */
+bool staging_pin(struct staging *staging, size_t slot, struct channel *channel, duct_error *error);
+
+uint64_t staging_pinned_bytes(const struct staging *staging);
+
+void staging_destroy(struct staging *staging);

@@ -1,0 +1,169 @@
+#include "plan/load_plan.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "plan/selection.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+/* Reading a gap this long costs about as much as starting another transfer. */
+#define LONGEST_GAP (64 * KIB)
+
+struct item {
+    const struct catalog_tensor *tensor;
+    size_t index;
+    struct selection selection;
+    unsigned char *data;
+    struct channel *channel;
+    atomic_uint_fast64_t missing_bytes;
+};
+
+struct load_plan {
+    struct plan base;
+    duct_tensor_callback *on_tensor;
+    void *user;
+    struct arena arena;
+    size_t count;
+    /* The next byte to plan. */
+    size_t item;
+    uint64_t row, row_offset;
+    struct item items[];
+};
+
+static uint64_t next_offset(const struct load_plan *plan) {
+    return selection_row_offset(&plan->items[plan->item].selection, plan->row) + plan->row_offset;
+}
+
+/* As many whole rows as lie evenly within `room` bytes, or else part of one. */
+static struct piece take_piece(struct load_plan *plan, uint64_t room) {
+    struct item *item = &plan->items[plan->item];
+    const struct selection *selection = &item->selection;
+    struct piece piece = {
+        .row_bytes = smaller(selection->row_bytes - plan->row_offset, room),
+        .rows = 1,
+        .data = item->data + plan->row * selection->row_bytes + plan->row_offset,
+        .owner = item,
+    };
+    if (piece.row_bytes == selection->row_bytes && selection->axis_count &&
+        selection->axes[0].stride - piece.row_bytes <= LONGEST_GAP) {
+        struct selection_axis axis = selection->axes[0];
+        piece.row_stride = axis.stride;
+        piece.rows = smaller(axis.count - plan->row % axis.count,
+                             (room - piece.row_bytes) / axis.stride + 1);
+    }
+    plan->row_offset += piece.row_bytes;
+    if (plan->row_offset == selection->row_bytes) {
+        plan->row_offset = 0;
+        plan->row += piece.rows;
+    }
+    if (plan->row == selection->rows) {
+        plan->row = 0;
+        plan->item++;
+    }
+    return piece;
+}
+
+static bool can_extend(const struct load_plan *plan, const struct transfer *transfer,
+                       uint64_t block_end) {
+    if (plan->item == plan->count || transfer->sink.count == MOST_PIECES)
+        return false;
+    const struct item *item = &plan->items[plan->item];
+    uint64_t offset = next_offset(plan), end = transfer->source.offset + transfer->source.length;
+    return item->tensor->chunk.object == transfer->source.object &&
+           item->channel == transfer->sink.channel && offset >= end &&
+           offset - end <= LONGEST_GAP && offset < block_end;
+}
+
+static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer *transfer) {
+    struct load_plan *plan = (struct load_plan *)base;
+    const struct item *first = &plan->items[plan->item];
+    transfer->source = (struct range_end){first->tensor->chunk.object, next_offset(plan), 0};
+    transfer->sink.channel = first->channel;
+    transfer->sink.count = 0;
+    uint64_t block_end = round_down(transfer->source.offset, block_bytes) + block_bytes;
+    do {
+        uint64_t offset = next_offset(plan);
+        struct piece piece = take_piece(plan, block_end - offset);
+        piece.offset = offset - transfer->source.offset;
+        transfer->source.length =
+            piece.offset + (piece.rows - 1) * piece.row_stride + piece.row_bytes;
+        transfer->sink.pieces[transfer->sink.count++] = piece;
+    } while (can_extend(plan, transfer, block_end));
+    return plan->item < plan->count;
+}
+
+static void announce(const struct load_plan *plan, const struct item *item) {
+    if (plan->on_tensor)
+        plan->on_tensor(plan->user, item->index, &item->tensor->info);
+}
+
+static void note_arrival(struct plan *base, const struct transfer *transfer) {
+    for (size_t index = 0; index < transfer->sink.count; index++) {
+        const struct piece *piece = &transfer->sink.pieces[index];
+        struct item *item = piece->owner;
+        if ((item->missing_bytes -= piece->rows * piece->row_bytes) == 0)
+            announce((struct load_plan *)base, item);
+    }
+}
+
+static void destroy_plan(struct plan *base) {
+    arena_free(&((struct load_plan *)base)->arena);
+    free(base);
+}
+
+struct load_plan *load_plan_create(size_t capacity, duct_tensor_callback *on_tensor, void *user) {
+    uint64_t item_bytes;
+    if (!checked_multiply(capacity, sizeof(struct item), &item_bytes) || item_bytes > PTRDIFF_MAX)
+        return NULL;
+    struct load_plan *plan = calloc(1, sizeof *plan + item_bytes);
+    if (plan) {
+        plan->base = (struct plan){next_transfer, note_arrival, destroy_plan, 0};
+        plan->on_tensor = on_tensor;
+        plan->user = user;
+    }
+    return plan;
+}
+
+struct plan *load_plan_base(struct load_plan *plan) {
+    return &plan->base;
+}
+
+duct_status load_plan_add(struct load_plan *plan, const struct catalog_tensor *tensor,
+                          const duct_request *request, size_t index, struct channel *channel,
+                          duct_error *error) {
+    struct selection selection;
+    duct_status status = selection_make(tensor, request->slices, request->slice_count, &plan->arena,
+                                        &selection, error);
+    if (status)
+        return status;
+    uint64_t nbytes = selection.rows * selection.row_bytes;
+    if (request->nbytes != nbytes)
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "it needs %" PRIu64 " bytes, but the destination has %" PRIu64, nbytes,
+                    request->nbytes);
+    plan->items[plan->count++] =
+        (struct item){tensor, index, selection, request->data, channel, nbytes};
+    plan->base.nbytes += nbytes;
+    return DUCT_OK;
+}
+
+/* A catalog's tensors lie in storage order, so their addresses sort them. */
+static int compare_items(const void *left, const void *right) {
+    const struct item *first = left, *second = right;
+    int order = compare_numbers((uintptr_t)first->tensor, (uintptr_t)second->tensor);
+    return order ? order : compare_numbers(first->selection.offset, second->selection.offset);
+}
+
+void load_plan_seal(struct load_plan *plan) {
+    size_t kept = 0;
+    for (size_t index = 0; index < plan->count; index++) {
+        if (plan->items[index].missing_bytes)
+            plan->items[kept++] = plan->items[index];
+        else
+            announce(plan, &plan->items[index]);
+    }
+    plan->count = kept;
+    qsort(plan->items, plan->count, sizeof *plan->items, compare_items);
+}

@@ -1,0 +1,19 @@
+/* Asking what the page cache holds of a local file, and filling it. */
+#pragma once
+
+#include "store/local.h"
+
+enum residency {
+    RESIDENT,
+    ABSENT,
+    ABSENT_BY_TRIAL, /* learnt by reading, which costs a disk access: ask sparingly */
+};
+
+void page_cache_attach(struct local_file *file, int descriptor);
+void page_cache_detach(struct local_file *file);
+
+/* Judged from a few pages. A wrong answer costs speed, never correctness. */
+enum residency page_cache_residency(struct local_file *file, uint64_t offset, size_t length);
+
+/* Brings the range in, with its surroundings. A failure is left for the read that follows. */
+void page_cache_fill(struct local_file *file, uint64_t offset, size_t length);
