@@ -21,8 +21,9 @@ static void print_shape(const uint64_t *shape, uint32_t rank) {
 
 static void print_as_json(const duct_checkpoint *checkpoint) {
     const char *metadata = duct_checkpoint_metadata(checkpoint);
-    printf("{\"format\": \"%s\", \"metadata\": %s, \"tensors\": [",
-           duct_checkpoint_format(checkpoint), metadata ? metadata : "{}");
+    printf("{\"format\": \"%s\", \"metadata\": ", duct_checkpoint_format(checkpoint));
+    print_json(metadata ? metadata : "{}");
+    fputs(", \"tensors\": [", stdout);
     for (size_t index = 0; index < duct_checkpoint_count(checkpoint); index++) {
         const duct_tensor *tensor = duct_checkpoint_tensor(checkpoint, index);
         printf("%s\n  {\"name\": ", index ? "," : "");

@@ -49,6 +49,17 @@ void print_json_string(const char *text) {
     putchar('"');
 }
 
+void print_json(const char *json) {
+    for (const unsigned char *at = (const unsigned char *)json; *at; at++) {
+        if (*at < ' ') /* white space between values */
+            putchar(' ');
+        else if (take_control(&at))
+            printf("\\u%04x", *at);
+        else
+            putchar(*at);
+    }
+}
+
 double seconds_now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);

@@ -16,6 +16,9 @@ struct amount_text human_bytes(double bytes);
 size_t print_text(const char *text, size_t most_columns);
 void print_json_string(const char *text);
 
+/* Text that is JSON already, with the control codes that JSON allows in a string escaped too. */
+void print_json(const char *json);
+
 double seconds_now(void);
 
 /* On standard error, and only if that is a terminal. */

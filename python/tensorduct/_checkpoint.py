@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from . import _fresh, _native
+from ._collector import collector_paused
 from ._errors import ArgumentError, MissingTensorError, SliceError, UnsupportedError
 from ._job import Progress
 from ._selection import Shape, select
@@ -94,7 +95,8 @@ class Checkpoint(Mapping[str, StoredTensor]):
         handle = _native.open(os.fsencode(self.path))
         self._handle: _native.CheckpointHandle | None = handle
         self.format, self._metadata = _native.summary(handle)
-        self._entries = _native.entries(handle)
+        with collector_paused():
+            self._entries = _native.entries(handle)
 
     @property
     def metadata(self) -> dict[str, Any]:

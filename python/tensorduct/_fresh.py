@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import _frameworks, _native
+from ._collector import collector_paused
 from ._errors import Error, OutOfMemoryError
 from ._frameworks.base import Allocator
 from ._job import Job, Progress, Request
@@ -75,6 +76,10 @@ def start(
     except Error as error:
         raise type(error)(f"{path}: {error}") from error.__cause__
     tensors: dict[str, Any] = {}
-    with allocator.active(), Job(checkpoint, tensors.copy, route, cache, progress) as job:
+    with (
+        collector_paused(),
+        allocator.active(),
+        Job(checkpoint, tensors.copy, route, cache, progress) as job,
+    ):
         _feed(job, allocator, wanted, slices, tensors, path)
     return job

@@ -52,6 +52,8 @@ def _describe(checkpoint: Checkpoint, stored: str, tensor: Any, stream: Any) -> 
                 f"it is {dtype} {list(shape)}, but the destination is "
                 f"{destination.dtype} {list(destination.shape)}"
             )
+        if destination.is_broadcast:
+            raise ArgumentError("the destination's elements share memory")
     except Error as error:
         raise type(error)(f"{checkpoint[stored].file}: tensor {stored!r}: {error}") from None
     return destination

@@ -8,6 +8,7 @@ enum {
     LIMIT_RANK = 64, /* NumPy's */
     LIMIT_NAME_BYTES = 65536,
     LIMIT_METADATA_ENTRIES = 500000,
+    LIMIT_ENTRY_FIELDS = 64,
     LIMIT_JSON_DEPTH = 32,
     /* Values handed to json-c at once: it spends up to 800 bytes on each. */
     LIMIT_JSON_VALUES = 4096,

@@ -96,7 +96,6 @@ static duct_status skip_value(const struct json_reader *reader, struct json_span
             bool opens = letter == '{' || letter == '[';
             depth = depth + opens - (letter == '}' || letter == ']');
             member->value_count += opens || letter == ',';
-            member->member_count += depth == 1 && letter == ':';
             rest->start++;
         }
         if (depth > LIMIT_JSON_DEPTH)
@@ -176,25 +175,49 @@ duct_status json_each_member(struct json_reader *reader, struct json_span object
 
 static duct_status parse(struct json_reader *reader, struct json_span value, json_object **parsed,
                          duct_error *error) {
-    json_tokener_reset(reader->tokener);
-    *parsed = json_tokener_parse_ex(reader->tokener, value.start, (int)(value.end - value.start));
-    if (*parsed)
-        return DUCT_OK;
-    return fail_at(reader, value.start + json_tokener_get_parse_end(reader->tokener),
-                   json_tokener_error_desc(json_tokener_get_error(reader->tokener)), error);
+    json_tokener *tokener = reader->tokener;
+    json_tokener_reset(tokener);
+    *parsed = json_tokener_parse_ex(tokener, value.start, (int)(value.end - value.start));
+    const char *stop = value.start + json_tokener_get_parse_end(tokener);
+    if (json_tokener_get_error(tokener) == json_tokener_continue) /* a bare number needs an end */
+        *parsed = json_tokener_parse_ex(tokener, "", 1);
+    enum json_tokener_error outcome = json_tokener_get_error(tokener);
+    return outcome ? fail_at(reader, stop, json_tokener_error_desc(outcome), error) : DUCT_OK;
 }
 
-duct_status json_parse_object(struct json_reader *reader, const struct json_member *member,
-                              json_object **object, duct_error *error) {
+duct_status json_check_value(struct json_reader *reader, const struct json_member *member,
+                             duct_error *error) {
     if (member->value_count > LIMIT_JSON_VALUES)
-        return FAIL(error, DUCT_ERROR_LIMIT, "its entry holds more values than the limit of %d",
-                    LIMIT_JSON_VALUES);
-    duct_status status = parse(reader, member->value, object, error);
-    if (status || (size_t)json_object_object_length(*object) == member->member_count)
-        return status;
-    json_object_put(*object);
-    *object = NULL;
-    return fail_at(reader, member->value.start, "an object that repeats a key", error);
+        return FAIL(error, DUCT_ERROR_LIMIT,
+                    "an unknown field holds more values than the limit of %d", LIMIT_JSON_VALUES);
+    json_object *parsed;
+    duct_status status = parse(reader, member->value, &parsed, error);
+    json_object_put(parsed);
+    return status;
+}
+
+static bool take_number(struct json_span *rest, uint64_t *number) {
+    const char *first = rest->start;
+    for (*number = 0; rest->start < rest->end && *rest->start >= '0' && *rest->start <= '9';) {
+        uint64_t digit = (uint64_t)(*rest->start++ - '0');
+        if (*number > (INT64_MAX - digit) / 10)
+            return false;
+        *number = *number * 10 + digit;
+    }
+    return rest->start == first + 1 || (rest->start > first && *first != '0');
+}
+
+bool json_parse_numbers(struct json_span value, uint64_t *numbers, size_t capacity, size_t *count) {
+    if (!take(&value, '['))
+        return false;
+    for (*count = 0; !take(&value, ']'); ++*count) {
+        uint64_t number;
+        if ((*count && !take(&value, ',')) || !take_number(&value, &number))
+            return false;
+        if (*count < capacity)
+            numbers[*count] = number;
+    }
+    return value.start == value.end;
 }
 
 duct_status json_parse_text(struct json_reader *reader, struct json_span value,

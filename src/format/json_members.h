@@ -1,6 +1,8 @@
 /* Reads a large JSON object one member at a time. json-c would hold a whole header as a tree, at
- * up to 250 times its size, and would drop repeated keys without a word. So we find where each
- * member ends, and json-c parses it. Messages do not name the file; callers add that. */
+ * up to 250 times its size, would drop repeated keys and clamp numbers without a word, and takes
+ * longer over 20,000 entries than the link takes over their data. So we find the members and read
+ * lists of whole numbers; json-c does escapes and all other values. Messages do not name the file.
+ */
 #pragma once
 
 #include <json.h>
@@ -20,8 +22,7 @@ struct json_text {
 struct json_member {
     struct json_text key;
     struct json_span value;
-    size_t value_count;  /* nested ones included */
-    size_t member_count; /* as written, if the value is an object */
+    size_t value_count; /* nested ones included */
 };
 
 struct json_reader {
@@ -43,11 +44,17 @@ duct_status json_each_member(struct json_reader *reader, struct json_span object
                              const char *members_are, json_visitor *visit, void *context,
                              duct_error *error);
 
-/* Both need a value that starts as they expect: with '{' and with '"'. */
-duct_status json_parse_object(struct json_reader *reader, const struct json_member *member,
-                              json_object **object, duct_error *error);
+/* Checks the grammar of a value that is otherwise ignored. */
+duct_status json_check_value(struct json_reader *reader, const struct json_member *member,
+                             duct_error *error);
+
+/* The value must start with a quote. */
 duct_status json_parse_text(struct json_reader *reader, struct json_span value,
                             struct json_text *text, duct_error *error);
+
+/* Whether the value is a list of whole numbers from 0 to 2^63 - 1. Counts them all, and stores
+ * those that fit. */
+bool json_parse_numbers(struct json_span value, uint64_t *numbers, size_t capacity, size_t *count);
 
 bool json_text_is(struct json_text text, const char *expected);
 

@@ -41,11 +41,13 @@ struct memory {
     /* Fences what is queued on a caller's stream. Gives NULL if there is nothing to wait for. */
     duct_status (*mark)(struct channel *channel, void *stream, struct fence **fence,
                         duct_error *error);
-    /* Starts copies from host memory. Gives NULL if they are done. After a failure none runs. */
+    /* Queues copies from host memory. Gives NULL if they are done; otherwise the fence must be
+     * waited for, since they may not start before that. After a failure none runs. */
     duct_status (*send)(struct channel *channel, const struct copy *copies, size_t count,
                         bool pinned, struct fence **fence, duct_error *error);
 
-    /* Only for a memory that gives fences. A failed wait still leaves no copy running. */
+    /* Only for a memory that gives fences: `poll` takes those of `mark`, `wait` those of `send`.
+     * A failed wait still leaves no copy running. */
     duct_status (*poll)(struct fence *fence, bool *passed, duct_error *error);
     duct_status (*wait)(struct fence *fence, duct_error *error);
     void (*release)(struct fence *fence);

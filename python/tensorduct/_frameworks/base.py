@@ -67,6 +67,11 @@ class Destination:
             expected *= length
         return self.is_plain
 
+    @property
+    def is_broadcast(self) -> bool:
+        steps = zip(self.shape, self.strides or (), strict=False)
+        return self.nbytes > 0 and any(length > 1 and not stride for length, stride in steps)
+
     def _reach(self, direction: Callable[[int, int], int]) -> int:
         steps = zip(self.shape, self.strides or (), strict=False)
         return self.address + sum(direction(0, (length - 1) * stride) for length, stride in steps)

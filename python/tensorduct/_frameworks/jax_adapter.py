@@ -45,8 +45,8 @@ class Allocator(base.Allocator):
 
     def active(self) -> AbstractContextManager[Any]:
         # Otherwise JAX would quietly make 64-bit arrays half the size.
-        enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
-        context: AbstractContextManager[Any] = enable_x64(True)
+        home = jax if hasattr(jax, "enable_x64") else jax.experimental
+        context: AbstractContextManager[Any] = home.enable_x64(True)
         return context
 
     def empty(self, shape: Shape, dtype: str, nbytes: int) -> tuple[Any, int]:

@@ -36,69 +36,73 @@ static const struct stored_type {
     {"F6_E3M2", DUCT_UINT8, 6},
 };
 
-static json_object *field(json_object *entry, const char *name, json_type type) {
-    json_object *value = json_object_object_get(entry, name);
-    return json_object_is_type(value, type) ? value : NULL;
+struct entry {
+    struct json_reader *reader;
+    struct arena *arena;
+    struct catalog_tensor *tensor;
+    const struct stored_type *type;
+    unsigned seen; /* a bit for each field */
+};
+
+static duct_status fail_value(const char *problem, struct json_span value, duct_error *error) {
+    return FAIL(error, DUCT_ERROR_FORMAT, "%s %.*s", problem,
+                (int)smaller((size_t)(value.end - value.start), 80), value.start);
 }
 
-static duct_status read_type(json_object *entry, const struct stored_type **type,
-                             duct_error *error) {
-    json_object *value = field(entry, "dtype", json_type_string);
-    if (!value)
-        return FAIL(error, DUCT_ERROR_FORMAT, "\"dtype\" is missing or not a string");
-    const char *name = json_object_get_string(value);
-    for (*type = stored_types; *type < stored_types + COUNT_OF(stored_types); ++*type)
-        if (!strcmp(name, (*type)->name) &&
-            strlen(name) == (size_t)json_object_get_string_len(value))
-            return DUCT_OK;
-    return FAIL(error, DUCT_ERROR_FORMAT, "unknown dtype '%.40s'", name);
+static duct_status read_type(struct entry *entry, struct json_span value, duct_error *error) {
+    struct json_text name = {0};
+    duct_status status =
+        *value.start == '"' ? json_parse_text(entry->reader, value, &name, error) : DUCT_OK;
+    for (size_t index = 0; !status && !entry->type && index < COUNT_OF(stored_types); index++)
+        if (json_text_is(name, stored_types[index].name))
+            entry->type = &stored_types[index];
+    json_object_put(name.owner);
+    return status || entry->type ? status : fail_value("unknown dtype", value, error);
 }
 
-static duct_status read_numbers(json_object *array, const char *name, uint64_t *numbers,
-                                size_t count, duct_error *error) {
-    for (size_t index = 0; index < count; index++) {
-        json_object *item = json_object_array_get_idx(array, index);
-        int64_t value = json_object_is_type(item, json_type_int) ? json_object_get_int64(item) : -1;
-        if (value < 0 || value == INT64_MAX) /* where json-c clamps */
-            return FAIL(error, DUCT_ERROR_FORMAT,
-                        "\"%s\" must hold whole numbers from 0 to 2^63, but holds %.40s", name,
-                        json_object_to_json_string(item));
-        numbers[index] = (uint64_t)value;
-    }
-    return DUCT_OK;
-}
-
-static duct_status read_range(json_object *entry, struct chunk *chunk, duct_error *error) {
-    json_object *array = field(entry, "data_offsets", json_type_array);
-    if (!array || json_object_array_length(array) != 2)
-        return FAIL(error, DUCT_ERROR_FORMAT, "\"data_offsets\" is missing or not a pair");
-    uint64_t ends[2];
-    duct_status status = read_numbers(array, "data_offsets", ends, 2, error);
-    if (status)
-        return status;
-    if (ends[0] > ends[1])
-        return FAIL(error, DUCT_ERROR_FORMAT,
-                    "its data_offsets [%" PRIu64 ", %" PRIu64 "] run backwards", ends[0], ends[1]);
-    chunk->offset = ends[0];
-    chunk->length = ends[1] - ends[0];
-    return DUCT_OK;
-}
-
-static duct_status read_shape(json_object *entry, struct arena *arena, duct_tensor *info,
-                              duct_error *error) {
-    json_object *array = field(entry, "shape", json_type_array);
-    if (!array)
-        return FAIL(error, DUCT_ERROR_FORMAT, "\"shape\" is missing or not a list");
-    size_t rank = json_object_array_length(array);
+static duct_status read_shape(struct entry *entry, struct json_span value, duct_error *error) {
+    uint64_t extents[LIMIT_RANK];
+    size_t rank;
+    if (!json_parse_numbers(value, extents, LIMIT_RANK, &rank))
+        return fail_value("shape must be a list of whole numbers below 2^63, not", value, error);
     if (rank > LIMIT_RANK)
         return FAIL(error, DUCT_ERROR_LIMIT, "its %zu axes are over the limit of %d", rank,
                     LIMIT_RANK);
-    uint64_t *shape = arena_allocate(arena, rank * sizeof *shape);
+    uint64_t *shape = arena_allocate(entry->arena, rank * sizeof *shape);
     if (!shape)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    duct_tensor *info = &entry->tensor->info;
     info->rank = info->stored_rank = (uint32_t)rank;
-    info->shape = info->stored_shape = shape;
-    return read_numbers(array, "shape", shape, rank, error);
+    info->shape = info->stored_shape = memcpy(shape, extents, rank * sizeof *shape);
+    return DUCT_OK;
+}
+
+static duct_status read_range(struct entry *entry, struct json_span value, duct_error *error) {
+    uint64_t ends[2];
+    size_t count;
+    if (!json_parse_numbers(value, ends, 2, &count) || count != 2 || ends[0] > ends[1])
+        return fail_value("data_offsets must be a start and an end below 2^63, not", value, error);
+    entry->tensor->chunk.offset = ends[0];
+    entry->tensor->chunk.length = ends[1] - ends[0];
+    return DUCT_OK;
+}
+
+static const struct {
+    const char *name;
+    duct_status (*read)(struct entry *entry, struct json_span value, duct_error *error);
+} fields[] = {{"dtype", read_type}, {"shape", read_shape}, {"data_offsets", read_range}};
+
+static duct_status visit_field(void *context, const struct json_member *member, duct_error *error) {
+    struct entry *entry = context;
+    for (size_t index = 0; index < COUNT_OF(fields); index++) {
+        if (!json_text_is(member->key, fields[index].name))
+            continue;
+        if (entry->seen & 1U << index)
+            return FAIL(error, DUCT_ERROR_FORMAT, "\"%s\" appears twice", fields[index].name);
+        entry->seen |= 1U << index;
+        return fields[index].read(entry, member->value, error);
+    }
+    return json_check_value(entry->reader, member, error);
 }
 
 /* An empty axis does not excuse the others: their product becomes a stride. */
@@ -132,15 +136,17 @@ static duct_status pack_shape(duct_tensor *info, unsigned element_bits, struct a
     return DUCT_OK;
 }
 
-duct_status safetensors_read_entry(json_object *entry, struct arena *arena,
-                                   struct catalog_tensor *tensor, duct_error *error) {
+duct_status safetensors_read_entry(struct json_reader *reader, struct json_span text,
+                                   struct arena *arena, struct catalog_tensor *tensor,
+                                   duct_error *error) {
+    struct entry entry = {.reader = reader, .arena = arena, .tensor = tensor};
+    duct_status status =
+        json_each_member(reader, text, LIMIT_ENTRY_FIELDS, "fields", visit_field, &entry, error);
+    for (size_t index = 0; !status && index < COUNT_OF(fields); index++)
+        if (!(entry.seen & 1U << index))
+            status = FAIL(error, DUCT_ERROR_FORMAT, "\"%s\" is missing", fields[index].name);
     duct_tensor *info = &tensor->info;
-    const struct stored_type *type = NULL;
-    duct_status status = read_type(entry, &type, error);
-    if (!status)
-        status = read_shape(entry, arena, info, error);
-    if (!status)
-        status = read_range(entry, &tensor->chunk, error);
+    const struct stored_type *type = entry.type;
     if (!status)
         status = count_bytes(info, type->bits, error);
     if (status)

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "catalog/catalog.h"
-
-#include <json.h>
+#include "format/json_members.h"
 
 /* Fills the dtype, shapes and size, and the chunk's range counted from the start of the data.
  * Messages name neither the file nor the tensor. */
-duct_status safetensors_read_entry(json_object *entry, struct arena *arena,
-                                   struct catalog_tensor *tensor, duct_error *error);
+duct_status safetensors_read_entry(struct json_reader *reader, struct json_span text,
+                                   struct arena *arena, struct catalog_tensor *tensor,
+                                   duct_error *error);

@@ -50,16 +50,11 @@ static duct_status read_metadata(struct header *header, struct json_span value, 
 
 static duct_status read_tensor(struct header *header, const struct json_member *member,
                                duct_error *error) {
-    if (*member->value.start != '{')
-        return FAIL(error, DUCT_ERROR_FORMAT, "its entry must be an object");
     struct catalog *catalog = header->catalog;
     struct catalog_tensor tensor = {.info.file = header->object->path,
                                     .chunk.object = header->object};
-    json_object *entry = NULL;
-    duct_status status = json_parse_object(&header->reader, member, &entry, error);
-    if (!status)
-        status = safetensors_read_entry(entry, &catalog->arena, &tensor, error);
-    json_object_put(entry);
+    duct_status status =
+        safetensors_read_entry(&header->reader, member->value, &catalog->arena, &tensor, error);
     if (status)
         return status;
     tensor.info.offset = tensor.chunk.offset += header->data_start;

@@ -1,0 +1,277 @@
+/* The link idles for microseconds around each copy and event, a tenth of a block's time. Larger
+ * blocks would fall out of the CPU's caches, so while the GPU is busy, the workers' copies gather
+ * into a convoy that goes as one batch with one event. */
+#include "memory/cuda_channel.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "memory/cuda_place.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+static size_t x_env(const char *n, size_t d) {
+    return getenv(n) ? (size_t)atol(getenv(n)) : d;
+}
+#define CONVOY_BYTES (x_env("X_CONVOY", 8) * MIB)
+enum { CONVOY_COPIES = 2 * MOST_COPIES };
+
+struct cuda_fence {
+    struct fence base;
+    cuda_event event;
+    bool is_convoy; /* or else a mark, whose event may belong to another context */
+};
+
+struct convoy {
+    struct cuda_fence fence;
+    struct convoy *next_spare;
+    size_t holders, count, nbytes;
+    bool all_pinned;
+    cuda_result launch_result;
+    atomic_bool has_arrived;
+    cuda_address to[CONVOY_COPIES], from[CONVOY_COPIES];
+    size_t lengths[CONVOY_COPIES];
+};
+
+struct cuda_channel {
+    struct channel base;
+    cuda_stream stream; /* one is enough: a GPU runs its incoming copies in turn anyway */
+    pthread_mutex_t mutex;
+    struct convoy *gathering, *last_launched, *spares;
+};
+
+static struct cuda_channel *channel_of(const struct fence *fence) {
+    return (struct cuda_channel *)fence->channel;
+}
+
+duct_status cuda_open(const struct place *place, struct channel **result, duct_error *error) {
+    struct cuda_channel *channel = calloc(1, sizeof *channel);
+    if (!channel)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    duct_status status = cuda_enter(place->context, error);
+    if (!status) {
+        /* Non-blocking, or the legacy default stream's kernels and our copies would take turns. */
+        status = cuda_check(cuda.stream_create(&channel->stream, CUDA_STREAM_NON_BLOCKING),
+                            "create a CUDA stream", error);
+        cuda_leave();
+    }
+    if (status) {
+        free(channel);
+        return status;
+    }
+    channel_init(&channel->base, place);
+    cuda_survey(&channel->base);
+    pthread_mutex_init(&channel->mutex, NULL);
+    *result = &channel->base;
+    return DUCT_OK;
+}
+
+static void destroy_fence(struct cuda_fence *fence) {
+    cuda.event_destroy(fence->event);
+    free(fence);
+}
+
+void cuda_close(struct channel *base) {
+    struct cuda_channel *channel = (struct cuda_channel *)base;
+    for (struct convoy *convoy; (convoy = channel->spares);) {
+        channel->spares = convoy->next_spare;
+        destroy_fence(&convoy->fence);
+    }
+    cuda.stream_destroy(channel->stream);
+    pthread_mutex_destroy(&channel->mutex);
+    free(channel);
+}
+
+/* In the current context. */
+static duct_status create_fence(struct channel *channel, bool is_convoy, struct cuda_fence **result,
+                                duct_error *error) {
+    struct cuda_fence *fence = malloc(is_convoy ? sizeof(struct convoy) : sizeof *fence);
+    if (!fence)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    *fence = (struct cuda_fence){.base.channel = channel, .is_convoy = is_convoy};
+    /* Blocking, so that a worker that waits for the link leaves its CPU to others. */
+    unsigned flags = CUDA_EVENT_DISABLE_TIMING | (getenv("X_SPIN") ? 0 : CUDA_EVENT_BLOCKING_SYNC);
+    duct_status status =
+        cuda_check(cuda.event_create(&fence->event, flags), "create a CUDA event", error);
+    if (status)
+        free(fence);
+    else
+        *result = fence;
+    return status;
+}
+
+static duct_status mark_in_context(struct channel *channel, cuda_stream stream,
+                                   struct fence **result, duct_error *error) {
+    cuda_result state = cuda.stream_query(stream);
+    if (state != CUDA_NOT_READY)
+        return cuda_check(state, "use the stream", error);
+    struct cuda_fence *fence = NULL;
+    duct_status status = create_fence(channel, false, &fence, error);
+    if (status)
+        return status;
+    status = cuda_check(cuda.event_record(fence->event, stream), "use the stream", error);
+    if (status)
+        destroy_fence(fence);
+    else
+        *result = &fence->base;
+    return status;
+}
+
+duct_status cuda_mark(struct channel *channel, void *stream, struct fence **fence,
+                      duct_error *error) {
+    void *context;
+    *fence = NULL;
+    duct_status status = cuda_stream_context(stream, channel->place.context, &context, error);
+    if (!status)
+        status = cuda_enter(context, error);
+    if (status)
+        return status;
+    status = mark_in_context(channel, stream, fence, error);
+    cuda_leave();
+    return status;
+}
+
+duct_status cuda_poll(struct fence *fence, bool *passed, duct_error *error) {
+    cuda_result state = cuda.event_query(((struct cuda_fence *)fence)->event);
+    *passed = state == 0;
+    return state == CUDA_NOT_READY ? DUCT_OK : cuda_check(state, "wait for the stream", error);
+}
+
+/* Whether the driver took the convoy as a batch. If not, single copies do it or say what is wrong.
+ */
+static bool enqueue_batch(struct convoy *convoy, cuda_stream stream) {
+    struct cuda_copy_attributes attributes = {.source_order = CUDA_SOURCE_IN_STREAM_ORDER};
+    size_t first = 0, failed;
+    if (convoy->count == 1 || !convoy->all_pinned || getenv("X_NOBATCH"))
+        return false;
+    if (cuda.copy_batch)
+        return !cuda.copy_batch(convoy->to, convoy->from, convoy->lengths, convoy->count,
+                                &attributes, &first, 1, stream);
+    return cuda.copy_batch_12 &&
+           !cuda.copy_batch_12(convoy->to, convoy->from, convoy->lengths, convoy->count,
+                               &attributes, &first, 1, &failed, stream);
+}
+
+/* Neighbouring destinations are never joined into one copy: it may not span two allocations. */
+static cuda_result enqueue(struct convoy *convoy, cuda_stream stream) {
+    cuda_result result = 0;
+    size_t singles = enqueue_batch(convoy, stream) ? 0 : convoy->count;
+    for (size_t index = 0; !result && index < singles; index++)
+        result = cuda.copy_in(convoy->to[index], (const void *)(uintptr_t)convoy->from[index],
+                              convoy->lengths[index], stream);
+    if (!result)
+        result = cuda.event_record(convoy->fence.event, stream);
+    if (result)
+        cuda.stream_synchronize(stream);
+    return result;
+}
+
+/* This and the next three functions run under the channel's lock. */
+static void launch(struct cuda_channel *channel) {
+    struct convoy *convoy = channel->gathering;
+    channel->gathering = NULL;
+    channel->last_launched = convoy;
+    convoy->launch_result = cuda.context_push(channel->base.place.context);
+    if (convoy->launch_result)
+        return;
+    convoy->launch_result = enqueue(convoy, channel->stream);
+    cuda_leave();
+}
+
+static bool link_is_idle(const struct cuda_channel *channel) {
+    struct convoy *last = channel->last_launched;
+    if (last && !last->has_arrived && !last->launch_result)
+        last->has_arrived = cuda.event_query(last->fence.event) == 0;
+    return !last || last->has_arrived;
+}
+
+static duct_status add_spare_convoy(struct cuda_channel *channel, duct_error *error) {
+    struct cuda_fence *fence = NULL;
+    duct_status status = cuda_enter(channel->base.place.context, error);
+    if (status)
+        return status;
+    status = create_fence(&channel->base, true, &fence, error);
+    cuda_leave();
+    if (!status) {
+        channel->spares = (struct convoy *)fence;
+        channel->spares->next_spare = NULL;
+    }
+    return status;
+}
+
+static duct_status make_room(struct cuda_channel *channel, size_t count, duct_error *error) {
+    if (channel->gathering && channel->gathering->count + count > CONVOY_COPIES)
+        launch(channel);
+    if (channel->gathering)
+        return DUCT_OK;
+    duct_status status = channel->spares ? DUCT_OK : add_spare_convoy(channel, error);
+    if (status)
+        return status;
+    struct convoy *convoy = channel->gathering = channel->spares;
+    channel->spares = convoy->next_spare;
+    convoy->holders = convoy->count = convoy->nbytes = 0;
+    convoy->all_pinned = true;
+    convoy->has_arrived = false;
+    return DUCT_OK;
+}
+
+duct_status cuda_send(struct channel *base, const struct copy *copies, size_t count, bool pinned,
+                      struct fence **fence, duct_error *error) {
+    struct cuda_channel *channel = (struct cuda_channel *)base;
+    *fence = NULL;
+    pthread_mutex_lock(&channel->mutex);
+    duct_status status = make_room(channel, count, error);
+    if (!status) {
+        struct convoy *convoy = channel->gathering;
+        for (const struct copy *copy = copies; copy < copies + count; copy++) {
+            convoy->to[convoy->count] = (uintptr_t)copy->to;
+            convoy->from[convoy->count] = (uintptr_t)copy->from;
+            convoy->lengths[convoy->count++] = copy->length;
+            convoy->nbytes += copy->length;
+        }
+        convoy->all_pinned &= pinned;
+        convoy->holders++;
+        *fence = &convoy->fence.base;
+        if (convoy->nbytes >= CONVOY_BYTES || link_is_idle(channel))
+            launch(channel);
+    }
+    pthread_mutex_unlock(&channel->mutex);
+    return status;
+}
+
+duct_status cuda_wait(struct fence *fence, duct_error *error) {
+    struct cuda_channel *channel = channel_of(fence);
+    struct convoy *convoy = (struct convoy *)fence;
+    if (convoy->has_arrived)
+        return DUCT_OK;
+    pthread_mutex_lock(&channel->mutex);
+    if (channel->gathering == convoy)
+        launch(channel);
+    cuda_result result = convoy->launch_result;
+    pthread_mutex_unlock(&channel->mutex);
+    if (!result)
+        result = cuda.event_synchronize(convoy->fence.event);
+    if (result)
+        cuda.stream_synchronize(channel->stream);
+    else
+        convoy->has_arrived = true;
+    return cuda_check(result, "copy to the GPU", error);
+}
+
+void cuda_release(struct fence *fence) {
+    if (!((struct cuda_fence *)fence)->is_convoy) {
+        destroy_fence((struct cuda_fence *)fence);
+        return;
+    }
+    struct cuda_channel *channel = channel_of(fence);
+    struct convoy *convoy = (struct convoy *)fence;
+    pthread_mutex_lock(&channel->mutex);
+    if (!--convoy->holders) {
+        if (channel->last_launched == convoy)
+            channel->last_launched = NULL;
+        convoy->next_spare = channel->spares;
+        channel->spares = convoy;
+    }
+    pthread_mutex_unlock(&channel->mutex);
+}

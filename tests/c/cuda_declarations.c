@@ -1,0 +1,43 @@
+/* Compiles only if our CUDA declarations agree with the toolkit's header. */
+#include <cuda.h>
+
+#define CUDA_TYPE(ours, theirs) theirs
+#include "memory/cuda_driver.h"
+
+#define SAME_SIGNATURE(name, symbol, arguments)                                                    \
+    _Static_assert(__builtin_types_compatible_p(__typeof__(&(symbol)), __typeof__(cuda.name)),     \
+                   #symbol);
+CUDA_REQUIRED_FUNCTIONS(SAME_SIGNATURE)
+#if CUDA_VERSION >= 13000
+SAME_SIGNATURE(copy_batch, cuMemcpyBatchAsync_v2, ())
+#elif CUDA_VERSION >= 12080
+SAME_SIGNATURE(copy_batch_12, cuMemcpyBatchAsync, ())
+#endif
+
+#define SAME(ours, theirs) _Static_assert((long)(ours) == (long)(theirs), #ours)
+SAME(CUDA_OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY);
+SAME(CUDA_NOT_INITIALIZED, CUDA_ERROR_NOT_INITIALIZED);
+SAME(CUDA_DEINITIALIZED, CUDA_ERROR_DEINITIALIZED);
+SAME(CUDA_STUB_LIBRARY, CUDA_ERROR_STUB_LIBRARY);
+SAME(CUDA_NO_DEVICE, CUDA_ERROR_NO_DEVICE);
+SAME(CUDA_NOT_READY, CUDA_ERROR_NOT_READY);
+SAME(CUDA_POINTER_CONTEXT, CU_POINTER_ATTRIBUTE_CONTEXT);
+SAME(CUDA_POINTER_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
+SAME(CUDA_POINTER_DEVICE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+SAME(CUDA_MEMORY_HOST, CU_MEMORYTYPE_HOST);
+SAME(CUDA_MEMORY_DEVICE, CU_MEMORYTYPE_DEVICE);
+SAME(CUDA_DEVICE_INTEGRATED, CU_DEVICE_ATTRIBUTE_INTEGRATED);
+SAME(CUDA_STREAM_NON_BLOCKING, CU_STREAM_NON_BLOCKING);
+SAME(CUDA_STREAM_PER_THREAD_HANDLE, CU_STREAM_PER_THREAD);
+SAME(CUDA_EVENT_BLOCKING_SYNC, CU_EVENT_BLOCKING_SYNC);
+SAME(CUDA_EVENT_DISABLE_TIMING, CU_EVENT_DISABLE_TIMING);
+SAME(CUDA_HOST_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE);
+SAME(CUDA_HOST_PORTABLE, CU_MEMHOSTALLOC_PORTABLE);
+
+#if CUDA_VERSION >= 12080
+SAME(CUDA_SOURCE_IN_STREAM_ORDER, CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
+SAME(sizeof(struct cuda_copy_attributes), sizeof(CUmemcpyAttributes));
+SAME(offsetof(struct cuda_copy_attributes, source_order),
+     offsetof(CUmemcpyAttributes, srcAccessOrder));
+SAME(offsetof(struct cuda_copy_attributes, flags), offsetof(CUmemcpyAttributes, flags));
+#endif

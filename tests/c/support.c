@@ -1,0 +1,259 @@
+#include "support.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+duct_error last_error;
+static char scratch[] = "scratch-XXXXXX";
+
+/* The default engine's threads outlive main, and a child of a threaded process starts its own. */
+const char *__tsan_default_options(void) { /* NOLINT(bugprone-reserved-identifier) */
+    return "die_after_fork=0:halt_on_error=1";
+}
+
+void assert_failure(duct_status found, duct_status expected, const char *file, const char *cause) {
+    assert_int_equal(found, expected);
+    assert_int_equal(last_error.status, expected);
+    if (!strstr(last_error.message, file) || !strstr(last_error.message, cause))
+        fail_msg("\"%s\" lacks \"%s\" or \"%s\"", last_error.message, file, cause);
+}
+
+int enter_scratch(void **state) {
+    (void)state;
+    return !mkdtemp(scratch) || chmod(scratch, 0755) || chdir(scratch);
+}
+
+static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *walk) {
+    (void)about, (void)kind, (void)walk;
+    return remove(path);
+}
+
+int leave_scratch(void **state) {
+    (void)state;
+    duct_engine_trim(NULL);
+    return chdir("..") || nftw(scratch, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+}
+
+uint64_t random_below(uint64_t limit) {
+    static uint64_t state = 1;
+    state = state * 6364136223846793005U + 1442695040888963407U;
+    return (state ^ state >> 29) / 8 % limit;
+}
+
+static void *allocate(size_t count, size_t size) {
+    void *memory = calloc(count + 1, size);
+    if (!memory)
+        abort();
+    return memory;
+}
+
+static FILE *create(const char *path) {
+    FILE *file = fopen(path, "wb");
+    if (!file)
+        abort();
+    return file;
+}
+
+struct sample sample_write(const char *path, const struct sample_tensor *tensors, size_t count,
+                           size_t misalignment) {
+    struct sample sample = {path, count, allocate(count, sizeof(uint64_t)),
+                            allocate(count, sizeof *sample.names), NULL};
+    FILE *file = create(path);
+    fputs("12345678{", file);
+    for (size_t index = 0; index < count; index++) {
+        const uint64_t *shape = tensors[index].shape, start = sample.offsets[index];
+        sample.offsets[index + 1] =
+            start + tensors[index].item_bytes * shape[0] * shape[1] * shape[2];
+        snprintf(sample.names[index], sizeof *sample.names, "t%zu", index);
+        fprintf(file,
+                "%s\"t%zu\":{\"dtype\":\"U%zu\",\"shape\":[%" PRIu64 ",%" PRIu64 ",%" PRIu64
+                "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}",
+                index ? "," : "", index, 8 * tensors[index].item_bytes, shape[0], shape[1],
+                shape[2], start, sample.offsets[index + 1]);
+    }
+    fprintf(file, "%-*s", (int)(4096 - (size_t)ftell(file) % 4096 + misalignment), "}");
+    uint64_t header_bytes = (uint64_t)ftell(file) - 8, nbytes = sample_bytes(&sample);
+    uint32_t *words = allocate(nbytes / 4, 4);
+    for (size_t index = 0; index <= nbytes / 4; index++)
+        words[index] = (uint32_t)random_below(UINT32_MAX);
+    sample.data = (unsigned char *)words;
+    assert_int_equal(fwrite(sample.data, 1, nbytes, file), nbytes);
+    assert_int_equal(fseek(file, 0, SEEK_SET), 0);
+    assert_int_equal(fwrite(&header_bytes, 8, 1, file), 1);
+    assert_int_equal(fclose(file), 0);
+    assert_int_equal(chmod(path, 0644), 0);
+    return sample;
+}
+
+struct sample sample_of_bytes(const char *path, size_t count, uint64_t bytes_each) {
+    struct sample_tensor *tensors = allocate(count, sizeof *tensors);
+    for (size_t index = 0; index < count; index++)
+        tensors[index] = (struct sample_tensor){1, {1, 1, bytes_each}};
+    struct sample sample = sample_write(path, tensors, count, 8);
+    free(tensors);
+    return sample;
+}
+
+uint64_t sample_bytes(const struct sample *sample) {
+    return sample->offsets[sample->count];
+}
+
+duct_request *sample_requests(const struct sample *sample, void *destination) {
+    duct_request *requests = allocate(sample->count, sizeof *requests);
+    for (size_t index = 0; index < sample->count; index++)
+        requests[index] =
+            (duct_request){.size = sizeof *requests,
+                           .name = sample->names[index],
+                           .data = (char *)destination + sample->offsets[index],
+                           .nbytes = sample->offsets[index + 1] - sample->offsets[index]};
+    return requests;
+}
+
+duct_future *sample_start(const struct sample *sample, duct_engine *engine, void *destination,
+                          const duct_load_options *options) {
+    duct_checkpoint *checkpoint = open_on(engine, sample->path);
+    duct_request *requests = sample_requests(sample, destination);
+    duct_future *future = NULL;
+    assert_ok(duct_load_async(checkpoint, requests, sample->count, options, &future, &last_error));
+    free(requests);
+    duct_checkpoint_close(checkpoint);
+    return future;
+}
+
+duct_status finish(duct_future *future) {
+    duct_status status = duct_future_wait(future, &last_error);
+    duct_future_release(future);
+    return status;
+}
+
+void assert_holds_sample(const duct_buffer *buffer, const struct sample *sample) {
+    unsigned char *found = allocate(sample_bytes(sample), 1);
+    assert_ok(duct_buffer_read(buffer, 0, found, sample_bytes(sample), &last_error));
+    assert_true(memcmp(found, sample->data, sample_bytes(sample)) == 0);
+    free(found);
+}
+
+void sample_free(struct sample *sample) {
+    unlink(sample->path);
+    free(sample->offsets);
+    free(sample->names);
+    free(sample->data);
+}
+
+void write_text(const char *path, const char *text) {
+    for (const char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        char *folder = strndup(path, (size_t)(slash - path));
+        mkdir(folder, 0755);
+        free(folder);
+    }
+    FILE *file = create(path);
+    fputs(text, file);
+    assert_int_equal(fclose(file), 0);
+}
+
+duct_buffer *buffer_of(duct_memory memory, uint64_t nbytes) {
+    duct_buffer *buffer = NULL;
+    void *zeros = allocate(nbytes, 1);
+    assert_ok(duct_buffer_create(memory, 0, nbytes, &buffer, &last_error));
+    assert_ok(duct_buffer_write(buffer, 0, zeros, nbytes, &last_error));
+    free(zeros);
+    return buffer;
+}
+
+duct_engine_options small_blocks(uint32_t threads, uint64_t slots) {
+    return (duct_engine_options){.size = sizeof(duct_engine_options),
+                                 .block_bytes = 64 * KIB,
+                                 .staging_bytes = slots * 64 * KIB,
+                                 .threads = threads};
+}
+
+duct_engine *engine_with(duct_engine_options options) {
+    duct_engine *engine = NULL;
+    assert_ok(duct_engine_create(&options, &engine, &last_error));
+    return engine;
+}
+
+duct_checkpoint *open_on(duct_engine *engine, const char *path) {
+    duct_checkpoint *checkpoint = NULL;
+    assert_ok(duct_checkpoint_open(path, &(duct_open_options){sizeof(duct_open_options), engine},
+                                   &checkpoint, &last_error));
+    return checkpoint;
+}
+
+uint64_t bytes_with(const duct_future *future, const char *code_or_reader) {
+    const duct_report *report = duct_future_report(future);
+    uint64_t nbytes = 0;
+    for (size_t index = 0; index < report->reason_count; index++) {
+        const duct_reason *reason = report->reasons[index];
+        if (!strcmp(reason->code, code_or_reader) || !strcmp(reason->reader, code_or_reader))
+            nbytes += reason->nbytes;
+    }
+    return nbytes;
+}
+
+static int open_to_read(const char *path) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        abort();
+    return descriptor;
+}
+
+double cached_share(const char *path) {
+    int descriptor = open_to_read(path);
+    size_t size = (size_t)lseek(descriptor, 0, SEEK_END), page = (size_t)sysconf(_SC_PAGESIZE);
+    size_t pages = round_up(size, page) / page, cached = 0;
+    unsigned char *states = allocate(pages, 1);
+    void *view = mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0);
+    assert_int_equal(mincore(view, size, states), 0);
+    for (size_t index = 0; index < pages; index++)
+        cached += states[index] & 1;
+    munmap(view, size);
+    free(states);
+    close(descriptor);
+    return (double)cached / (double)pages;
+}
+
+void evict(const char *path) {
+    int descriptor = open_to_read(path);
+    fsync(descriptor);
+    /* Pages under readahead stay until it ends. */
+    for (int tries = 0; tries < 20 && cached_share(path) > 0; tries++)
+        if (posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED) == 0 && tries)
+            usleep(10000);
+    close(descriptor);
+    if (cached_share(path) > 0)
+        skip();
+}
+
+size_t count_entries(const char *folder) {
+    DIR *directory = opendir(folder);
+    size_t count = 0;
+    while (directory && readdir(directory))
+        count++;
+    if (directory)
+        closedir(directory);
+    return count;
+}
+
+void assert_in_child(void (*body)(void *context), void *context) {
+    fflush(NULL);
+    pid_t child = fork();
+    if (!child) {
+        setenv("CMOCKA_TEST_ABORT", "1", 1);
+        alarm(60);
+        body(context);
+        _exit(0);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    assert_int_equal(status, 0);
+}

@@ -1,0 +1,83 @@
+/* What the C tests share: sample files with known bytes, and short ways to load them. */
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "base/arithmetic.h"
+
+#include <tensorduct.h>
+
+extern duct_error last_error;
+
+#define assert_ok(call)                                                                            \
+    do {                                                                                           \
+        if ((call) != DUCT_OK)                                                                     \
+            fail_msg("%s: %s", #call, last_error.message);                                         \
+    } while (0)
+
+void assert_failure(duct_status found, duct_status expected, const char *file, const char *cause);
+
+/* Group set-up and tear-down: work in a new folder under the current one, and so on a real disk. */
+int enter_scratch(void **state);
+int leave_scratch(void **state);
+
+/* Seeded, so every run is the same. */
+uint64_t random_below(uint64_t limit);
+
+struct sample_tensor {
+    size_t item_bytes; /* 1, 2, 4 or 8 */
+    uint64_t shape[3];
+};
+
+/* A safetensors file of random bytes. Tensor N is named "tN". */
+struct sample {
+    const char *path;
+    size_t count;
+    uint64_t *offsets; /* into `data`; one more than `count` */
+    char (*names)[24];
+    unsigned char *data;
+};
+
+/* The data starts `misalignment` bytes after a multiple of 4096. */
+struct sample sample_write(const char *path, const struct sample_tensor *tensors, size_t count,
+                           size_t misalignment);
+struct sample sample_of_bytes(const char *path, size_t count, uint64_t bytes_each);
+uint64_t sample_bytes(const struct sample *sample);
+
+/* Requests that put all of the data at `destination`. The caller frees them. */
+duct_request *sample_requests(const struct sample *sample, void *destination);
+
+/* Opens the sample, and starts loading all of it. */
+duct_future *sample_start(const struct sample *sample, duct_engine *engine, void *destination,
+                          const duct_load_options *options);
+
+/* Waits, and releases the future. */
+duct_status finish(duct_future *future);
+
+void assert_holds_sample(const duct_buffer *buffer, const struct sample *sample);
+void sample_free(struct sample *sample);
+
+void write_text(const char *path, const char *text);
+duct_buffer *buffer_of(duct_memory memory, uint64_t nbytes);
+
+/* With blocks of 64 KiB, so that small files make many transfers. */
+duct_engine_options small_blocks(uint32_t threads, uint64_t slots);
+duct_engine *engine_with(duct_engine_options options);
+duct_checkpoint *open_on(duct_engine *engine, const char *path);
+
+/* Bytes of a resolved load with this reason code, or this reader. */
+uint64_t bytes_with(const duct_future *future, const char *code_or_reader);
+
+/* Drops the file from the page cache, or skips the test if this file system cannot. */
+void evict(const char *path);
+double cached_share(const char *path);
+
+size_t count_entries(const char *folder);
+
+/* Runs `body` in a forked child, where a failed assertion aborts, and demands success. */
+void assert_in_child(void (*body)(void *context), void *context);

@@ -1,0 +1,21 @@
+/* The CUDA driver for tests: the real one, or the double if LD_LIBRARY_PATH leads to it. */
+#pragma once
+
+#include "doubles/cuda_controls.h"
+#include "memory/cuda_driver.h"
+
+/* What a caller might do with the driver, but the library does not. */
+extern struct caller_functions {
+    cuda_result (*context_create)(cuda_context *, unsigned, int);
+    cuda_result (*context_destroy)(cuda_context);
+    cuda_result (*primary_reset)(int);
+    cuda_result (*allocate_async)(cuda_address *, size_t, cuda_stream);
+    cuda_result (*fill_async)(cuda_address, unsigned char, size_t, cuda_stream);
+    cuda_result (*launch_host)(cuda_stream, void (*)(void *), void *);
+} caller;
+
+/* NULL on a real GPU. */
+extern struct cuda_double_controls *controls;
+
+/* Fills the above. Exits if there is no GPU although TENSORDUCT_TEST_NEED_GPU is set. */
+bool has_gpu(void);

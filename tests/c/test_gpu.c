@@ -1,0 +1,323 @@
+/* Streams, contexts and driver faults, on a real GPU or the double. */
+#include "support.h"
+#include "support_gpu.h"
+
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define assert_cuda(call) assert_int_equal(call, 0)
+
+static struct sample sample;
+static duct_engine *engine;
+static duct_buffer *buffer;
+static uint64_t total;
+
+static int set_up(void **state) {
+    (void)state;
+    sample = sample_of_bytes("model", 40, 20000);
+    total = sample_bytes(&sample);
+    engine = engine_with(small_blocks(1, 4));
+    buffer = buffer_of(DUCT_MEMORY_CUDA, total);
+    return 0;
+}
+
+static int tear_down(void **state) {
+    (void)state;
+    duct_engine_destroy(engine);
+    duct_buffer_destroy(buffer);
+    sample_free(&sample);
+    return controls && (controls->streams || controls->events || controls->pinned_bytes);
+}
+
+static cuda_context enter_primary(int gpu) {
+    cuda_context context = NULL;
+    assert_cuda(cuda.primary_retain(&context, gpu));
+    assert_cuda(cuda.context_push(context));
+    return context;
+}
+
+static duct_status start_on(void *destination, cuda_stream stream, duct_future **future) {
+    duct_checkpoint *checkpoint = open_on(engine, "model");
+    duct_request *requests = sample_requests(&sample, destination);
+    for (size_t index = 0; index < sample.count; index++)
+        requests[index].stream = stream;
+    duct_status status =
+        duct_load_async(checkpoint, requests, sample.count, NULL, future, &last_error);
+    free(requests);
+    duct_checkpoint_close(checkpoint);
+    return status;
+}
+
+static duct_status load_on(void *destination, cuda_stream stream) {
+    duct_future *future;
+    duct_status status = start_on(destination, stream, &future);
+    return status ? status : finish(future);
+}
+
+/* In the current context. */
+static void assert_sample_at(cuda_address address) {
+    unsigned char *found = malloc(total);
+    assert_cuda(cuda.copy((uintptr_t)found, address, total));
+    assert_true(found && memcmp(found, sample.data, total) == 0);
+    free(found);
+}
+
+static void wait_for_post(void *semaphore) {
+    sem_wait(semaphore);
+}
+
+static void check_order_on(cuda_stream stream) {
+    sem_t go;
+    sem_init(&go, 0, 0);
+    void *data = duct_buffer_data(buffer);
+    /* Loads the driver's memset kernel and pins the slots now: either may wait for the device. */
+    assert_cuda(caller.fill_async((uintptr_t)data, 0, total, stream));
+    duct_buffer *other = buffer_of(DUCT_MEMORY_CUDA, total);
+    cuda_stream idle;
+    assert_cuda(cuda.stream_create(&idle, CUDA_STREAM_NON_BLOCKING));
+    assert_ok(load_on(data, stream));
+
+    assert_cuda(caller.launch_host(stream, wait_for_post, &go));
+    assert_cuda(caller.fill_async((uintptr_t)data, 0xee, total, stream));
+    duct_future *held = NULL, *cancelled = NULL;
+    assert_ok(start_on(data, stream, &held));
+    assert_ok(start_on(data, stream, &cancelled));
+    duct_future_cancel(cancelled);
+    assert_int_equal(finish(cancelled), DUCT_ERROR_CANCELLED);
+    /* The only worker, and the slots, are free for a load on another stream. */
+    assert_ok(load_on(duct_buffer_data(other), idle));
+    assert_false(duct_future_poll(held, 0.05));
+    sem_post(&go);
+    assert_ok(finish(held));
+    assert_cuda(cuda.stream_synchronize(stream));
+    assert_holds_sample(buffer, &sample);
+    assert_holds_sample(other, &sample);
+    assert_cuda(cuda.stream_destroy(idle));
+    duct_buffer_destroy(other);
+}
+
+static void a_load_waits_for_its_stream_without_holding_a_worker(void **state) {
+    (void)state;
+    enter_primary(0);
+    cuda_stream stream;
+    assert_cuda(cuda.stream_create(&stream, CUDA_STREAM_NON_BLOCKING));
+    check_order_on(stream);
+    check_order_on(NULL);
+    check_order_on((cuda_stream)CUDA_STREAM_PER_THREAD_HANDLE);
+    assert_cuda(cuda.stream_destroy(stream));
+    cuda_leave();
+}
+
+static void stream_ordered_memory_works_on_every_gpu(void **state) {
+    (void)state;
+    int count = 0;
+    assert_cuda(cuda.device_count(&count));
+    for (int gpu = 0; gpu < count; gpu++) {
+        for (int with_stream = 0; with_stream < 2; with_stream++) {
+            cuda_context context = enter_primary(gpu), current = context;
+            cuda_stream stream = NULL;
+            cuda_address address = 0;
+            if (with_stream)
+                assert_cuda(cuda.stream_create(&stream, CUDA_STREAM_NON_BLOCKING));
+            assert_cuda(caller.allocate_async(&address, total, stream));
+            cuda_leave();
+            assert_ok(load_on((void *)(uintptr_t)address, stream));
+            assert_cuda(cuda.context_current(&current));
+            assert_null(current);
+
+            enter_primary(0); /* which is the wrong one for every other GPU */
+            assert_ok(load_on((void *)(uintptr_t)address, stream));
+            assert_cuda(cuda.context_push(context));
+            assert_sample_at(address);
+            assert_cuda(cuda.free(address));
+            assert_cuda(stream ? cuda.stream_destroy(stream) : 0);
+            cuda_leave();
+            cuda_leave();
+        }
+    }
+}
+
+static void one_batch_goes_to_the_host_and_every_gpu(void **state) {
+    (void)state;
+    int count = 0;
+    assert_cuda(cuda.device_count(&count));
+    duct_buffer *targets[3] = {buffer_of(DUCT_MEMORY_HOST, total), buffer};
+    assert_ok(duct_buffer_create(DUCT_MEMORY_CUDA, count - 1, total, &targets[2], &last_error));
+    duct_request *requests = sample_requests(&sample, duct_buffer_data(buffer));
+    for (size_t index = 0; index < sample.count; index++)
+        requests[index].data = (char *)duct_buffer_data(targets[index % 3]) + sample.offsets[index];
+    duct_checkpoint *checkpoint = open_on(engine, "model");
+    assert_ok(duct_load(checkpoint, requests, sample.count, NULL, &last_error));
+    for (size_t index = 0; index < sample.count; index++) {
+        unsigned char found[20000];
+        assert_ok(duct_buffer_read(targets[index % 3], sample.offsets[index], found, sizeof found,
+                                   &last_error));
+        assert_memory_equal(found, sample.data + sample.offsets[index], sizeof found);
+    }
+    duct_checkpoint_close(checkpoint);
+    duct_buffer_destroy(targets[0]);
+    duct_buffer_destroy(targets[2]);
+    free(requests);
+}
+
+static void contexts_may_be_made_and_destroyed_between_loads(void **state) {
+    (void)state;
+    long pageable = controls ? controls->pageable_copies : 0;
+    for (int round = 0; round < 2; round++) {
+        cuda_context own = NULL, current = NULL;
+        cuda_address address = 0;
+        assert_cuda(caller.context_create(&own, 0, 0));
+        assert_cuda(cuda.allocate(&address, total));
+        assert_ok(load_on((void *)(uintptr_t)address, NULL));
+        assert_cuda(cuda.context_current(&current));
+        assert_ptr_equal(current, own);
+        assert_sample_at(address);
+        assert_cuda(caller.context_destroy(own));
+    }
+    assert_ok(load_on(duct_buffer_data(buffer), NULL));
+    assert_holds_sample(buffer, &sample);
+
+    duct_buffer_destroy(buffer);
+    assert_cuda(caller.primary_reset(0));
+    buffer = buffer_of(DUCT_MEMORY_CUDA, total);
+    assert_ok(load_on(duct_buffer_data(buffer), NULL));
+    assert_holds_sample(buffer, &sample);
+    assert_true(!controls || controls->pageable_copies == pageable);
+}
+
+static void pinned_memory_stays_within_its_bound(void **state) {
+    (void)state;
+    duct_future *future = NULL;
+    assert_ok(start_on(duct_buffer_data(buffer), NULL, &future));
+    assert_ok(duct_future_wait(future, &last_error));
+    assert_in_range(duct_future_report(future)->pinned_bytes, 1, 256 * KIB);
+    assert_true(!controls ||
+                (uint64_t)controls->pinned_bytes == duct_future_report(future)->pinned_bytes);
+    duct_future_release(future);
+}
+
+static void a_missing_or_full_gpu_is_named(void **state) {
+    (void)state;
+    duct_buffer *none;
+    assert_failure(duct_buffer_create(DUCT_MEMORY_CUDA, 0, 1024 * GIB, &none, &last_error),
+                   DUCT_ERROR_MEMORY, "1099511627776 bytes on GPU 0", "out of memory");
+    assert_failure(duct_buffer_create(DUCT_MEMORY_CUDA, 99, 1, &none, &last_error),
+                   DUCT_ERROR_DEVICE, "GPU 99", "there is no");
+    assert_ok(load_on(duct_buffer_data(buffer), NULL));
+    assert_holds_sample(buffer, &sample);
+}
+
+static void load_into_host_memory(void *context) {
+    (void)context;
+    buffer = buffer_of(DUCT_MEMORY_HOST, total);
+    assert_ok(load_on(duct_buffer_data(buffer), NULL));
+    assert_holds_sample(buffer, &sample);
+}
+
+static void a_forked_child_of_a_gpu_user_loads_into_host_memory(void **state) {
+    (void)state;
+#ifdef __SANITIZE_THREAD__
+    skip(); /* ThreadSanitizer cannot start threads in the child of a threaded process */
+#endif
+    assert_ok(load_on(duct_buffer_data(buffer), NULL));
+    assert_in_child(load_into_host_memory, NULL);
+}
+
+static void count_warning(void *user, duct_log_level level, const char *message) {
+    *(int *)user += level == DUCT_LOG_WARNING && strstr(message, "cannot pin");
+}
+
+static void loads_work_without_pinning_or_batches(void **state) {
+    (void)state;
+    if (!controls) {
+        skip();
+        return;
+    }
+    int warnings = 0;
+    duct_engine_options options = {sizeof options, .log = DUCT_LOG_WARNING, .on_log = count_warning,
+                                   .user = &warnings};
+    assert_ok(duct_engine_configure(engine, &options, &last_error));
+    atomic_bool *refusals[] = {&controls->refuse_pinning, &controls->refuse_batches,
+                               &(atomic_bool){0}};
+    long batches = controls->batches;
+    for (size_t index = 0; index < COUNT_OF(refusals); index++) {
+        assert_int_equal(controls->batches, batches);
+        duct_buffer *fresh = buffer_of(DUCT_MEMORY_CUDA, total);
+        *refusals[index] = true;
+        assert_ok(load_on(duct_buffer_data(fresh), NULL));
+        *refusals[index] = false;
+        assert_holds_sample(fresh, &sample);
+        duct_buffer_destroy(fresh);
+    }
+    assert_int_equal(warnings, 1);
+    assert_int_equal(controls->batches, batches + 1); /* forty neighbours went as one */
+}
+
+static void a_gpu_that_shares_host_memory_bypasses_the_cache(void **state) {
+    (void)state;
+    if (!controls) {
+        skip();
+        return;
+    }
+    evict("model");
+    controls->integrated = true;
+    duct_future *future = sample_start(&sample, engine, duct_buffer_data(buffer), NULL);
+    controls->integrated = false;
+    assert_ok(duct_future_wait(future, &last_error));
+    assert_int_equal(bytes_with(future, "shared_memory"), total);
+    duct_future_release(future);
+}
+
+static void any_driver_call_may_fail(void **state) {
+    (void)state;
+    if (!controls) {
+        skip();
+        return;
+    }
+    duct_engine_options options = small_blocks(3, 8);
+    int failures = 0;
+    for (long nth = 1, reached = 1; reached; nth++) {
+        assert_ok(duct_engine_configure(engine, &options, &last_error));
+        duct_buffer *fresh = buffer_of(DUCT_MEMORY_CUDA, total);
+        enter_primary(0); /* keeps the stream busy, so that the load must mark it */
+        assert_cuda(caller.fill_async((uintptr_t)duct_buffer_data(fresh), 1, total, NULL));
+        controls->failing_call = controls->calls + nth;
+        duct_status status = load_on(duct_buffer_data(fresh), NULL);
+        reached = controls->calls >= controls->failing_call;
+        controls->failing_call = 0;
+        assert_cuda(cuda.stream_synchronize(NULL));
+        cuda_leave();
+        failures += status != DUCT_OK;
+        if (status)
+            assert_failure(status, DUCT_ERROR_DEVICE, "model", "CUDA error 999");
+        else
+            assert_holds_sample(fresh, &sample);
+        duct_buffer_destroy(fresh); /* the double aborts if a copy is still on its way there */
+        assert_true(!controls->streams && !controls->events);
+    }
+    assert_true(failures > 50);
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void) {
+    if (!has_gpu()) {
+        puts("skipped: there is no GPU");
+        return 77;
+    }
+    const struct CMUnitTest tests[] = {
+        TEST(a_load_waits_for_its_stream_without_holding_a_worker),
+        TEST(stream_ordered_memory_works_on_every_gpu),
+        TEST(one_batch_goes_to_the_host_and_every_gpu),
+        TEST(contexts_may_be_made_and_destroyed_between_loads),
+        TEST(pinned_memory_stays_within_its_bound),
+        TEST(a_missing_or_full_gpu_is_named),
+        TEST(a_forked_child_of_a_gpu_user_loads_into_host_memory),
+        TEST(loads_work_without_pinning_or_batches),
+        TEST(a_gpu_that_shares_host_memory_bypasses_the_cache),
+        TEST(any_driver_call_may_fail),
+    };
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
+}

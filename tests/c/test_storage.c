@@ -1,0 +1,277 @@
+/* The page-cache rule, and files and kernels that misbehave. Every engine here is destroyed before
+ * the next test, so that children are forked from a single thread. */
+#include "support.h"
+
+#include "store/uring.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { NOBODY = 65534 };
+
+static struct sample sample;
+static duct_engine *engine;
+static duct_buffer *buffer;
+static uint64_t total;
+
+static int set_up(void **state) {
+    (void)state;
+    sample = sample_of_bytes("model", 8, 5 * MIB);
+    total = sample_bytes(&sample);
+    engine = engine_with((duct_engine_options){sizeof(duct_engine_options), .threads = 2});
+    buffer = buffer_of(DUCT_MEMORY_HOST, total);
+    return 0;
+}
+
+static int tear_down(void **state) {
+    (void)state;
+    duct_engine_destroy(engine);
+    duct_buffer_destroy(buffer);
+    sample_free(&sample);
+    return 0;
+}
+
+/* Loads the sample, checks it, and returns the bytes with this reason code or reader. */
+static uint64_t load_counting(duct_route route, duct_cache cache, const char *code_or_reader) {
+    duct_load_options options = {sizeof options, .route = route, .cache = cache};
+    memset(duct_buffer_data(buffer), 0, total);
+    duct_future *future = sample_start(&sample, engine, duct_buffer_data(buffer), &options);
+    assert_ok(duct_future_wait(future, &last_error));
+    assert_holds_sample(buffer, &sample);
+    uint64_t nbytes = bytes_with(future, code_or_reader);
+    duct_future_release(future);
+    return nbytes;
+}
+
+static void auto_keeps_what_fits(void **state) {
+    (void)state;
+    evict("model");
+    assert_true(load_counting(0, 0, "fits_in_memory") > 0);
+    assert_true(cached_share("model") == 1);
+    assert_int_equal(load_counting(0, 0, "resident"), total);
+}
+
+static void bypass_neither_fills_nor_ignores_the_cache(void **state) {
+    (void)state;
+    evict("model");
+    assert_int_equal(load_counting(0, DUCT_CACHE_BYPASS, "bypass_requested"), total);
+    assert_true(cached_share("model") < 0.01);
+
+    int descriptor = open("model", O_RDONLY | O_CLOEXEC);
+    posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
+    assert_int_equal(pread(descriptor, duct_buffer_data(buffer), 16 * MIB, 8 * MIB), 16 * MIB);
+    close(descriptor);
+    assert_int_equal(load_counting(0, DUCT_CACHE_BYPASS, "resident"), 16 * MIB);
+    assert_true(cached_share("model") < 0.41);
+}
+
+static void become_nobody(void) {
+    assert_int_equal(setresgid(NOBODY, NOBODY, NOBODY) | setresuid(NOBODY, NOBODY, NOBODY), 0);
+}
+
+static void expect_cold_as_nobody(void *context) {
+    (void)context;
+    become_nobody();
+    assert_true(cached_share("model") == 1); /* the lie that the engine must see through */
+    for (int round = 0; round < 2; round++)  /* its own trial reads must not fool it either */
+        assert_true(load_counting(0, DUCT_CACHE_BYPASS, "bypass_requested") >= total * 9 / 10);
+}
+
+static void expect_warm_as_nobody(void *context) {
+    (void)context;
+    become_nobody();
+    assert_int_equal(load_counting(0, DUCT_CACHE_BYPASS, "resident"), total);
+}
+
+static void expect_refusal_as_nobody(void *context) {
+    (void)context;
+    become_nobody();
+    duct_checkpoint *checkpoint;
+    assert_failure(duct_checkpoint_open("model", NULL, &checkpoint, &last_error),
+                   DUCT_ERROR_PERMISSION, "model", "Permission denied");
+}
+
+static void the_rule_holds_for_a_user_who_does_not_own_the_file(void **state) {
+    (void)state;
+    if (geteuid() != 0)
+        skip();
+    assert_in_child(expect_warm_as_nobody, NULL);
+    evict("model");
+    assert_in_child(expect_cold_as_nobody, NULL);
+    assert_true(cached_share("model") < 0.11);
+    chmod("model", 0600);
+    assert_in_child(expect_refusal_as_nobody, NULL);
+}
+
+/* Makes a system call fail, as a container's filter does, if its third argument has all `flags`. */
+static void block_system_call(unsigned number, unsigned flags, unsigned failure) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 4),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, flags),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, flags, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | failure),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog program = {COUNT_OF(rules), rules};
+    assert_int_equal(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+    assert_int_equal(
+        syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program), 0);
+}
+
+static void load_without_call(void *number) {
+    block_system_call(*(unsigned *)number, 0, EPERM);
+    assert_int_equal(load_counting(DUCT_ROUTE_UNCACHED, 0, "threads"), total);
+}
+
+static void lose_uring_between_loads(void *number) {
+    assert_int_equal(load_counting(DUCT_ROUTE_UNCACHED, 0, "io_uring"), total);
+    load_without_call(number);
+}
+
+static void threads_take_over_where_io_uring_is_blocked(void **state) {
+    (void)state;
+    evict("model");
+    assert_in_child(load_without_call, &(unsigned){SYS_io_uring_setup});
+    assert_in_child(load_without_call, &(unsigned){SYS_io_uring_enter});
+}
+
+static void io_uring_is_used_until_it_is_taken_away(void **state) {
+    (void)state;
+    evict("model");
+    struct uring *uring = uring_create(1);
+    if (!uring)
+        skip();
+    uring_destroy(uring);
+    assert_in_child(lose_uring_between_loads, &(unsigned){SYS_io_uring_enter});
+}
+
+static void load_without_direct_io(void *context) {
+    (void)context;
+    block_system_call(SYS_openat, O_DIRECT, EINVAL);
+    duct_load_options forced = {sizeof forced, .route = DUCT_ROUTE_UNCACHED};
+    assert_failure(finish(sample_start(&sample, engine, duct_buffer_data(buffer), &forced)),
+                   DUCT_ERROR_UNSUPPORTED, "model", "needs O_DIRECT");
+    assert_true(load_counting(0, DUCT_CACHE_BYPASS, "no_direct_io") > 0);
+}
+
+static void without_direct_io_auto_falls_back_and_a_forced_route_fails(void **state) {
+    (void)state;
+    evict("model");
+    assert_in_child(load_without_direct_io, NULL);
+}
+
+static void load_from_failing_disk(void *context) {
+    (void)context;
+    duct_checkpoint *checkpoint = open_on(engine, "model");
+    duct_request *requests = sample_requests(&sample, duct_buffer_data(buffer));
+    block_system_call(SYS_preadv, 0, EIO);
+    assert_failure(duct_load(checkpoint, requests, sample.count, NULL, &last_error), DUCT_ERROR_IO,
+                   "model", "Input/output error");
+    assert_int_equal(last_error.system_error, EIO);
+    free(requests);
+}
+
+static void a_read_error_is_reported(void **state) {
+    (void)state;
+    assert_in_child(load_from_failing_disk, NULL);
+}
+
+static duct_status load_after(void (*change)(void), duct_route route) {
+    duct_checkpoint *checkpoint = open_on(engine, "model");
+    duct_request *requests = sample_requests(&sample, duct_buffer_data(buffer));
+    duct_load_options options = {sizeof options, .route = route};
+    duct_loader *loader = NULL;
+    assert_ok(duct_loader_create(checkpoint, &options, &loader, &last_error));
+    assert_ok(duct_loader_add(loader, requests, 1, &last_error));
+    change();
+    duct_loader_add(loader, requests + 1, sample.count - 1, NULL);
+    free(requests);
+    duct_checkpoint_close(checkpoint);
+    return finish(duct_loader_finish(loader));
+}
+
+static void shrink(void) {
+    assert_int_equal(truncate("model", 17 * MIB + 123), 0);
+}
+
+static void a_file_that_shrinks_during_the_load_is_an_error(void **state) {
+    evict("model");
+    for (duct_route route = DUCT_ROUTE_AUTO; route <= DUCT_ROUTE_UNCACHED; route++) {
+        assert_failure(load_after(shrink, route), DUCT_ERROR_IO, "model", "shrank from");
+        tear_down(state);
+        set_up(state);
+    }
+    assert_int_equal(load_counting(0, 0, "resident"), total);
+}
+
+static void overwrite(void) {
+    int descriptor = open("model", O_WRONLY | O_CLOEXEC);
+    assert_int_equal(pwrite(descriptor, "new", 3, 30 * MIB), 3);
+    close(descriptor);
+}
+
+static void a_file_overwritten_in_place_is_an_error(void **state) {
+    (void)state;
+    /* An old file, since a write within the clock tick of the last one leaves no trace. */
+    assert_int_equal(utimensat(AT_FDCWD, "model", (struct timespec[]){{1, 0}, {1, 0}}, 0), 0);
+    assert_failure(load_after(overwrite, 0), DUCT_ERROR_IO, "model", "written to");
+}
+
+static void replace(void) {
+    write_text("newer", "another checkpoint");
+    assert_int_equal(rename("newer", "model"), 0);
+}
+
+static void a_file_replaced_by_rename_still_gives_the_old_data(void **state) {
+    (void)state;
+    evict("model");
+    assert_ok(load_after(replace, DUCT_ROUTE_UNCACHED));
+    assert_holds_sample(buffer, &sample);
+}
+
+static void load_with_few_descriptors(void *context) {
+    (void)context;
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, 64}), 0);
+    for (int index = 0; index < 200; index++)
+        open_on(engine, "model");
+    assert_int_equal(load_counting(DUCT_ROUTE_UNCACHED, 0, "forced"), total);
+    assert_int_equal(load_counting(DUCT_ROUTE_CACHED, 0, "forced"), total);
+    assert_failure(load_after(replace, 0), DUCT_ERROR_IO, "model", "replaced");
+}
+
+static void more_files_than_descriptors_can_be_open(void **state) {
+    (void)state;
+    evict("model");
+    assert_in_child(load_with_few_descriptors, NULL);
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(auto_keeps_what_fits),
+        TEST(bypass_neither_fills_nor_ignores_the_cache),
+        TEST(the_rule_holds_for_a_user_who_does_not_own_the_file),
+        TEST(threads_take_over_where_io_uring_is_blocked),
+        TEST(io_uring_is_used_until_it_is_taken_away),
+        TEST(without_direct_io_auto_falls_back_and_a_forced_route_fails),
+        TEST(a_read_error_is_reported),
+        TEST(a_file_that_shrinks_during_the_load_is_an_error),
+        TEST(a_file_overwritten_in_place_is_an_error),
+        TEST(a_file_replaced_by_rename_still_gives_the_old_data),
+        TEST(more_files_than_descriptors_can_be_open),
+    };
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
+}

@@ -1,0 +1,12 @@
+/* How a test steers and inspects the CUDA double, which exports one as `cuda_double_controls`. */
+#pragma once
+
+#include <stdatomic.h>
+
+struct cuda_double_controls {
+    atomic_long calls;        /* that could have been made to fail */
+    atomic_long failing_call; /* the value of `calls` that fails, or 0 */
+    atomic_bool refuse_pinning, refuse_batches, integrated;
+    atomic_long streams, events, pinned_bytes; /* alive now */
+    atomic_long batches, pageable_copies;      /* so far */
+};

@@ -1,0 +1,169 @@
+#include "cuda_double.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define DEVICE_BYTES ((size_t)4 << 30)
+
+static struct region {
+    struct region *next;
+    uintptr_t start;
+    size_t length;
+    unsigned char *shadow; /* NULL for pinned host memory */
+    cuda_context context;  /* NULL for stream-ordered memory, as in the real driver */
+    int device;
+} *regions;
+
+static struct region *region_of(uintptr_t address, size_t length) {
+    for (struct region *region = regions; region; region = region->next)
+        if (address >= region->start && address + length <= region->start + region->length)
+            return region;
+    return NULL;
+}
+
+unsigned char *device_bytes(cuda_address address, size_t length, int *device) {
+    struct region *region = region_of(address, length);
+    if (!region || !region->shadow)
+        return NULL;
+    *device = region->device;
+    return region->shadow + (address - region->start);
+}
+
+bool is_pinned(const void *data, size_t length) {
+    struct region *region = region_of((uintptr_t)data, length);
+    return region && !region->shadow;
+}
+
+static void add_region(void *start, size_t length, unsigned char *shadow, cuda_context context) {
+    struct region *region = malloc(sizeof *region);
+    if (!region)
+        misuse("out of host memory");
+    pthread_mutex_lock(&double_mutex);
+    *region = (struct region){regions, (uintptr_t)start, length,
+                              shadow,  context,          current_context()->device};
+    regions = region;
+    pthread_mutex_unlock(&double_mutex);
+    cuda_double_controls.pinned_bytes += shadow ? 0 : (long)length;
+}
+
+/* Removes the region at `start`, or every one of `context`. */
+static cuda_result remove_regions(uintptr_t start, cuda_context context) {
+    cuda_result result = INVALID_VALUE;
+    pthread_mutex_lock(&double_mutex);
+    for (struct region **link = &regions, *region; (region = *link);) {
+        if (context ? region->context != context : region->start != start) {
+            link = &region->next;
+            continue;
+        }
+        *link = region->next;
+        if (region->shadow)
+            munmap((void *)region->start, region->length);
+        else
+            cuda_double_controls.pinned_bytes -= (long)region->length;
+        free(region->shadow);
+        free(region);
+        result = 0;
+    }
+    pthread_mutex_unlock(&double_mutex);
+    return result;
+}
+
+void forget_memory_of(cuda_context context) {
+    remove_regions(0, context);
+}
+
+static cuda_result allocate(cuda_address *address, size_t length, cuda_context context) {
+    cuda_result result = begin_in_context();
+    if (result || !length || length > DEVICE_BYTES)
+        return result ? result : length ? CUDA_OUT_OF_MEMORY : INVALID_VALUE;
+    void *forbidden = mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    unsigned char *shadow = malloc(length);
+    if (forbidden == MAP_FAILED || !shadow)
+        misuse("out of host memory");
+    add_region(forbidden, length, memset(shadow, 0xdd, length), context);
+    *address = (uintptr_t)forbidden;
+    return 0;
+}
+
+cuda_result cuMemAlloc_v2(cuda_address *address, size_t length) {
+    return allocate(address, length, current_context());
+}
+
+cuda_result cuMemAllocAsync(cuda_address *address, size_t length, cuda_stream stream) {
+    (void)stream;
+    return allocate(address, length, NULL);
+}
+
+cuda_result cuMemFree_v2(cuda_address address) {
+    return remove_regions(address, NULL);
+}
+
+cuda_result cuMemHostRegister_v2(void *data, size_t length, unsigned flags) {
+    cuda_result result = begin_in_context();
+    if (result || cuda_double_controls.refuse_pinning)
+        return result ? result : CUDA_OUT_OF_MEMORY;
+    pthread_mutex_lock(&double_mutex);
+    bool taken = region_of((uintptr_t)data, 1) || region_of((uintptr_t)data + length - 1, 1);
+    pthread_mutex_unlock(&double_mutex);
+    if (taken || flags != CUDA_HOST_PORTABLE)
+        return taken ? ALREADY_REGISTERED : INVALID_VALUE;
+    add_region(data, length, NULL, current_context());
+    return 0;
+}
+
+cuda_result cuMemHostUnregister(void *data) {
+    return current_context() ? remove_regions((uintptr_t)data, NULL) : INVALID_CONTEXT;
+}
+
+cuda_result cuMemHostAlloc(void **data, size_t length, unsigned flags) {
+    if (posix_memalign(data, 4096, length))
+        return CUDA_OUT_OF_MEMORY;
+    cuda_result result = cuMemHostRegister_v2(*data, length, flags);
+    if (result)
+        free(*data);
+    return result;
+}
+
+cuda_result cuMemFreeHost(void *data) {
+    cuda_result result = cuMemHostUnregister(data);
+    free(data);
+    return result;
+}
+
+/* NOLINTNEXTLINE(readability-non-const-parameter): the driver's signature */
+cuda_result cuPointerGetAttributes(unsigned count, unsigned *questions, void **answers,
+                                   cuda_address address) {
+    cuda_result result = begin_call();
+    if (result)
+        return result;
+    pthread_mutex_lock(&double_mutex);
+    const struct region *region = region_of(address, 1);
+    unsigned type = !region ? 0 : region->shadow ? CUDA_MEMORY_DEVICE : CUDA_MEMORY_HOST;
+    for (unsigned index = 0; index < count; index++) {
+        if (questions[index] == CUDA_POINTER_CONTEXT)
+            *(cuda_context *)answers[index] = region ? region->context : NULL;
+        else if (questions[index] == CUDA_POINTER_MEMORY_TYPE)
+            *(unsigned *)answers[index] = type;
+        else if (questions[index] == CUDA_POINTER_DEVICE)
+            *(int *)answers[index] = region ? region->device : -2;
+        else
+            result = INVALID_VALUE;
+    }
+    pthread_mutex_unlock(&double_mutex);
+    return result;
+}
+
+/* Waits for no stream, so it shows whether a copy that was said to be done really is. */
+cuda_result cuMemcpy(cuda_address to, cuda_address from, size_t length) {
+    cuda_result result = begin_in_context();
+    if (result)
+        return result;
+    int device;
+    pthread_mutex_lock(&double_mutex);
+    void *target = device_bytes(to, length, &device), *source = device_bytes(from, length, &device);
+    memcpy(target ? target : (void *)(uintptr_t)to, source ? source : (void *)(uintptr_t)from,
+           length);
+    pthread_mutex_unlock(&double_mutex);
+    return 0;
+}

@@ -1,0 +1,271 @@
+#include "cuda_double.h"
+
+#include "base/queue.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { LATENESS_MICROSECONDS = 200 };
+
+struct operation {
+    struct link link;
+    enum { COPY, FILL, RECORD, CALL } kind;
+    cuda_address to;
+    size_t length;
+    const void *from;
+    void *snapshot; /* of a pageable source, which the caller may reuse at once */
+    unsigned char value;
+    cuda_event event;
+    void (*function)(void *);
+    void *argument;
+};
+
+struct CUstream_st {
+    cuda_context context;
+    pthread_t thread;
+    struct queue operations; /* the first is running */
+    bool is_closing;
+};
+
+struct CUevent_st {
+    cuda_context context;
+    int pending;
+    bool is_destroyed;
+};
+
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+
+static void perform(struct operation *operation) {
+    int device;
+    unsigned char *to = device_bytes(operation->to, operation->length, &device);
+    if (operation->kind == RECORD) {
+        if (!--operation->event->pending && operation->event->is_destroyed)
+            free(operation->event);
+    } else if (operation->kind == CALL) {
+        pthread_mutex_unlock(&double_mutex);
+        operation->function(operation->argument);
+        pthread_mutex_lock(&double_mutex);
+    } else if (!to) {
+        misuse("device memory was freed under a running copy");
+    } else if (operation->kind == FILL) {
+        memset(to, operation->value, operation->length);
+    } else if (operation->snapshot || is_pinned(operation->from, operation->length)) {
+        memcpy(to, operation->snapshot ? operation->snapshot : operation->from, operation->length);
+    } else {
+        misuse("host memory was unpinned under a running copy");
+    }
+}
+
+static void *run_stream(void *argument) {
+    cuda_stream stream = argument;
+    pthread_mutex_lock(&double_mutex);
+    while (stream->operations.first || !stream->is_closing) {
+        if (!stream->operations.first) {
+            pthread_cond_wait(&changed, &double_mutex);
+            continue;
+        }
+        struct link *last = stream->operations.last;
+        pthread_mutex_unlock(&double_mutex);
+        usleep(LATENESS_MICROSECONDS);
+        pthread_mutex_lock(&double_mutex);
+        for (bool done = false; !done;) {
+            struct operation *first =
+                CONTAINER_OF(stream->operations.first, struct operation, link);
+            perform(first);
+            done = queue_pop(&stream->operations) == last;
+            free(first->snapshot);
+            free(first);
+            pthread_cond_broadcast(&changed);
+        }
+    }
+    pthread_mutex_unlock(&double_mutex);
+    return NULL;
+}
+
+static cuda_stream open_stream(void) {
+    cuda_stream stream = calloc(1, sizeof *stream);
+    if (!stream || pthread_create(&stream->thread, NULL, run_stream, stream))
+        misuse("cannot start a stream");
+    stream->context = current_context();
+    return stream;
+}
+
+static void close_stream(cuda_stream stream) {
+    pthread_mutex_lock(&double_mutex);
+    stream->is_closing = true;
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&double_mutex);
+    pthread_join(stream->thread, NULL);
+    free(stream);
+}
+
+void close_default_stream(cuda_context context) {
+    if (context->default_stream)
+        close_stream(context->default_stream);
+    context->default_stream = NULL;
+}
+
+/* Needs the lock. */
+static cuda_stream resolve(cuda_stream stream) {
+    if ((uintptr_t)stream > CUDA_STREAM_PER_THREAD_HANDLE)
+        return stream;
+    if (!current_context())
+        misuse("used a default stream with no current context");
+    if (!current_context()->default_stream)
+        current_context()->default_stream = open_stream();
+    return current_context()->default_stream;
+}
+
+static cuda_result check_operation(cuda_stream stream, const struct operation *operation) {
+    int device = -1;
+    if (stream->context != current_context())
+        return INVALID_HANDLE;
+    if (operation->kind == RECORD || operation->kind == CALL)
+        return operation->event && operation->event->context != stream->context ? INVALID_HANDLE
+                                                                                : 0;
+    device_bytes(operation->to, operation->length, &device);
+    return operation->length && device == stream->context->device ? 0 : INVALID_VALUE;
+}
+
+static cuda_result enqueue(cuda_stream stream, struct operation operation) {
+    cuda_result result = begin_in_context();
+    if (result)
+        return result;
+    pthread_mutex_lock(&double_mutex);
+    stream = resolve(stream);
+    result = check_operation(stream, &operation);
+    struct operation *queued = result ? NULL : malloc(sizeof *queued);
+    if (queued) {
+        *queued = operation;
+        if (operation.kind == COPY && !is_pinned(operation.from, operation.length)) {
+            cuda_double_controls.pageable_copies++;
+            if (!(queued->snapshot = malloc(operation.length)))
+                misuse("out of host memory");
+            memcpy(queued->snapshot, operation.from, operation.length);
+        }
+        if (operation.event)
+            operation.event->pending++;
+        queue_push(&stream->operations, &queued->link);
+        pthread_cond_broadcast(&changed);
+    }
+    pthread_mutex_unlock(&double_mutex);
+    return result;
+}
+
+cuda_result cuStreamCreate(cuda_stream *stream, unsigned flags) {
+    cuda_result result = flags == CUDA_STREAM_NON_BLOCKING ? begin_in_context() : INVALID_VALUE;
+    if (!result) {
+        *stream = open_stream();
+        cuda_double_controls.streams++;
+    }
+    return result;
+}
+
+cuda_result cuStreamDestroy_v2(cuda_stream stream) {
+    if (!stream->context->is_alive)
+        misuse("a stream outlived its context");
+    close_stream(stream);
+    cuda_double_controls.streams--;
+    return 0;
+}
+
+cuda_result cuStreamGetCtx(cuda_stream stream, cuda_context *context) {
+    *context = stream->context;
+    return begin_call();
+}
+
+cuda_result cuStreamQuery(cuda_stream stream) {
+    cuda_result result = begin_call();
+    pthread_mutex_lock(&double_mutex);
+    bool busy = resolve(stream)->operations.first != NULL;
+    pthread_mutex_unlock(&double_mutex);
+    return result || !busy ? result : CUDA_NOT_READY;
+}
+
+cuda_result cuStreamSynchronize(cuda_stream stream) {
+    pthread_mutex_lock(&double_mutex);
+    while (resolve(stream)->operations.first)
+        pthread_cond_wait(&changed, &double_mutex);
+    pthread_mutex_unlock(&double_mutex);
+    return 0;
+}
+
+cuda_result cuEventCreate(cuda_event *event, unsigned flags) {
+    (void)flags;
+    cuda_result result = begin_in_context();
+    if (result)
+        return result;
+    if (!(*event = calloc(1, sizeof **event)))
+        return CUDA_OUT_OF_MEMORY;
+    (*event)->context = current_context();
+    cuda_double_controls.events++;
+    return 0;
+}
+
+cuda_result cuEventDestroy_v2(cuda_event event) {
+    pthread_mutex_lock(&double_mutex);
+    event->is_destroyed = true;
+    if (!event->pending)
+        free(event);
+    pthread_mutex_unlock(&double_mutex);
+    cuda_double_controls.events--;
+    return 0;
+}
+
+cuda_result cuEventRecord(cuda_event event, cuda_stream stream) {
+    return enqueue(stream, (struct operation){.kind = RECORD, .event = event});
+}
+
+cuda_result cuEventQuery(cuda_event event) {
+    cuda_result result = begin_call();
+    pthread_mutex_lock(&double_mutex);
+    bool pending = event->pending;
+    pthread_mutex_unlock(&double_mutex);
+    return result || !pending ? result : CUDA_NOT_READY;
+}
+
+cuda_result cuEventSynchronize(cuda_event event) {
+    cuda_result result = begin_call();
+    pthread_mutex_lock(&double_mutex);
+    while (!result && event->pending)
+        pthread_cond_wait(&changed, &double_mutex);
+    pthread_mutex_unlock(&double_mutex);
+    return result;
+}
+
+cuda_result cuMemcpyHtoDAsync_v2(cuda_address to, const void *from, size_t length,
+                                 cuda_stream stream) {
+    return enqueue(stream,
+                   (struct operation){.kind = COPY, .to = to, .from = from, .length = length});
+}
+
+/* Runs the copies backwards, since a batch promises no order. */
+/* NOLINTBEGIN(readability-non-const-parameter): the driver's signature */
+cuda_result cuMemcpyBatchAsync_v2(cuda_address *to, cuda_address *from, size_t *lengths,
+                                  size_t count, struct cuda_copy_attributes *attributes,
+                                  size_t *starts, size_t attribute_count, cuda_stream stream) {
+    /* NOLINTEND(readability-non-const-parameter) */
+    if (cuda_double_controls.refuse_batches)
+        return NOT_SUPPORTED;
+    if (!stream || attribute_count != 1 || starts[0] != 0 ||
+        attributes->source_order != CUDA_SOURCE_IN_STREAM_ORDER)
+        misuse("a batch with wrong attributes");
+    cuda_double_controls.batches++;
+    cuda_result result = 0;
+    while (!result && count--)
+        result =
+            cuMemcpyHtoDAsync_v2(to[count], (void *)(uintptr_t)from[count], lengths[count], stream);
+    return result;
+}
+
+cuda_result cuMemsetD8Async(cuda_address to, unsigned char value, size_t length,
+                            cuda_stream stream) {
+    return enqueue(stream,
+                   (struct operation){.kind = FILL, .to = to, .value = value, .length = length});
+}
+
+cuda_result cuLaunchHostFunc(cuda_stream stream, void (*function)(void *), void *argument) {
+    return enqueue(stream,
+                   (struct operation){.kind = CALL, .function = function, .argument = argument});
+}

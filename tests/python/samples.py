@@ -1,0 +1,110 @@
+"""Sample files, written without the code under test, and other things that tests share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("TENSORDUCT_TEST_BUILD", ROOT / "build"))
+DOUBLES = BUILD / "tests" / "doubles"
+
+# Stored name: PyTorch's name, bits.
+DTYPES = {
+    "BOOL": ("bool", 8),
+    "U8": ("uint8", 8),
+    "I8": ("int8", 8),
+    "U16": ("uint16", 16),
+    "I16": ("int16", 16),
+    "U32": ("uint32", 32),
+    "I32": ("int32", 32),
+    "U64": ("uint64", 64),
+    "I64": ("int64", 64),
+    "F16": ("float16", 16),
+    "BF16": ("bfloat16", 16),
+    "F32": ("float32", 32),
+    "F64": ("float64", 64),
+    "C64": ("complex64", 64),
+    "F8_E4M3": ("float8_e4m3fn", 8),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
+    "F8_E5M2": ("float8_e5m2", 8),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+    "F4": ("float4_e2m1fn_x2", 4),
+    "F6_E2M3": ("uint8", 6),
+    "F6_E3M2": ("uint8", 6),
+}
+
+
+def file_bytes(header, data=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def entry(dtype="U8", shape=(4,), offsets=(0, 4)):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+
+
+def write_random(path, layout, misalignment=0, metadata=None, seed=0):
+    """Writes {name: (stored dtype, shape)}, with the header backwards. Returns each one's bytes."""
+    generator = numpy.random.default_rng(seed)
+    header, contents, end = {}, {}, 0
+    for name, (dtype, shape) in layout.items():
+        count = int(numpy.prod(shape, dtype="int64")) * DTYPES[dtype][1] // 8
+        values = generator.integers(2 if dtype == "BOOL" else 256, size=count, dtype="uint8")
+        contents[name] = values.tobytes()
+        header = {name: entry(dtype, shape, (end, end + count))} | header
+        end += count
+    if metadata is not None:
+        header["__metadata__"] = metadata
+    text = json.dumps(header, ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8 + misalignment)
+    Path(path).write_bytes(file_bytes(text, b"".join(contents.values())))
+    return contents
+
+
+def bytes_of(tensor):
+    if type(tensor).__module__.startswith("torch"):
+        import torch
+
+        flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+        dense = torch.empty(flat.shape, dtype=flat.dtype, device=flat.device).copy_(flat)
+        return dense.view(torch.uint8).cpu().numpy().tobytes()
+    return numpy.asarray(tensor.get() if hasattr(tensor, "get") else tensor).tobytes()
+
+
+def contents_of(tensors):
+    return {name: bytes_of(tensor) for name, tensor in tensors.items()}
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
+    return done
+
+
+def run_python(code, *arguments, **environment):
+    env = os.environ | environment
+    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), env.get("PYTHONPATH", "")])
+    return run(sys.executable, "-c", code, *arguments, env=env, timeout=120)
+
+
+def need_gpu():
+    import torch
+
+    if not torch.cuda.is_available():
+        assert not os.environ.get("TENSORDUCT_TEST_NEED_GPU"), "there is no GPU"
+        pytest.skip("needs a GPU")
+
+
+def driver_environment(driver):
+    """For a child process that is to use the "double" or the "real" CUDA driver."""
+    if driver == "real":
+        need_gpu()
+        return {}
+    assert (DOUBLES / "libcuda.so.1").exists(), "run `make test`, which builds the CUDA double"
+    return {"LD_LIBRARY_PATH": f"{DOUBLES}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
