@@ -29,7 +29,7 @@ test: test-c test-python
 test-c: packages
 	@$(NEED) libcmocka-dev
 	@$(MAKE) all CMAKE_FLAGS="$(CMAKE_FLAGS) -DDUCT_TESTS=ON"
-	cd $(BUILD) && ctest --output-on-failure --no-tests=error
+	cd $(BUILD) && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
 $(VENV)/pyvenv.cfg:
 	@$(NEED) python3 python3-venv python3-dev

@@ -33,7 +33,7 @@ class StoredTensor:
     offset: int
     """Where in `file` its bytes start."""
 
-    def __init__(self, checkpoint: "Checkpoint", name: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         self._checkpoint = checkpoint
         self.name, self.dtype, self.shape, self.nbytes = checkpoint._entry(name)
         self.stored_dtype, self.stored_shape, self.file, self.offset = _native.storage(
@@ -134,7 +134,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __enter__(self) -> "Checkpoint":
+    def __enter__(self) -> Checkpoint:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -80,6 +80,5 @@ def from_status(status: int, number: int, message: bytes) -> Error:
     """Called by the extension with the fields of a duct_error."""
     kind = _CLASSES.get(status, Error)
     text = message.decode(errors="backslashreplace")
-    if issubclass(kind, OSError):
-        return kind(number or (errno.ENOENT if kind is MissingFileError else errno.EIO), text)
-    return kind(text)
+    number = number or (errno.ENOENT if kind is MissingFileError else errno.EIO)
+    return kind(number, text) if issubclass(kind, OSError) else kind(text)

@@ -25,10 +25,15 @@ class Future(concurrent.futures.Future[Result]):
         self._job = job
         self._process = os.getpid()
         self._watcher = threading.Thread(target=self._watch, name="tensorduct", daemon=True)
-        self._watcher.start()
+        _running.add(self)
+        try:
+            self._watcher.start()
+        except RuntimeError:  # no thread to be had
+            _running.discard(self)
+            job.stop()
+            raise
 
     def _watch(self) -> None:
-        _running.add(self)
         try:
             result = self._job.wait()
         except CancelledError:

@@ -45,7 +45,7 @@ class Job(Generic[Result]):
         self._conclude: Callable[[], Result] | None = conclude
         self._handle = _native.job_begin(checkpoint, route, cache)
 
-    def __enter__(self) -> "Job[Result]":
+    def __enter__(self) -> Job[Result]:
         return self
 
     def __exit__(

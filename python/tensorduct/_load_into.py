@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from . import _frameworks
 from ._checkpoint import Checkpoint, Path, opened
 from ._errors import ArgumentError, Error, UnsupportedError
-from ._frameworks.base import Destination, storage_dtype
+from ._frameworks.base import Destination
 from ._future import Future
 from ._job import Job, Progress, Request
 
@@ -47,7 +47,10 @@ def _describe(checkpoint: Checkpoint, stored: str, tensor: Any, stream: Any) -> 
     _, dtype, shape, _ = checkpoint._entry(stored)
     try:
         destination = _frameworks.describe(tensor, stream)
-        if destination.dtype not in (dtype, storage_dtype(dtype)) or destination.shape != shape:
+        if (
+            destination.dtype not in (dtype, destination.held_as(dtype))
+            or destination.shape != shape
+        ):
             raise ArgumentError(
                 f"it is {dtype} {list(shape)}, but the destination is "
                 f"{destination.dtype} {list(destination.shape)}"

@@ -12,7 +12,8 @@ Shape = tuple[int, ...]
 def _position(part: Any, length: int, axis: int) -> int:
     # True, a boolean tensor and a one-element list of indices all mean something else.
     is_boolean = "bool" in str(getattr(part, "dtype", type(part)))
-    if is_boolean or getattr(part, "ndim", 0) or not hasattr(part, "__index__"):
+    has_axes = getattr(part, "ndim", 0) > 0
+    if is_boolean or has_axes or not hasattr(part, "__index__"):
         raise UnsupportedError(f"{part!r} is not an integer, a slice, None or Ellipsis")
     position = operator.index(part)
     if not -length <= position < length:

@@ -19,6 +19,16 @@ bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), voi
     return started;
 }
 
+void brief_mutex_init(pthread_mutex_t *mutex) {
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+#ifdef __GLIBC__
+    pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ADAPTIVE_NP);
+#endif
+    pthread_mutex_init(mutex, &attributes);
+    pthread_mutexattr_destroy(&attributes);
+}
+
 struct loop {
     atomic_size_t next;
     size_t count;

@@ -8,6 +8,10 @@
 /* The thread blocks signals, which belong to the program's own threads. */
 bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
+/* For a lock that is held briefly and often: it spins a little before it sleeps. In a virtual
+ * machine, waking a sleeper takes longer than a block takes to cross the link. */
+void brief_mutex_init(pthread_mutex_t *mutex);
+
 /* Calls `run` for the indices below `count`, started in rising order, on up to `threads` threads
  * including the caller's. Starts no more once a call returns false. */
 void thread_for_each(size_t count, unsigned threads, bool (*run)(void *context, size_t index),

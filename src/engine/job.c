@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/settings.h"
+#include "base/thread.h"
 #include "store/store.h"
 
 struct job *job_create(const struct job_options *options, const duct_engine_options *settings,
@@ -23,7 +24,7 @@ struct job *job_create(const struct job_options *options, const duct_engine_opti
     job->numa_node = -1;
     job->start_time = clock_now();
     cache_policy_init(&job->policy, job->options.cache, options->checkpoint_bytes, cpus);
-    pthread_mutex_init(&job->stretch_mutex, NULL);
+    brief_mutex_init(&job->stretch_mutex);
     return job;
 }
 

@@ -1,16 +1,13 @@
 #include "engine/readers.h"
 
 #include "base/arithmetic.h"
-#include <stdlib.h>
 
 /* They sleep nearly always, so the CPUs do not bound them. */
 enum { MOST_READING_THREADS = 32 };
 
 bool readers_init(struct readers *readers, const duct_engine_options *settings) {
     *readers = (struct readers){
-        .thread_count =
-            (unsigned)smaller(settings->queue_depth, getenv("X_RT") ? (unsigned)atoi(getenv("X_RT"))
-                                                                    : MOST_READING_THREADS),
+        .thread_count = (unsigned)smaller(settings->queue_depth, MOST_READING_THREADS),
         .depth = settings->queue_depth,
         .may_try_uring = settings->io_uring == DUCT_ON,
     };

@@ -268,7 +268,7 @@ duct_status scheduler_create(const duct_engine_options *settings, struct schedul
     scheduler->cpu_count = machine_cpus("");
     scheduler->numa_node = -1;
     sched_getaffinity(0, sizeof scheduler->granted_cpus, &scheduler->granted_cpus);
-    pthread_mutex_init(&scheduler->mutex, NULL);
+    brief_mutex_init(&scheduler->mutex);
     clock_condition_init(&scheduler->has_work);
     pthread_cond_init(&scheduler->is_empty, NULL);
     /* With one task and one worker, every job can end whatever else runs out later. */

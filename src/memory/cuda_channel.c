@@ -5,16 +5,15 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/thread.h"
 #include "memory/cuda_place.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
-static size_t x_env(const char *n, size_t d) {
-    return getenv(n) ? (size_t)atol(getenv(n)) : d;
-}
-#define CONVOY_BYTES (x_env("X_CONVOY", 8) * MIB)
+/* Four blocks: 4 MiB and 16 MiB measure the same with 16 workers, and 16 MiB starves 12. */
+#define CONVOY_BYTES (8 * MIB)
 enum { CONVOY_COPIES = 2 * MOST_COPIES };
 
 struct cuda_fence {
@@ -29,7 +28,7 @@ struct convoy {
     size_t holders, count, nbytes;
     bool all_pinned;
     cuda_result launch_result;
-    atomic_bool has_arrived;
+    atomic_bool is_launched, has_arrived;
     cuda_address to[CONVOY_COPIES], from[CONVOY_COPIES];
     size_t lengths[CONVOY_COPIES];
 };
@@ -37,8 +36,12 @@ struct convoy {
 struct cuda_channel {
     struct channel base;
     cuda_stream stream; /* one is enough: a GPU runs its incoming copies in turn anyway */
+    /* Held across driver calls. A worker that finds it taken leaves its copies and reads on. */
+    pthread_mutex_t launch_mutex;
+    cuda_event last_launched;
+    /* Never held across them. */
     pthread_mutex_t mutex;
-    struct convoy *gathering, *last_launched, *spares;
+    struct convoy *gathering, *spares;
 };
 
 static struct cuda_channel *channel_of(const struct fence *fence) {
@@ -62,7 +65,8 @@ duct_status cuda_open(const struct place *place, struct channel **result, duct_e
     }
     channel_init(&channel->base, place);
     cuda_survey(&channel->base);
-    pthread_mutex_init(&channel->mutex, NULL);
+    pthread_mutex_init(&channel->launch_mutex, NULL);
+    brief_mutex_init(&channel->mutex);
     *result = &channel->base;
     return DUCT_OK;
 }
@@ -79,6 +83,7 @@ void cuda_close(struct channel *base) {
         destroy_fence(&convoy->fence);
     }
     cuda.stream_destroy(channel->stream);
+    pthread_mutex_destroy(&channel->launch_mutex);
     pthread_mutex_destroy(&channel->mutex);
     free(channel);
 }
@@ -91,7 +96,7 @@ static duct_status create_fence(struct channel *channel, bool is_convoy, struct 
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     *fence = (struct cuda_fence){.base.channel = channel, .is_convoy = is_convoy};
     /* Blocking, so that a worker that waits for the link leaves its CPU to others. */
-    unsigned flags = CUDA_EVENT_DISABLE_TIMING | (getenv("X_SPIN") ? 0 : CUDA_EVENT_BLOCKING_SYNC);
+    unsigned flags = CUDA_EVENT_DISABLE_TIMING | CUDA_EVENT_BLOCKING_SYNC;
     duct_status status =
         cuda_check(cuda.event_create(&fence->event, flags), "create a CUDA event", error);
     if (status)
@@ -143,7 +148,7 @@ duct_status cuda_poll(struct fence *fence, bool *passed, duct_error *error) {
 static bool enqueue_batch(struct convoy *convoy, cuda_stream stream) {
     struct cuda_copy_attributes attributes = {.source_order = CUDA_SOURCE_IN_STREAM_ORDER};
     size_t first = 0, failed;
-    if (convoy->count == 1 || !convoy->all_pinned || getenv("X_NOBATCH"))
+    if (convoy->count == 1 || !convoy->all_pinned)
         return false;
     if (cuda.copy_batch)
         return !cuda.copy_batch(convoy->to, convoy->from, convoy->lengths, convoy->count,
@@ -167,77 +172,93 @@ static cuda_result enqueue(struct convoy *convoy, cuda_stream stream) {
     return result;
 }
 
-/* This and the next three functions run under the channel's lock. */
+/* Sends what has gathered, if anything. Needs the launch lock. */
 static void launch(struct cuda_channel *channel) {
+    pthread_mutex_lock(&channel->mutex);
     struct convoy *convoy = channel->gathering;
     channel->gathering = NULL;
-    channel->last_launched = convoy;
-    convoy->launch_result = cuda.context_push(channel->base.place.context);
-    if (convoy->launch_result)
+    pthread_mutex_unlock(&channel->mutex);
+    if (!convoy)
         return;
-    convoy->launch_result = enqueue(convoy, channel->stream);
-    cuda_leave();
+    convoy->launch_result = cuda.context_push(channel->base.place.context);
+    if (!convoy->launch_result) {
+        convoy->launch_result = enqueue(convoy, channel->stream);
+        cuda_leave();
+    }
+    channel->last_launched = convoy->fence.event;
+    convoy->is_launched = true;
 }
 
-static bool link_is_idle(const struct cuda_channel *channel) {
-    struct convoy *last = channel->last_launched;
-    if (last && !last->has_arrived && !last->launch_result)
-        last->has_arrived = cuda.event_query(last->fence.event) == 0;
-    return !last || last->has_arrived;
+static void keep_spare(struct cuda_channel *channel, struct convoy *convoy) {
+    convoy->next_spare = channel->spares;
+    channel->spares = convoy;
 }
 
-static duct_status add_spare_convoy(struct cuda_channel *channel, duct_error *error) {
+static duct_status add_spare(struct cuda_channel *channel, duct_error *error) {
     struct cuda_fence *fence = NULL;
     duct_status status = cuda_enter(channel->base.place.context, error);
     if (status)
         return status;
     status = create_fence(&channel->base, true, &fence, error);
     cuda_leave();
-    if (!status) {
-        channel->spares = (struct convoy *)fence;
-        channel->spares->next_spare = NULL;
-    }
+    pthread_mutex_lock(&channel->mutex);
+    if (!status)
+        keep_spare(channel, (struct convoy *)fence);
+    pthread_mutex_unlock(&channel->mutex);
     return status;
 }
 
-static duct_status make_room(struct cuda_channel *channel, size_t count, duct_error *error) {
-    if (channel->gathering && channel->gathering->count + count > CONVOY_COPIES)
-        launch(channel);
-    if (channel->gathering)
-        return DUCT_OK;
-    duct_status status = channel->spares ? DUCT_OK : add_spare_convoy(channel, error);
-    if (status)
-        return status;
-    struct convoy *convoy = channel->gathering = channel->spares;
-    channel->spares = convoy->next_spare;
-    convoy->holders = convoy->count = convoy->nbytes = 0;
-    convoy->all_pinned = true;
-    convoy->has_arrived = false;
-    return DUCT_OK;
+enum boarding { BOARDED, BOARDED_AND_DUE, NO_ROOM, NO_CONVOY };
+
+/* Needs the channel's lock. */
+static enum boarding board(struct cuda_channel *channel, const struct copy *copies, size_t count,
+                           bool pinned, struct fence **fence) {
+    if (!channel->gathering && channel->spares) {
+        struct convoy *fresh = channel->gathering = channel->spares;
+        channel->spares = fresh->next_spare;
+        fresh->holders = fresh->count = fresh->nbytes = 0;
+        fresh->all_pinned = true;
+        fresh->is_launched = fresh->has_arrived = false;
+    }
+    struct convoy *convoy = channel->gathering;
+    if (!convoy || convoy->count + count > CONVOY_COPIES)
+        return convoy ? NO_ROOM : NO_CONVOY;
+    for (const struct copy *copy = copies; copy < copies + count; copy++) {
+        convoy->to[convoy->count] = (uintptr_t)copy->to;
+        convoy->from[convoy->count] = (uintptr_t)copy->from;
+        convoy->lengths[convoy->count++] = copy->length;
+        convoy->nbytes += copy->length;
+    }
+    convoy->all_pinned &= pinned;
+    convoy->holders++;
+    *fence = &convoy->fence.base;
+    return convoy->nbytes >= CONVOY_BYTES ? BOARDED_AND_DUE : BOARDED;
 }
 
 duct_status cuda_send(struct channel *base, const struct copy *copies, size_t count, bool pinned,
                       struct fence **fence, duct_error *error) {
     struct cuda_channel *channel = (struct cuda_channel *)base;
-    *fence = NULL;
-    pthread_mutex_lock(&channel->mutex);
-    duct_status status = make_room(channel, count, error);
-    if (!status) {
-        struct convoy *convoy = channel->gathering;
-        for (const struct copy *copy = copies; copy < copies + count; copy++) {
-            convoy->to[convoy->count] = (uintptr_t)copy->to;
-            convoy->from[convoy->count] = (uintptr_t)copy->from;
-            convoy->lengths[convoy->count++] = copy->length;
-            convoy->nbytes += copy->length;
-        }
-        convoy->all_pinned &= pinned;
-        convoy->holders++;
-        *fence = &convoy->fence.base;
-        if (convoy->nbytes >= CONVOY_BYTES || link_is_idle(channel))
+    enum boarding boarding = NO_CONVOY;
+    for (*fence = NULL; !*fence;) {
+        pthread_mutex_lock(&channel->mutex);
+        boarding = board(channel, copies, count, pinned, fence);
+        pthread_mutex_unlock(&channel->mutex);
+        duct_status status = boarding == NO_CONVOY ? add_spare(channel, error) : DUCT_OK;
+        if (status)
+            return status;
+        if (boarding == NO_ROOM) {
+            pthread_mutex_lock(&channel->launch_mutex);
             launch(channel);
+            pthread_mutex_unlock(&channel->launch_mutex);
+        }
     }
-    pthread_mutex_unlock(&channel->mutex);
-    return status;
+    if (pthread_mutex_trylock(&channel->launch_mutex) == 0) {
+        if (boarding == BOARDED_AND_DUE || !channel->last_launched ||
+            cuda.event_query(channel->last_launched) != CUDA_NOT_READY)
+            launch(channel);
+        pthread_mutex_unlock(&channel->launch_mutex);
+    }
+    return DUCT_OK;
 }
 
 duct_status cuda_wait(struct fence *fence, duct_error *error) {
@@ -245,11 +266,13 @@ duct_status cuda_wait(struct fence *fence, duct_error *error) {
     struct convoy *convoy = (struct convoy *)fence;
     if (convoy->has_arrived)
         return DUCT_OK;
-    pthread_mutex_lock(&channel->mutex);
-    if (channel->gathering == convoy)
-        launch(channel);
+    if (!convoy->is_launched) {
+        pthread_mutex_lock(&channel->launch_mutex);
+        if (!convoy->is_launched)
+            launch(channel);
+        pthread_mutex_unlock(&channel->launch_mutex);
+    }
     cuda_result result = convoy->launch_result;
-    pthread_mutex_unlock(&channel->mutex);
     if (!result)
         result = cuda.event_synchronize(convoy->fence.event);
     if (result)
@@ -267,11 +290,7 @@ void cuda_release(struct fence *fence) {
     struct cuda_channel *channel = channel_of(fence);
     struct convoy *convoy = (struct convoy *)fence;
     pthread_mutex_lock(&channel->mutex);
-    if (!--convoy->holders) {
-        if (channel->last_launched == convoy)
-            channel->last_launched = NULL;
-        convoy->next_spare = channel->spares;
-        channel->spares = convoy;
-    }
+    if (!--convoy->holders)
+        keep_spare(channel, convoy);
     pthread_mutex_unlock(&channel->mutex);
 }

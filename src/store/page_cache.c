@@ -5,7 +5,6 @@
 
 #include <errno.h>
 #include <linux/magic.h>
-#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/vfs.h>
@@ -118,7 +117,7 @@ void page_cache_fill(struct local_file *file, uint64_t offset, size_t length) {
     void *view = map_range(descriptor, start, span);
     if (view) {
         /* Without the first, the second would read one page at a time. */
-        if (madvise(view, span, MADV_HUGEPAGE) == 0 && !getenv("X_NORAND"))
+        if (madvise(view, span, MADV_HUGEPAGE) == 0)
             madvise(view, span, MADV_RANDOM);
         madvise(view, span, MADV_POPULATE_READ);
         munmap(view, span);

@@ -3,6 +3,7 @@
 #include "support.h"
 #include "support_gpu.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -175,22 +176,25 @@ static void any_slice_arrives(void **state) {
     }
 }
 
-#define WAYS(label, kind)                                                                          \
-    {label ", warm", "worker", .memory = (kind)},                                                  \
-        {label ", cold and kept", .cache = DUCT_CACHE_KEEP, .cold = true, .memory = (kind)},       \
-        {label ", cold and bypassed", .cache = DUCT_CACHE_BYPASS, .cold = true, .memory = (kind)}, \
-        {label ", uncached", .route = DUCT_ROUTE_UNCACHED, .memory = (kind)}, {                    \
-        label ", uncached by threads", "threads", DUCT_ROUTE_UNCACHED, .io_uring = DUCT_OFF,       \
-            .memory = (kind)                                                                       \
-    }
-
 int main(void) {
-    static struct way ways[] = {WAYS("host", DUCT_MEMORY_HOST),
-                                WAYS("GPU", DUCT_MEMORY_CUDA),
-                                {"pinned, warm", "worker", .memory = DUCT_MEMORY_PINNED}};
+    static const struct way routes[] = {
+        {"warm", .reader = "worker"},
+        {"cold and kept", .cache = DUCT_CACHE_KEEP, .cold = true},
+        {"cold and bypassed", .cache = DUCT_CACHE_BYPASS, .cold = true},
+        {"uncached", .route = DUCT_ROUTE_UNCACHED},
+        {"uncached by threads", "threads", DUCT_ROUTE_UNCACHED, .io_uring = DUCT_OFF},
+    };
+    static const char *const memories[] = {"host", "pinned", "GPU"};
+    static struct way ways[COUNT_OF(routes) * COUNT_OF(memories)];
+    static char names[COUNT_OF(ways)][64];
     struct CMUnitTest tests[COUNT_OF(ways)];
-    for (size_t index = 0; index < COUNT_OF(ways); index++)
+    for (size_t index = 0; index < COUNT_OF(ways); index++) {
+        size_t memory = index / COUNT_OF(routes);
+        ways[index] = routes[index % COUNT_OF(routes)];
+        ways[index].memory = (duct_memory)(DUCT_MEMORY_HOST + memory);
+        snprintf(names[index], sizeof *names, "%s, %s", memories[memory], ways[index].name);
         tests[index] =
-            (struct CMUnitTest){ways[index].name, any_slice_arrives, NULL, NULL, &ways[index]};
+            (struct CMUnitTest){names[index], any_slice_arrives, NULL, NULL, &ways[index]};
+    }
     return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

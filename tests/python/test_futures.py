@@ -73,11 +73,11 @@ stream.release()
 assert arrived.wait(60) and array.read() == expected
 """,
     "Ctrl-C": """
-threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+timer = threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGINT])
 signal.signal(signal.SIGINT, signal.default_int_handler)
 before = array.read()
 with pytest.raises(KeyboardInterrupt):
-    tensorduct.load_into(path, {"a": array})
+    tensorduct.load_into(path, {"a": array}, progress=lambda *_: timer.ident or timer.start())
 stream.release()
 tensorduct.trim()
 assert array.read() == before

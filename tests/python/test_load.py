@@ -45,10 +45,15 @@ def test_every_dtype_in_every_framework(tmp_path, framework, place):
     assert list(tensors) == list(layout)
     assert ("cuda" in str(tensors["F32"].device).lower()) == (place != "cpu")
     for name, (dtype, bits) in DTYPES.items():
-        expected = "uint8" if name == "F4" and framework != "torch" else dtype
+        as_bytes = {"torch": (), "cupy": ("F4", "F8")}.get(framework, ("F4",))
+        expected = "uint8" if name.startswith(as_bytes) else dtype
         assert str(tensors[name].dtype).removeprefix("torch.") == expected
         assert tuple(tensors[name].shape) == (3, min(bits, 8))
     assert (tuple(tensors["empty"].shape), tuple(tensors["scalar"].shape)) == ((2, 0), ())
+    if framework != "jax":
+        contents = write_random(tmp_path / "other", layout, seed=1)
+        tensorduct.load_into(tmp_path / "other", tensors)
+        assert contents_of(tensors) == contents
 
 
 def test_the_reference_knows_these_dtypes_and_no_others():

@@ -1,4 +1,4 @@
-"""The installed C library, the examples, the docs' snippets and the benchmark."""
+"""The installed C library, the examples and the benchmark."""
 
 import importlib.metadata
 import os

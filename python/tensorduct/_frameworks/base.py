@@ -13,6 +13,11 @@ from .._job import Request
 from .._selection import Shape
 
 
+def storage_dtype(dtype: str) -> str:
+    """Only torch has a type for packed 4-bit values; the others get the bytes."""
+    return "uint8" if dtype == "float4_e2m1fn_x2" else dtype
+
+
 class Allocator(abc.ABC):
     """Makes a framework's tensors on one device, for one stream."""
 
@@ -49,6 +54,8 @@ class Destination:
     stream: int = 0
     is_plain: bool = True
     """False if its values are not simply its bytes, as with a swapped byte order."""
+    held_as: Callable[[str], str] = storage_dtype
+    """The dtype in which its framework holds a stored one."""
     stand_in: "Callable[[], tuple[Destination, Callable[[], None]]] | None" = None
     """Makes a dense tensor to load instead, and a call that then assigns it to this one."""
     note_write: Callable[[], None] | None = None
@@ -98,11 +105,6 @@ class Destination:
 
     def request(self, name: str) -> Request:
         return name, self.address, self.nbytes, self.on_gpu, self.stream, b"", self.owner
-
-
-def storage_dtype(dtype: str) -> str:
-    """Only torch has a type for packed 4-bit values; the others get the bytes."""
-    return "uint8" if dtype == "float4_e2m1fn_x2" else dtype
 
 
 def gpu_number(device: Any) -> int | None:

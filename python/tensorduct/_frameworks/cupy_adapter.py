@@ -10,6 +10,11 @@ from . import base
 from .numpy_adapter import numpy_dtype
 
 
+def _held_as(dtype: str) -> str:
+    """CuPy has no 8-bit or 4-bit floats, so it gets their bytes."""
+    return "uint8" if dtype.startswith(("float8", "float4")) else dtype
+
+
 def _resolve(device: Any) -> Any:
     if isinstance(device, cupy.cuda.Device):
         return device
@@ -48,7 +53,7 @@ class Allocator(base.Allocator):
             yield
 
     def empty(self, shape: Shape, dtype: str, nbytes: int) -> tuple[Any, int]:
-        array = cupy.empty(shape, numpy_dtype(dtype))
+        array = cupy.empty(shape, numpy_dtype(_held_as(dtype)))
         return array, array.data.ptr
 
 
@@ -75,5 +80,6 @@ def describe(array: Any, stream: Any) -> base.Destination:
         array,
         on_gpu=True,
         stream=queue.ptr,
+        held_as=_held_as,
         stand_in=stand_in,
     )

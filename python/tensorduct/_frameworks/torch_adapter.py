@@ -1,5 +1,5 @@
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -63,6 +63,7 @@ class Allocator(base.Allocator):
         self.device = _resolve(device)
         self.on_gpu = self.device.type == "cuda"
         self._other_stream = None
+        self._patterns: dict[tuple[Shape, str], torch.Tensor] = {}
         if self.on_gpu:
             chosen = _stream_for(self.device, stream)
             if chosen.device != self.device:
@@ -70,14 +71,25 @@ class Allocator(base.Allocator):
             self.stream = chosen.cuda_stream
             self._other_stream = None if stream is None else chosen
 
-    def active(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def active(self) -> Iterator[None]:
         # torch reuses a freed block on the stream that it was allocated on, so that is the one
         # whose queued work the engine must wait for.
         stream = self._other_stream
-        return nullcontext() if stream is None else torch.cuda.stream(stream)
+        try:
+            with nullcontext() if stream is None else torch.cuda.stream(stream):
+                yield
+        finally:
+            self._patterns.clear()
 
     def empty(self, shape: Shape, dtype: str, nbytes: int) -> tuple[Any, int]:
-        tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=self.device)
+        # empty_like has no arguments to parse, which saves a quarter of the time on small tensors.
+        pattern = self._patterns.get((shape, dtype))
+        if pattern is None:
+            tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=self.device)
+            self._patterns[shape, dtype] = tensor
+        else:
+            tensor = torch.empty_like(pattern)
         if nbytes >= _HUGE_TENSOR_BYTES and not self.on_gpu:
             _native.advise_huge_pages(tensor.data_ptr(), nbytes)
         return tensor, tensor.data_ptr()

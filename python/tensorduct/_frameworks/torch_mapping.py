@@ -23,4 +23,4 @@ class Mappings:
         # A storage of its own, or torch.save would write the whole file with each tensor.
         whole = self._files[tensor.file].untyped_storage()
         storage = whole[tensor.offset : tensor.offset + tensor.nbytes]
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tensor.shape)
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(tensor.shape)
