@@ -39,8 +39,8 @@ def _settle(device: str) -> float:
 
 def link_rates(repeats: int) -> list[float]:
     """Pinned host memory to the GPU, in copies of 1 GiB."""
-    source = torch.randint(256, (1 << 30,), dtype=torch.uint8).pin_memory()
-    target = source.cuda()
+    target = torch.randint(256, (1 << 30,), dtype=torch.uint8, device="cuda")
+    source = torch.empty(target.shape, dtype=torch.uint8, pin_memory=True).copy_(target)
     rates = []
     for _ in range(repeats):
         start = _settle("cuda")

@@ -134,12 +134,13 @@ class Benchmark:
     def compare(
         self, title: str, checkpoint: Checkpoint, loaders: list[Loader], device: str, cpus: int = 0
     ) -> None:
-        """A table of each process's second load, against the second loader's."""
+        """A table of the loads after each process's first, against the second loader's."""
         table = Table(title)
         for _ in range(self.rival_rounds):
             for loader in loaders:
+                calls = 4 if loader is OURS or checkpoint is not self.model else 2
                 rates = table.attempt(
-                    loader.name, probes.load_rates, loader, checkpoint, device, 2, cpus
+                    loader.name, probes.load_rates, loader, checkpoint, device, calls, cpus
                 )
                 table.rates[loader.name] += (rates or [])[1:]
         table.print(loaders[1].name)
@@ -230,8 +231,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", default="build", help="where the checkpoints are written")
     parser.add_argument("--gigabytes", type=float, default=16, help="the checkpoint's size")
-    parser.add_argument("--rounds", type=int, default=5, help="processes for each of our rows")
-    parser.add_argument("--rival-rounds", type=int, default=3, help="the same, for slow rows")
+    parser.add_argument("--rounds", type=int, default=3, help="processes for each of our rows")
+    parser.add_argument("--rival-rounds", type=int, default=2, help="the same, for slow rows")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     arguments = parser.parse_args()
     os.makedirs(arguments.dir, exist_ok=True)

@@ -1,6 +1,6 @@
 """Move tensors between storage and GPU memory at the speed of the hardware."""
 
-from . import _native
+from . import _native, safetensors
 from ._checkpoint import Checkpoint, StoredTensor, open
 from ._errors import (
     AccessError,
@@ -53,6 +53,7 @@ __all__ = [
     "load_into",
     "load_into_async",
     "open",
+    "safetensors",
     "settings",
     "trim",
 ]

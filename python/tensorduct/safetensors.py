@@ -7,9 +7,9 @@ import importlib
 import os
 from typing import Any
 
+from . import _load
 from ._checkpoint import Checkpoint, Path, StoredTensor
 from ._errors import ArgumentError, Error, UnsupportedError
-from ._load import load
 from ._load_into import unfilled_names
 
 __all__ = ["SafetensorError", "load_file", "load_model", "safe_open"]
@@ -46,11 +46,11 @@ def _open_original(filename: Path, framework: str, device: Any, backend: str) ->
 
 
 class _Slice:
-    """What `get_slice` returns."""
+    """What `get_slice` returns. As the original's does, it outlives the `with` block."""
 
-    def __init__(self, file: "safe_open", tensor: StoredTensor) -> None:
-        self._file = file
+    def __init__(self, tensor: StoredTensor, mapped: Any) -> None:
         self._tensor = tensor
+        self._mapped = mapped
 
     def get_shape(self) -> list[int]:
         return list(self._tensor.stored_shape)
@@ -59,9 +59,8 @@ class _Slice:
         return self._tensor.stored_dtype
 
     def __getitem__(self, index: Any) -> Any:
-        mapped = self._file._map(self._tensor)
-        if mapped is not None:
-            return mapped[index]
+        if self._mapped is not None:
+            return self._mapped[index]
         try:
             return self._tensor.read(index)
         except UnsupportedError:  # a list of indices, say
@@ -91,7 +90,8 @@ class safe_open:
         on_host = device is None or str(device) == "cpu"
         if on_host:  # where the original leaves JAX to choose
             device = None if framework == "jax" else "cpu"
-        self._checkpoint = Checkpoint(filename, device, framework=framework)
+        self._path = os.fsdecode(filename)
+        self._open: Checkpoint | None = Checkpoint(filename, device, framework=framework)
         self._mappings = None
         if framework == "torch" and on_host and backend == "mmap":
             from ._frameworks.torch_mapping import Mappings
@@ -102,8 +102,13 @@ class safe_open:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._checkpoint.close()
-        self._mappings = None
+        self._open = self._mappings = None
+
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        if self._open is None:
+            raise ArgumentError(f"{self._path}: the file is closed")
+        return self._open
 
     def _map(self, tensor: StoredTensor) -> Any:
         return None if self._mappings is None else self._mappings.view(tensor)
@@ -118,7 +123,8 @@ class safe_open:
         return None if self._checkpoint._metadata is None else self._checkpoint.metadata
 
     def get_slice(self, name: str) -> _Slice:
-        return _Slice(self, self._checkpoint[name])
+        tensor = self._checkpoint[name]
+        return _Slice(tensor, self._map(tensor))
 
     def get_tensor(self, name: str) -> Any:
         tensor = self._checkpoint[name]
@@ -127,10 +133,10 @@ class safe_open:
 
     def get_tensors(self) -> dict[str, Any]:
         if self._mappings is None:
-            return load(self._checkpoint)
+            return _load.load(self._checkpoint)
         tensors = {name: self._map(tensor) for name, tensor in self._checkpoint.items()}
         unmapped = [name for name, tensor in tensors.items() if tensor is None]
-        return tensors | load(self._checkpoint, names=unmapped) if unmapped else tensors
+        return tensors | _load.load(self._checkpoint, names=unmapped) if unmapped else tensors
 
 
 def load_file(filename: Path, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:

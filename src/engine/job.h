@@ -38,6 +38,7 @@ struct cold_stretch {
 };
 
 struct job {
+    struct link link;           /* under the scheduler's lock */
     struct job_options options; /* with the engine's route and cache filled in */
     const duct_engine_options *settings;
     struct scheduler *scheduler;
@@ -55,7 +56,6 @@ struct job {
     int numa_node; /* of its first GPU, or -1 */
 
     /* Under the scheduler's lock. */
-    struct link link;
     struct queue waiting, started; /* batches; the first waiting one may be partly run */
     bool is_closed;                /* no more batches will come */
     bool first_is_open, is_polling;

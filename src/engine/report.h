@@ -26,11 +26,13 @@ enum reason {
     REASON_COUNT
 };
 
+enum { MOST_REASONS = (unsigned)LANE_COUNT * (unsigned)REASON_COUNT };
+
 struct report {
     duct_report summary;
     atomic_uint_fast64_t tallies[LANE_COUNT][REASON_COUNT];
-    duct_reason reasons[LANE_COUNT * REASON_COUNT];
-    const duct_reason *pointers[LANE_COUNT * REASON_COUNT];
+    duct_reason reasons[MOST_REASONS];
+    const duct_reason *pointers[MOST_REASONS];
 };
 
 /* Turns the tallies into the summary. */

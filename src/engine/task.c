@@ -5,7 +5,7 @@
 #include "codec/strided.h"
 #include "store/store.h"
 
-_Static_assert((int)MOST_PIECES <= (int)MOST_COPIES, "every piece may become a copy");
+_Static_assert((size_t)MOST_PIECES <= (size_t)MOST_COPIES, "every piece may become a copy");
 
 unsigned char *task_staged(const struct task *task) {
     return staging_slot(task->staging, task->slot) +

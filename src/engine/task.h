@@ -7,13 +7,14 @@
 #include "store/uring.h"
 
 struct task {
+    struct link link;
+
     /* Fixed. */
     struct readers *readers;
     struct staging *staging;
     size_t slot, block_bytes;
     void (*on_read)(struct task *task); /* runs when a read that did not finish at once does */
 
-    struct link link;
     struct job *job;
     struct plan *plan;
     enum lane lane;

@@ -49,14 +49,14 @@ struct numbering {
 };
 
 static struct numbering numbering_of(const char *name) {
-    const char *of = NULL;
+    const char *of = name; /* the rule's pattern promises a match */
     for (const char *at = name; (at = strcasestr(at, "-of-")); at++)
         of = at;
     const char *digits = of;
     while (digits > name && digits[-1] >= '0' && digits[-1] <= '9')
         digits--;
     return (struct numbering){(int)(digits - name), (int)(of - digits),
-                              of ? strtoul(of + strlen("-of-"), NULL, 10) : 0};
+                              strtoul(of + strlen("-of-"), NULL, 10)};
 }
 
 /* Without an index, only the numbers show that a download stopped between two shards. */

@@ -278,13 +278,7 @@ static bool local_is_folder(const char *path) {
     return stat(path, &about) == 0 && S_ISDIR(about.st_mode);
 }
 
-static bool local_claims(const char *path) {
-    (void)path;
-    return true;
-}
-
 const struct store local_store = {
-    .claims = local_claims,
     .is_folder = local_is_folder,
     .list = local_list,
     .open = local_open,

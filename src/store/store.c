@@ -7,14 +7,14 @@
 
 #include <stdio.h>
 
-/* The last claims whatever the others do not. */
+/* The last takes whatever the others do not claim. */
 static const struct store *const stores[] = {&local_store};
 
 static const struct store *store_for(const char *path) {
-    const struct store *const *store = stores;
-    while (!(*store)->claims(path))
-        store++;
-    return *store;
+    for (size_t index = 0; index + 1 != COUNT_OF(stores); index++)
+        if (stores[index]->claims(path))
+            return stores[index];
+    return stores[COUNT_OF(stores) - 1];
 }
 
 bool store_is_folder(const char *path) {

@@ -20,7 +20,7 @@ struct store_listing {
 };
 
 struct store {
-    bool (*claims)(const char *path);
+    bool (*claims)(const char *path); /* NULL for local files, which take the rest */
     bool (*is_folder)(const char *path);
     duct_status (*list)(const char *folder, struct store_listing *listing, duct_error *error);
     duct_status (*open)(const char *path, struct store_object **object, duct_error *error);

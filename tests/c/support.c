@@ -118,9 +118,9 @@ duct_request *sample_requests(const struct sample *sample, void *destination) {
     return requests;
 }
 
-duct_future *sample_start(const struct sample *sample, duct_engine *engine, void *destination,
+duct_future *sample_start(const struct sample *sample, duct_engine *runner, void *destination,
                           const duct_load_options *options) {
-    duct_checkpoint *checkpoint = open_on(engine, sample->path);
+    duct_checkpoint *checkpoint = open_on(runner, sample->path);
     duct_request *requests = sample_requests(sample, destination);
     duct_future *future = NULL;
     assert_ok(duct_load_async(checkpoint, requests, sample->count, options, &future, &last_error));
@@ -135,9 +135,9 @@ duct_status finish(duct_future *future) {
     return status;
 }
 
-void assert_holds_sample(const duct_buffer *buffer, const struct sample *sample) {
+void assert_holds_sample(const duct_buffer *holder, const struct sample *sample) {
     unsigned char *found = allocate(sample_bytes(sample), 1);
-    assert_ok(duct_buffer_read(buffer, 0, found, sample_bytes(sample), &last_error));
+    assert_ok(duct_buffer_read(holder, 0, found, sample_bytes(sample), &last_error));
     assert_true(memcmp(found, sample->data, sample_bytes(sample)) == 0);
     free(found);
 }
@@ -161,12 +161,12 @@ void write_text(const char *path, const char *text) {
 }
 
 duct_buffer *buffer_of(duct_memory memory, uint64_t nbytes) {
-    duct_buffer *buffer = NULL;
+    duct_buffer *holder = NULL;
     void *zeros = allocate(nbytes, 1);
-    assert_ok(duct_buffer_create(memory, 0, nbytes, &buffer, &last_error));
-    assert_ok(duct_buffer_write(buffer, 0, zeros, nbytes, &last_error));
+    assert_ok(duct_buffer_create(memory, 0, nbytes, &holder, &last_error));
+    assert_ok(duct_buffer_write(holder, 0, zeros, nbytes, &last_error));
     free(zeros);
-    return buffer;
+    return holder;
 }
 
 duct_engine_options small_blocks(uint32_t threads, uint64_t slots) {
@@ -177,16 +177,38 @@ duct_engine_options small_blocks(uint32_t threads, uint64_t slots) {
 }
 
 duct_engine *engine_with(duct_engine_options options) {
-    duct_engine *engine = NULL;
-    assert_ok(duct_engine_create(&options, &engine, &last_error));
-    return engine;
+    duct_engine *runner = NULL;
+    assert_ok(duct_engine_create(&options, &runner, &last_error));
+    return runner;
 }
 
-duct_checkpoint *open_on(duct_engine *engine, const char *path) {
+duct_checkpoint *open_on(duct_engine *runner, const char *path) {
     duct_checkpoint *checkpoint = NULL;
-    assert_ok(duct_checkpoint_open(path, &(duct_open_options){sizeof(duct_open_options), engine},
+    assert_ok(duct_checkpoint_open(path, &(duct_open_options){sizeof(duct_open_options), runner},
                                    &checkpoint, &last_error));
     return checkpoint;
+}
+
+struct sample model;
+uint64_t total;
+duct_engine *engine;
+duct_buffer *buffer;
+
+int fixture_begin(size_t tensors, uint64_t bytes_each, duct_engine_options options,
+                  duct_memory memory) {
+    model = sample_of_bytes("model", tensors, bytes_each);
+    total = sample_bytes(&model);
+    engine = engine_with(options);
+    buffer = buffer_of(memory, total);
+    return 0;
+}
+
+int fixture_end(void **state) {
+    (void)state;
+    duct_engine_destroy(engine);
+    duct_buffer_destroy(buffer);
+    sample_free(&model);
+    return 0;
 }
 
 uint64_t bytes_with(const duct_future *future, const char *code_or_reader) {

@@ -53,13 +53,13 @@ uint64_t sample_bytes(const struct sample *sample);
 duct_request *sample_requests(const struct sample *sample, void *destination);
 
 /* Opens the sample, and starts loading all of it. */
-duct_future *sample_start(const struct sample *sample, duct_engine *engine, void *destination,
+duct_future *sample_start(const struct sample *sample, duct_engine *runner, void *destination,
                           const duct_load_options *options);
 
 /* Waits, and releases the future. */
 duct_status finish(duct_future *future);
 
-void assert_holds_sample(const duct_buffer *buffer, const struct sample *sample);
+void assert_holds_sample(const duct_buffer *holder, const struct sample *sample);
 void sample_free(struct sample *sample);
 
 void write_text(const char *path, const char *text);
@@ -68,7 +68,16 @@ duct_buffer *buffer_of(duct_memory memory, uint64_t nbytes);
 /* With blocks of 64 KiB, so that small files make many transfers. */
 duct_engine_options small_blocks(uint32_t threads, uint64_t slots);
 duct_engine *engine_with(duct_engine_options options);
-duct_checkpoint *open_on(duct_engine *engine, const char *path);
+duct_checkpoint *open_on(duct_engine *runner, const char *path);
+
+/* What most tests start from: a sample named "model", an engine, and a buffer that fits it. */
+extern struct sample model;
+extern uint64_t total;
+extern duct_engine *engine;
+extern duct_buffer *buffer;
+int fixture_begin(size_t tensors, uint64_t bytes_each, duct_engine_options options,
+                  duct_memory memory);
+int fixture_end(void **state);
 
 /* Bytes of a resolved load with this reason code, or this reader. */
 uint64_t bytes_with(const duct_future *future, const char *code_or_reader);

@@ -9,80 +9,61 @@
 #include <unistd.h>
 
 /* Holds the engine's only worker inside the first tensor's callback. */
-struct brake {
+static struct {
     sem_t reached, released;
     atomic_int calls;
-    duct_load_options options;
-};
+} brake;
 
 static void hold_worker(void *user, size_t index, const duct_tensor *tensor) {
-    (void)index, (void)tensor;
-    struct brake *brake = user;
-    if (!brake->calls++) {
-        sem_post(&brake->reached);
-        sem_wait(&brake->released);
+    (void)user, (void)index, (void)tensor;
+    if (!brake.calls++) {
+        sem_post(&brake.reached);
+        sem_wait(&brake.released);
     }
 }
 
-static duct_future *start_braked(struct brake *brake, const struct sample *sample,
-                                 duct_engine *engine, duct_buffer *buffer) {
-    *brake =
-        (struct brake){.options = {sizeof brake->options, .on_tensor = hold_worker, .user = brake}};
-    sem_init(&brake->reached, 0, 0);
-    sem_init(&brake->released, 0, 0);
-    duct_future *future = sample_start(sample, engine, duct_buffer_data(buffer), &brake->options);
-    sem_wait(&brake->reached);
+static duct_future *start_braked(void) {
+    brake.calls = 0;
+    sem_init(&brake.reached, 0, 0);
+    sem_init(&brake.released, 0, 0);
+    duct_load_options options = {sizeof options, .on_tensor = hold_worker};
+    duct_future *future = sample_start(&model, engine, duct_buffer_data(buffer), &options);
+    sem_wait(&brake.reached);
     return future;
 }
 
-static struct sample sample;
-static duct_engine *engine;
-static duct_buffer *buffer;
-static struct brake brake;
-
 static int set_up(void **state) {
     (void)state;
-    sample = sample_of_bytes("model", 100, 64 * KIB);
-    engine = engine_with(small_blocks(1, 8));
-    buffer = buffer_of(DUCT_MEMORY_HOST, sample_bytes(&sample));
-    return 0;
-}
-
-static int tear_down(void **state) {
-    (void)state;
-    duct_engine_destroy(engine);
-    duct_buffer_destroy(buffer);
-    sample_free(&sample);
-    return 0;
+    return fixture_begin(100, 64 * KIB, small_blocks(1, 8), DUCT_MEMORY_HOST);
 }
 
 static void cancel_stops_the_load_and_the_next_works(void **state) {
     (void)state;
-    duct_future *future = start_braked(&brake, &sample, engine, buffer);
+    duct_future *future = start_braked();
     duct_future_cancel(future);
     assert_false(duct_future_poll(future, 0.02)); /* something is still in flight */
     assert_null(duct_future_report(future));
     sem_post(&brake.released);
     assert_failure(duct_future_wait(future, &last_error), DUCT_ERROR_CANCELLED, "model",
                    "cancelled");
-    uint64_t done, total;
-    duct_future_progress(future, &done, &total);
-    assert_true(done > 0 && done < total / 10 && total == sample_bytes(&sample));
+    uint64_t done, asked;
+    duct_future_progress(future, &done, &asked);
+    assert_true(done > 0 && done < total / 10 && asked == total);
     duct_future_release(future);
 
-    future = sample_start(&sample, engine, duct_buffer_data(buffer), NULL);
+    future = sample_start(&model, engine, duct_buffer_data(buffer), NULL);
     assert_ok(duct_future_wait(future, &last_error));
     duct_future_cancel(future); /* too late to matter */
     assert_ok(finish(future));
-    assert_holds_sample(buffer, &sample);
+    assert_holds_sample(buffer, &model);
 }
 
 static void a_released_future_goes_on(void **state) {
     (void)state;
-    duct_future_release(start_braked(&brake, &sample, engine, buffer));
+    duct_future_release(start_braked());
     sem_post(&brake.released);
     duct_engine_trim(engine);
-    assert_holds_sample(buffer, &sample);
+    assert_holds_sample(buffer, &model);
 }
 
 static void note_progress_of_large(void *user, size_t index, const duct_tensor *tensor) {
@@ -97,7 +78,7 @@ static void a_small_job_does_not_wait_for_a_large_one(void **state) {
     int large_tensors_by_then = -1;
     duct_load_options options = {sizeof options, .on_tensor = note_progress_of_large,
                                  .user = &large_tensors_by_then};
-    duct_future *large = start_braked(&brake, &sample, engine, buffer);
+    duct_future *large = start_braked();
     duct_future *future = sample_start(&small, engine, duct_buffer_data(other), &options);
     sem_post(&brake.released);
     assert_ok(finish(future));
@@ -111,8 +92,8 @@ static void a_small_job_does_not_wait_for_a_large_one(void **state) {
 static void a_wrong_request_writes_nothing(void **state) {
     (void)state;
     duct_checkpoint *checkpoint = open_on(engine, "model");
-    duct_request *requests = sample_requests(&sample, duct_buffer_data(buffer));
-    duct_request *last = &requests[sample.count - 1], good = *last;
+    duct_request *requests = sample_requests(&model, duct_buffer_data(buffer));
+    duct_request *last = &requests[model.count - 1], good = *last;
     const struct {
         duct_request request;
         duct_status status;
@@ -137,14 +118,14 @@ static void a_wrong_request_writes_nothing(void **state) {
     };
     for (size_t index = 0; index < COUNT_OF(cases); index++) {
         *last = cases[index].request;
-        assert_failure(duct_load(checkpoint, requests, sample.count, NULL, &last_error),
+        assert_failure(duct_load(checkpoint, requests, model.count, NULL, &last_error),
                        cases[index].status, "model", cases[index].cause);
     }
     static const char zeros[64 * KIB];
     assert_memory_equal(duct_buffer_data(buffer), zeros, sizeof zeros);
     *last = good;
-    assert_ok(duct_load(checkpoint, requests, sample.count, NULL, NULL));
-    assert_holds_sample(buffer, &sample);
+    assert_ok(duct_load(checkpoint, requests, model.count, NULL, NULL));
+    assert_holds_sample(buffer, &model);
     free(requests);
     duct_checkpoint_close(checkpoint);
 }
@@ -156,14 +137,14 @@ static void structs_of_other_header_versions_work(void **state) {
         duct_request request;
         uint64_t future_field;
     } newer[2] = {0};
-    duct_request *requests = sample_requests(&sample, duct_buffer_data(buffer));
+    duct_request *requests = sample_requests(&model, duct_buffer_data(buffer));
     for (size_t index = 0; index < 2; index++) {
         newer[index].request = requests[index];
         newer[index].request.size = sizeof *newer;
     }
     duct_load_options older = {offsetof(duct_load_options, on_tensor), .on_tensor = hold_worker};
     assert_ok(duct_load(checkpoint, &newer->request, 2, &older, &last_error));
-    assert_memory_equal(duct_buffer_data(buffer), sample.data, 128 * KIB);
+    assert_memory_equal(duct_buffer_data(buffer), model.data, 128 * KIB);
     newer[1].future_field = 1;
     assert_failure(duct_load(checkpoint, &newer->request, 2, NULL, &last_error),
                    DUCT_ERROR_ARGUMENT, "duct_request", "unknown to tensorduct");
@@ -174,13 +155,13 @@ static void structs_of_other_header_versions_work(void **state) {
 }
 
 static void *load_repeatedly(void *checkpoint) {
-    unsigned char *data = malloc(sample_bytes(&sample));
-    duct_request *requests = sample_requests(&sample, data);
+    unsigned char *data = malloc(total);
+    duct_request *requests = sample_requests(&model, data);
     bool right = data;
     for (int round = 0; right && round < 6; round++) {
-        memset(data, 0, sample_bytes(&sample));
-        right = !duct_load(checkpoint, requests, sample.count, NULL, NULL) &&
-                !memcmp(data, sample.data, sample_bytes(&sample));
+        memset(data, 0, total);
+        right = !duct_load(checkpoint, requests, model.count, NULL, NULL) &&
+                !memcmp(data, model.data, total);
         if (round == 3)
             duct_engine_trim(NULL);
     }
@@ -205,7 +186,7 @@ static void threads_share_a_checkpoint_while_others_trim(void **state) {
 
 static void trimming_gives_back_threads_and_descriptors(void **state) {
     (void)state;
-    assert_ok(finish(sample_start(&sample, engine, duct_buffer_data(buffer), NULL)));
+    assert_ok(finish(sample_start(&model, engine, duct_buffer_data(buffer), NULL)));
     size_t threads = count_entries("/proc/self/task");
     duct_engine_trim(engine);
     for (int tries = 0; tries < 1000 && count_entries("/proc/self/task") >= threads; tries++)
@@ -215,7 +196,7 @@ static void trimming_gives_back_threads_and_descriptors(void **state) {
     evict("model");
     size_t descriptors = count_entries("/proc/self/fd");
     duct_load_options options = {sizeof options, .route = DUCT_ROUTE_UNCACHED};
-    assert_ok(finish(sample_start(&sample, engine, duct_buffer_data(buffer), &options)));
+    assert_ok(finish(sample_start(&model, engine, duct_buffer_data(buffer), &options)));
     duct_engine_trim(engine);
     assert_int_equal(count_entries("/proc/self/fd"), descriptors);
 }
@@ -231,8 +212,8 @@ static void a_checkpoint_outlives_its_engine(void **state) {
 
 static void load_in_child(void *parents_future) {
     assert_failure(finish(parents_future), DUCT_ERROR_CANCELLED, "", "parent process");
-    assert_ok(finish(sample_start(&sample, engine, duct_buffer_data(buffer), NULL)));
-    assert_holds_sample(buffer, &sample);
+    assert_ok(finish(sample_start(&model, engine, duct_buffer_data(buffer), NULL)));
+    assert_holds_sample(buffer, &model);
 }
 
 static void a_child_forked_during_a_load_can_load(void **state) {
@@ -240,11 +221,11 @@ static void a_child_forked_during_a_load_can_load(void **state) {
 #ifdef __SANITIZE_THREAD__
     skip(); /* ThreadSanitizer cannot start threads in the child of a threaded process */
 #endif
-    duct_future *future = start_braked(&brake, &sample, engine, buffer);
+    duct_future *future = start_braked();
     assert_in_child(load_in_child, future);
     sem_post(&brake.released);
     assert_ok(finish(future));
-    assert_holds_sample(buffer, &sample);
+    assert_holds_sample(buffer, &model);
 }
 
 static void keep_line(void *user, duct_log_level level, const char *message) {
@@ -257,7 +238,7 @@ static void a_load_logs_one_line(void **state) {
     duct_engine_options options = {sizeof options, .log = DUCT_LOG_INFO, .on_log = keep_line,
                                    .user = &line};
     assert_ok(duct_engine_configure(engine, &options, &last_error));
-    assert_ok(finish(sample_start(&sample, engine, duct_buffer_data(buffer), NULL)));
+    assert_ok(finish(sample_start(&model, engine, duct_buffer_data(buffer), NULL)));
     assert_true(line && strstr(line, "loaded model: 0.007 GB in ") &&
                 strstr(line, "cached (resident)"));
     free(line);
@@ -294,7 +275,7 @@ static void settings_come_from_options_then_the_environment(void **state) {
                    "block_bytes", "power of two");
 }
 
-#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, fixture_end)
 
 int main(void) {
     const struct CMUnitTest tests[] = {

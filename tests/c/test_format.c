@@ -38,7 +38,7 @@ static bool opens_and_loads(const char *path) {
         assert_true(strstr(last_error.message, path) || strstr(last_error.message, "shard"));
         return false;
     }
-    uint64_t total = 0;
+    uint64_t loaded = 0;
     for (size_t index = 0; index < duct_checkpoint_count(checkpoint); index++) {
         const duct_tensor *tensor = duct_checkpoint_tensor(checkpoint, index);
         char data[11];
@@ -47,9 +47,9 @@ static bool opens_and_loads(const char *path) {
                                 .memory = DUCT_MEMORY_HOST};
         assert_ok(duct_load(checkpoint, &request, 1, NULL, &last_error));
         assert_memory_equal(data, "\7\7\7\7\7\7\7\7\7\7\7", tensor->nbytes);
-        total += tensor->nbytes;
+        loaded += tensor->nbytes;
     }
-    assert_int_equal(total, 11);
+    assert_int_equal(loaded, 11);
     duct_checkpoint_close(checkpoint);
     return true;
 }

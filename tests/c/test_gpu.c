@@ -9,25 +9,13 @@
 
 #define assert_cuda(call) assert_int_equal(call, 0)
 
-static struct sample sample;
-static duct_engine *engine;
-static duct_buffer *buffer;
-static uint64_t total;
-
 static int set_up(void **state) {
     (void)state;
-    sample = sample_of_bytes("model", 40, 20000);
-    total = sample_bytes(&sample);
-    engine = engine_with(small_blocks(1, 4));
-    buffer = buffer_of(DUCT_MEMORY_CUDA, total);
-    return 0;
+    return fixture_begin(40, 20000, small_blocks(1, 4), DUCT_MEMORY_CUDA);
 }
 
 static int tear_down(void **state) {
-    (void)state;
-    duct_engine_destroy(engine);
-    duct_buffer_destroy(buffer);
-    sample_free(&sample);
+    fixture_end(state);
     return controls && (controls->streams || controls->events || controls->pinned_bytes);
 }
 
@@ -40,11 +28,11 @@ static cuda_context enter_primary(int gpu) {
 
 static duct_status start_on(void *destination, cuda_stream stream, duct_future **future) {
     duct_checkpoint *checkpoint = open_on(engine, "model");
-    duct_request *requests = sample_requests(&sample, destination);
-    for (size_t index = 0; index < sample.count; index++)
+    duct_request *requests = sample_requests(&model, destination);
+    for (size_t index = 0; index < model.count; index++)
         requests[index].stream = stream;
     duct_status status =
-        duct_load_async(checkpoint, requests, sample.count, NULL, future, &last_error);
+        duct_load_async(checkpoint, requests, model.count, NULL, future, &last_error);
     free(requests);
     duct_checkpoint_close(checkpoint);
     return status;
@@ -60,7 +48,7 @@ static duct_status load_on(void *destination, cuda_stream stream) {
 static void assert_sample_at(cuda_address address) {
     unsigned char *found = malloc(total);
     assert_cuda(cuda.copy((uintptr_t)found, address, total));
-    assert_true(found && memcmp(found, sample.data, total) == 0);
+    assert_true(found && memcmp(found, model.data, total) == 0);
     free(found);
 }
 
@@ -92,8 +80,8 @@ static void check_order_on(cuda_stream stream) {
     sem_post(&go);
     assert_ok(finish(held));
     assert_cuda(cuda.stream_synchronize(stream));
-    assert_holds_sample(buffer, &sample);
-    assert_holds_sample(other, &sample);
+    assert_holds_sample(buffer, &model);
+    assert_holds_sample(other, &model);
     assert_cuda(cuda.stream_destroy(idle));
     duct_buffer_destroy(other);
 }
@@ -145,16 +133,16 @@ static void one_batch_goes_to_the_host_and_every_gpu(void **state) {
     assert_cuda(cuda.device_count(&count));
     duct_buffer *targets[3] = {buffer_of(DUCT_MEMORY_HOST, total), buffer};
     assert_ok(duct_buffer_create(DUCT_MEMORY_CUDA, count - 1, total, &targets[2], &last_error));
-    duct_request *requests = sample_requests(&sample, duct_buffer_data(buffer));
-    for (size_t index = 0; index < sample.count; index++)
-        requests[index].data = (char *)duct_buffer_data(targets[index % 3]) + sample.offsets[index];
+    duct_request *requests = sample_requests(&model, duct_buffer_data(buffer));
+    for (size_t index = 0; index < model.count; index++)
+        requests[index].data = (char *)duct_buffer_data(targets[index % 3]) + model.offsets[index];
     duct_checkpoint *checkpoint = open_on(engine, "model");
-    assert_ok(duct_load(checkpoint, requests, sample.count, NULL, &last_error));
-    for (size_t index = 0; index < sample.count; index++) {
+    assert_ok(duct_load(checkpoint, requests, model.count, NULL, &last_error));
+    for (size_t index = 0; index < model.count; index++) {
         unsigned char found[20000];
-        assert_ok(duct_buffer_read(targets[index % 3], sample.offsets[index], found, sizeof found,
+        assert_ok(duct_buffer_read(targets[index % 3], model.offsets[index], found, sizeof found,
                                    &last_error));
-        assert_memory_equal(found, sample.data + sample.offsets[index], sizeof found);
+        assert_memory_equal(found, model.data + model.offsets[index], sizeof found);
     }
     duct_checkpoint_close(checkpoint);
     duct_buffer_destroy(targets[0]);
@@ -177,13 +165,13 @@ static void contexts_may_be_made_and_destroyed_between_loads(void **state) {
         assert_cuda(caller.context_destroy(own));
     }
     assert_ok(load_on(duct_buffer_data(buffer), NULL));
-    assert_holds_sample(buffer, &sample);
+    assert_holds_sample(buffer, &model);
 
     duct_buffer_destroy(buffer);
     assert_cuda(caller.primary_reset(0));
     buffer = buffer_of(DUCT_MEMORY_CUDA, total);
     assert_ok(load_on(duct_buffer_data(buffer), NULL));
-    assert_holds_sample(buffer, &sample);
+    assert_holds_sample(buffer, &model);
     assert_true(!controls || controls->pageable_copies == pageable);
 }
 
@@ -206,14 +194,14 @@ static void a_missing_or_full_gpu_is_named(void **state) {
     assert_failure(duct_buffer_create(DUCT_MEMORY_CUDA, 99, 1, &none, &last_error),
                    DUCT_ERROR_DEVICE, "GPU 99", "there is no");
     assert_ok(load_on(duct_buffer_data(buffer), NULL));
-    assert_holds_sample(buffer, &sample);
+    assert_holds_sample(buffer, &model);
 }
 
 static void load_into_host_memory(void *context) {
     (void)context;
     buffer = buffer_of(DUCT_MEMORY_HOST, total);
     assert_ok(load_on(duct_buffer_data(buffer), NULL));
-    assert_holds_sample(buffer, &sample);
+    assert_holds_sample(buffer, &model);
 }
 
 static void a_forked_child_of_a_gpu_user_loads_into_host_memory(void **state) {
@@ -239,8 +227,8 @@ static void loads_work_without_pinning_or_batches(void **state) {
     duct_engine_options options = {sizeof options, .log = DUCT_LOG_WARNING, .on_log = count_warning,
                                    .user = &warnings};
     assert_ok(duct_engine_configure(engine, &options, &last_error));
-    atomic_bool *refusals[] = {&controls->refuse_pinning, &controls->refuse_batches,
-                               &(atomic_bool){0}};
+    static atomic_bool nothing;
+    atomic_bool *refusals[] = {&controls->refuse_pinning, &controls->refuse_batches, &nothing};
     long batches = controls->batches;
     for (size_t index = 0; index < COUNT_OF(refusals); index++) {
         assert_int_equal(controls->batches, batches);
@@ -248,7 +236,7 @@ static void loads_work_without_pinning_or_batches(void **state) {
         *refusals[index] = true;
         assert_ok(load_on(duct_buffer_data(fresh), NULL));
         *refusals[index] = false;
-        assert_holds_sample(fresh, &sample);
+        assert_holds_sample(fresh, &model);
         duct_buffer_destroy(fresh);
     }
     assert_int_equal(warnings, 1);
@@ -263,7 +251,7 @@ static void a_gpu_that_shares_host_memory_bypasses_the_cache(void **state) {
     }
     evict("model");
     controls->integrated = true;
-    duct_future *future = sample_start(&sample, engine, duct_buffer_data(buffer), NULL);
+    duct_future *future = sample_start(&model, engine, duct_buffer_data(buffer), NULL);
     controls->integrated = false;
     assert_ok(duct_future_wait(future, &last_error));
     assert_int_equal(bytes_with(future, "shared_memory"), total);
@@ -293,7 +281,7 @@ static void any_driver_call_may_fail(void **state) {
         if (status)
             assert_failure(status, DUCT_ERROR_DEVICE, "model", "CUDA error 999");
         else
-            assert_holds_sample(fresh, &sample);
+            assert_holds_sample(fresh, &model);
         duct_buffer_destroy(fresh); /* the double aborts if a copy is still on its way there */
         assert_true(!controls->streams && !controls->events);
     }

@@ -113,14 +113,14 @@ static duct_future *start_in_batches(struct trial *trial, duct_checkpoint *check
 
 static void check_outcome(struct trial *trial, duct_future *future, const struct way *way) {
     assert_ok(duct_future_wait(future, &last_error));
-    uint64_t asked = 0, done, total;
+    uint64_t asked = 0, done, all;
     for (size_t index = 0; index < REQUESTS; index++) {
         assert_int_equal(trial->announced[index], 1);
         asked += trial->requests[index].nbytes;
     }
     assert_int_equal(trial->announced_early, 0);
-    duct_future_progress(future, &done, &total);
-    assert_true(done == asked && total == asked);
+    duct_future_progress(future, &done, &all);
+    assert_true(done == asked && all == asked);
     assert_int_equal(duct_future_report(future)->nbytes, asked);
     if (way->reader)
         assert_int_equal(bytes_with(future, way->reader), asked);
@@ -129,7 +129,7 @@ static void check_outcome(struct trial *trial, duct_future *future, const struct
     assert_holds_sample(trial->buffer, &whole);
 }
 
-static void run_trial(const struct way *way, duct_engine *engine) {
+static void run_trial(const struct way *way, duct_engine *runner) {
     static struct trial trial;
     memset(&trial, 0, sizeof trial);
     size_t count = 1 + random_below(MOST_TENSORS);
@@ -146,7 +146,7 @@ static void run_trial(const struct way *way, duct_engine *engine) {
 
     if (way->cold)
         evict(trial.sample.path);
-    duct_checkpoint *checkpoint = open_on(engine, trial.sample.path);
+    duct_checkpoint *checkpoint = open_on(runner, trial.sample.path);
     duct_future *future = start_in_batches(&trial, checkpoint, way);
     duct_checkpoint_close(checkpoint);
     check_outcome(&trial, future, way);
@@ -170,9 +170,9 @@ static void any_slice_arrives(void **state) {
         if (file % 4 == 3)
             options.block_bytes = options.staging_bytes = 0;
         options.io_uring = way->io_uring;
-        duct_engine *engine = engine_with(options);
-        run_trial(way, engine);
-        duct_engine_destroy(engine);
+        duct_engine *runner = engine_with(options);
+        run_trial(way, runner);
+        duct_engine_destroy(runner);
     }
 }
 

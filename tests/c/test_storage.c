@@ -19,35 +19,20 @@
 
 enum { NOBODY = 65534 };
 
-static struct sample sample;
-static duct_engine *engine;
-static duct_buffer *buffer;
-static uint64_t total;
-
 static int set_up(void **state) {
     (void)state;
-    sample = sample_of_bytes("model", 8, 5 * MIB);
-    total = sample_bytes(&sample);
-    engine = engine_with((duct_engine_options){sizeof(duct_engine_options), .threads = 2});
-    buffer = buffer_of(DUCT_MEMORY_HOST, total);
-    return 0;
-}
-
-static int tear_down(void **state) {
-    (void)state;
-    duct_engine_destroy(engine);
-    duct_buffer_destroy(buffer);
-    sample_free(&sample);
-    return 0;
+    return fixture_begin(8, 5 * MIB,
+                         (duct_engine_options){sizeof(duct_engine_options), .threads = 2},
+                         DUCT_MEMORY_HOST);
 }
 
 /* Loads the sample, checks it, and returns the bytes with this reason code or reader. */
 static uint64_t load_counting(duct_route route, duct_cache cache, const char *code_or_reader) {
     duct_load_options options = {sizeof options, .route = route, .cache = cache};
     memset(duct_buffer_data(buffer), 0, total);
-    duct_future *future = sample_start(&sample, engine, duct_buffer_data(buffer), &options);
+    duct_future *future = sample_start(&model, engine, duct_buffer_data(buffer), &options);
     assert_ok(duct_future_wait(future, &last_error));
-    assert_holds_sample(buffer, &sample);
+    assert_holds_sample(buffer, &model);
     uint64_t nbytes = bytes_with(future, code_or_reader);
     duct_future_release(future);
     return nbytes;
@@ -161,7 +146,7 @@ static void load_without_direct_io(void *context) {
     (void)context;
     block_system_call(SYS_openat, O_DIRECT, EINVAL);
     duct_load_options forced = {sizeof forced, .route = DUCT_ROUTE_UNCACHED};
-    assert_failure(finish(sample_start(&sample, engine, duct_buffer_data(buffer), &forced)),
+    assert_failure(finish(sample_start(&model, engine, duct_buffer_data(buffer), &forced)),
                    DUCT_ERROR_UNSUPPORTED, "model", "needs O_DIRECT");
     assert_true(load_counting(0, DUCT_CACHE_BYPASS, "no_direct_io") > 0);
 }
@@ -175,9 +160,9 @@ static void without_direct_io_auto_falls_back_and_a_forced_route_fails(void **st
 static void load_from_failing_disk(void *context) {
     (void)context;
     duct_checkpoint *checkpoint = open_on(engine, "model");
-    duct_request *requests = sample_requests(&sample, duct_buffer_data(buffer));
+    duct_request *requests = sample_requests(&model, duct_buffer_data(buffer));
     block_system_call(SYS_preadv, 0, EIO);
-    assert_failure(duct_load(checkpoint, requests, sample.count, NULL, &last_error), DUCT_ERROR_IO,
+    assert_failure(duct_load(checkpoint, requests, model.count, NULL, &last_error), DUCT_ERROR_IO,
                    "model", "Input/output error");
     assert_int_equal(last_error.system_error, EIO);
     free(requests);
@@ -190,13 +175,13 @@ static void a_read_error_is_reported(void **state) {
 
 static duct_status load_after(void (*change)(void), duct_route route) {
     duct_checkpoint *checkpoint = open_on(engine, "model");
-    duct_request *requests = sample_requests(&sample, duct_buffer_data(buffer));
+    duct_request *requests = sample_requests(&model, duct_buffer_data(buffer));
     duct_load_options options = {sizeof options, .route = route};
     duct_loader *loader = NULL;
     assert_ok(duct_loader_create(checkpoint, &options, &loader, &last_error));
     assert_ok(duct_loader_add(loader, requests, 1, &last_error));
     change();
-    duct_loader_add(loader, requests + 1, sample.count - 1, NULL);
+    duct_loader_add(loader, requests + 1, model.count - 1, NULL);
     free(requests);
     duct_checkpoint_close(checkpoint);
     return finish(duct_loader_finish(loader));
@@ -210,7 +195,7 @@ static void a_file_that_shrinks_during_the_load_is_an_error(void **state) {
     evict("model");
     for (duct_route route = DUCT_ROUTE_AUTO; route <= DUCT_ROUTE_UNCACHED; route++) {
         assert_failure(load_after(shrink, route), DUCT_ERROR_IO, "model", "shrank from");
-        tear_down(state);
+        fixture_end(state);
         set_up(state);
     }
     assert_int_equal(load_counting(0, 0, "resident"), total);
@@ -238,7 +223,7 @@ static void a_file_replaced_by_rename_still_gives_the_old_data(void **state) {
     (void)state;
     evict("model");
     assert_ok(load_after(replace, DUCT_ROUTE_UNCACHED));
-    assert_holds_sample(buffer, &sample);
+    assert_holds_sample(buffer, &model);
 }
 
 static void load_with_few_descriptors(void *context) {
@@ -257,7 +242,7 @@ static void more_files_than_descriptors_can_be_open(void **state) {
     assert_in_child(load_with_few_descriptors, NULL);
 }
 
-#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, fixture_end)
 
 int main(void) {
     const struct CMUnitTest tests[] = {

@@ -126,6 +126,8 @@ cuda_result cuCtxCreate_v2(cuda_context *context, unsigned flags, int device) {
 }
 
 cuda_result cuCtxDestroy_v2(cuda_context context) {
+    if (!context)
+        return INVALID_VALUE;
     depth -= current_context() == context;
     end_context(context);
     return 0;

@@ -35,7 +35,7 @@ bool is_pinned(const void *data, size_t length) {
     return region && !region->shadow;
 }
 
-static void add_region(void *start, size_t length, unsigned char *shadow, cuda_context context) {
+static void add_region(void *start, size_t length, void *shadow, cuda_context context) {
     struct region *region = malloc(sizeof *region);
     if (!region)
         misuse("out of host memory");

@@ -61,6 +61,8 @@ def test_safe_open_behaves_as_the_original(tmp_path, device, backend, misalignme
             assert bytes_of(file.get_slice("z")[index]) == bytes_of(whole[index])
         with pytest.raises(ours.SafetensorError, match="no tensor 'x'"):
             file.get_tensor("x")
+        kept = file.get_slice("z")
+    assert bytes_of(kept[:]) == contents["z"]
     with pytest.raises(ours.SafetensorError, match="closed"):
         file.get_tensor("z")
 

@@ -52,6 +52,8 @@ def _stream_for(device: torch.device, stream: Any) -> torch.cuda.Stream:
     if stream is None:
         return torch.cuda.current_stream(device)
     if isinstance(stream, torch.cuda.Stream):
+        if stream.device != device:
+            raise ArgumentError(f"the stream is on {stream.device}, not on {device}")
         return stream
     handle = base.stream_handle(stream)
     external: Any = torch.cuda.ExternalStream
@@ -66,8 +68,6 @@ class Allocator(base.Allocator):
         self._patterns: dict[tuple[Shape, str], torch.Tensor] = {}
         if self.on_gpu:
             chosen = _stream_for(self.device, stream)
-            if chosen.device != self.device:
-                raise ArgumentError(f"the stream is on {chosen.device}, not on {self.device}")
             self.stream = chosen.cuda_stream
             self._other_stream = None if stream is None else chosen
 
