@@ -49,10 +49,11 @@ def with_load_file_and_clone(module: Any, checkpoint: Checkpoint, device: str) -
     return {name: tensor.clone() for name, tensor in mapped.items()}
 
 
-def with_fastsafetensors(module: Any, checkpoint: Checkpoint, device: str, block: int) -> Tensors:
+def with_fastsafetensors(module: Any, checkpoint: Checkpoint, device: str, direct: bool) -> Tensors:
+    os.environ["FASTSAFETENSORS_ODIRECT"] = str(int(direct))
     loader = module.SafeTensorsFileLoader(None, device, nogds=True)
     loader.add_filenames({0: checkpoint.files})
-    buffers = loader.copy_files_to_device(max_copy_block_size=block)
+    buffers = loader.copy_files_to_device(max_copy_block_size=64 << 20)
     tensors = {name: buffers.get_tensor(name) for name in loader.get_keys()}
     # The tensors are views of these buffers, which closing would free.
     next(iter(tensors.values())).buffers = (loader, buffers)
@@ -60,6 +61,7 @@ def with_fastsafetensors(module: Any, checkpoint: Checkpoint, device: str, block
 
 
 def with_parallel_loader(module: Any, checkpoint: Checkpoint, device: str) -> Tensors:
+    os.environ["FASTSAFETENSORS_ODIRECT"] = "0"
     loader = module.ParallelLoader(
         None, checkpoint.files, device=device, nogds=True, use_tqdm_on_load=False
     )
@@ -92,19 +94,26 @@ LOAD_FILE_PREAD = Loader(
 LOAD_FILE_CLONE = Loader(
     "safetensors load_file, clone", "safetensors.torch", with_load_file_and_clone
 )
-GPU_RIVALS = [
+RUNAI = Loader("Run:ai Model Streamer", "runai_model_streamer", with_runai)
+
+# fastsafetensors and InstantTensor bypass the page cache unless told otherwise.
+WARM_RIVALS = [
     Loader(
-        "fastsafetensors, 64 MiB blocks",
-        "fastsafetensors",
-        partial(with_fastsafetensors, block=64 << 20),
+        "fastsafetensors, buffered", "fastsafetensors", partial(with_fastsafetensors, direct=False)
     ),
-    Loader("fastsafetensors ParallelLoader", "fastsafetensors", with_parallel_loader),
-    Loader("InstantTensor", "instanttensor", partial(with_instanttensor, backend="")),
+    Loader("fastsafetensors ParallelLoader, buffered", "fastsafetensors", with_parallel_loader),
     Loader("InstantTensor, mmap", "instanttensor", partial(with_instanttensor, backend="MMAP")),
     Loader(
         "InstantTensor, buffered io_uring",
         "instanttensor",
         partial(with_instanttensor, backend="URING_BUFFERED"),
     ),
-    Loader("Run:ai Model Streamer", "runai_model_streamer", with_runai),
+    RUNAI,
+]
+COLD_RIVALS = [
+    Loader(
+        "fastsafetensors, O_DIRECT", "fastsafetensors", partial(with_fastsafetensors, direct=True)
+    ),
+    Loader("InstantTensor, O_DIRECT", "instanttensor", partial(with_instanttensor, backend="")),
+    RUNAI,
 ]

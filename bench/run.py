@@ -20,12 +20,13 @@ from typing import Any
 import probes
 from checkpoints import Checkpoint, generate, llama_shapes, small_shapes
 from loaders import (
-    GPU_RIVALS,
+    COLD_RIVALS,
     LOAD_FILE,
     LOAD_FILE_CLONE,
     LOAD_FILE_PREAD,
     OURS,
     OURS_UNCACHED,
+    WARM_RIVALS,
     Loader,
 )
 from probes import isolated
@@ -99,7 +100,9 @@ class Benchmark:
         self.gpu = isolated(probes.gpu_name)
         self.device = "cuda:0" if self.gpu else "cpu"
         self.reference = LOAD_FILE if self.gpu else LOAD_FILE_CLONE
-        self.rivals = [rival for rival in GPU_RIVALS if self.gpu and rival.is_installed]
+
+    def installed(self, rivals: list[Loader]) -> list[Loader]:
+        return [rival for rival in rivals if self.gpu and rival.is_installed]
 
     def generate(self, name: str, shapes: Any, odd_start: bool = False) -> Checkpoint:
         """Leaves it in the page cache as a plain sequential read does, favouring no contender."""
@@ -116,7 +119,9 @@ class Benchmark:
         cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") / 2**30
         disk = subprocess.check_output(["df", "--output=fstype,source", self.folder], text=True)
-        packages = dict.fromkeys(each.package for each in [OURS, LOAD_FILE, *self.rivals])
+        packages = dict.fromkeys(
+            each.package for each in [OURS, LOAD_FILE, *self.installed(WARM_RIVALS)]
+        )
         versions = (f"{name} {importlib.metadata.version(name)}" for name in [*packages, "torch"])
         print(f"- GPU: {self.gpu or 'none, so everything loads into host memory'}")
         print(f"- Host: {CPUS} CPUs ({cpu[1] if cpu else platform.machine()}), {memory:.0f} GiB")
@@ -127,9 +132,6 @@ class Benchmark:
             f"- Checkpoint: {model.nbytes / 1e9:.2f} GB of bfloat16, {len(model.shapes)} tensors, "
             f"{len(model.files)} files"
         )
-
-    def in_turns(self, loaders: list[Loader], rivals: list[Loader], turn: int) -> list[Loader]:
-        return loaders + (rivals if turn < self.rival_rounds else [])
 
     def compare(
         self, title: str, checkpoint: Checkpoint, loaders: list[Loader], device: str, cpus: int = 0
@@ -147,11 +149,11 @@ class Benchmark:
 
     def warm(self) -> None:
         table = Table("Warm page cache")
-        rivals = [self.reference, LOAD_FILE_PREAD, *self.rivals]
+        rivals = [self.reference, LOAD_FILE_PREAD, *self.installed(WARM_RIVALS)]
         for turn in range(self.rounds):
             if self.gpu:
                 table.rates[LINK] += isolated(probes.link_rates, 3)
-            for loader in self.in_turns([OURS], rivals, turn):
+            for loader in [OURS, *(rivals if turn < self.rival_rounds else [])]:
                 calls = 4 if loader is OURS else 2
                 rates = table.attempt(
                     loader.name, probes.load_rates, loader, self.model, self.device, calls
@@ -169,7 +171,7 @@ class Benchmark:
                 self.model.evict()
                 rate = table.attempt(row, probes.disk_rate, self.model, direct, threads)
                 table.rates[row] += [rate] if rate else []
-            rivals = [OURS_UNCACHED, LOAD_FILE_PREAD, *self.rivals]
+            rivals = [OURS_UNCACHED, LOAD_FILE_PREAD, *self.installed(COLD_RIVALS)]
             for loader in [*(rivals if turn == 0 else []), self.reference, OURS]:
                 self.model.evict()
                 calls = 4 if loader is OURS else 1
