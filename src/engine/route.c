@@ -55,6 +55,7 @@ static bool read_cold(struct task *task) {
 bool route_read(struct task *task) {
     duct_route route = task->job->options.route;
     task->is_read = false;
+    task->finish_read = NULL;
     task->reason = route == DUCT_ROUTE_AUTO ? REASON_RESIDENT : REASON_FORCED;
     if (route == DUCT_ROUTE_UNCACHED)
         return force_uncached(task);

@@ -28,21 +28,32 @@ static void read_now(struct task *task) {
         task_fail(task, &error);
 }
 
-static void fill_and_read(struct task *task) {
-    const struct range_end *source = &task->transfer.source;
-    double start = clock_thread_cpu();
-    page_cache_fill(local_file_of(source->object), source->offset, source->length);
-    double filled = clock_thread_cpu();
-    read_now(task);
-    /* A host destination would cost its copy and its page faults on the other route too. */
-    double cost = (task->in_place ? filled : clock_thread_cpu()) - start;
-    cache_policy_observe(&task->job->policy, source->length, cost, clock_now());
+static void charge_cpu(struct task *task, uint64_t nbytes, double cpu_start) {
+    cache_policy_observe(&task->job->policy, nbytes, clock_thread_cpu() - cpu_start, clock_now());
 }
 
-static void read_on_thread(struct pool_work *work) {
+static void read_filled(struct task *task) {
+    double start = clock_thread_cpu();
+    read_now(task);
+    /* A host destination would cost its copy and its page faults on the other route too. */
+    if (!task->in_place)
+        charge_cpu(task, 0, start);
+}
+
+/* The copy is left to a worker, so that this thread asks the disk for the next block at once. */
+static void fill_on_thread(struct pool_work *work) {
     struct task *task = CONTAINER_OF(work, struct task, work);
-    if (!task->job->future->stopping)
-        fill_and_read(task);
+    const struct range_end *source = &task->transfer.source;
+    if (!task->job->future->stopping) {
+        double start = clock_thread_cpu();
+        bool filled =
+            page_cache_fill(local_file_of(source->object), source->offset, source->length);
+        charge_cpu(task, source->length, start);
+        if (filled)
+            task->finish_read = read_filled;
+        else
+            read_filled(task);
+    }
     task->on_read(task);
 }
 
@@ -53,7 +64,7 @@ bool route_cached_read(struct task *task, bool is_resident) {
         read_now(task);
         return true;
     }
-    task->work.run = read_on_thread;
+    task->work.run = fill_on_thread;
     thread_pool_submit(task->readers->threads, &task->work);
     return false;
 }

@@ -54,6 +54,8 @@ static bool pin_slot(struct task *task) {
 
 void task_send(struct task *task) {
     task->fence = NULL;
+    if (task->finish_read && !task->job->future->stopping)
+        task->finish_read(task);
     if (!task->is_read || task->in_place)
         return;
     if (task->job->future->stopping) {

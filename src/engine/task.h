@@ -21,6 +21,7 @@ struct task {
     enum reason reason;
     bool is_read;  /* false after a failure, or when passed over because the job is stopping */
     bool in_place; /* read straight into the destination */
+    void (*finish_read)(struct task *task); /* what the route leaves to a worker, or NULL */
     struct fence *fence;
     struct pool_work work;
     struct uring_read ring_read;
@@ -33,7 +34,8 @@ unsigned char *task_staged(const struct task *task);
 /* Fails the task's job. */
 void task_fail(struct task *task, const duct_error *error);
 
-/* Starts moving what was read to its destination. Sets `fence` if that goes on afterwards. */
+/* Finishes the read, and starts moving it to its destination. Sets `fence` if that goes on
+ * afterwards. */
 void task_send(struct task *task);
 
 /* Waits for the fence, then counts the bytes and tells the plan. */

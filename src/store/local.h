@@ -19,7 +19,8 @@ struct local_file {
     ino_t inode;
     struct timespec modified;
     bool lives_in_memory; /* tmpfs or ramfs */
-    void *view;           /* never touched; for mincore, where that tells the truth */
+    void *view;           /* the whole file, or NULL; only the kernel ever touches it */
+    bool mincore_is_truthful;
 };
 
 static inline struct local_file *local_file_of(struct store_object *object) {

@@ -50,8 +50,14 @@ void page_cache_attach(struct local_file *file, int descriptor) {
     struct statfs system;
     file->lives_in_memory = fstatfs(descriptor, &system) == 0 &&
                             (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
-    if (!file->lives_in_memory && mincore_tells_the_truth(descriptor, file->object.size))
+    if (!file->lives_in_memory)
         file->view = map_range(descriptor, 0, file->object.size);
+    if (!file->view)
+        return;
+    file->mincore_is_truthful = mincore_tells_the_truth(descriptor, file->object.size);
+    /* For page_cache_fill. Without the first, the second would read one page at a time. */
+    if (madvise(file->view, file->object.size, MADV_HUGEPAGE) == 0)
+        madvise(file->view, file->object.size, MADV_RANDOM);
 }
 
 void page_cache_detach(struct local_file *file) {
@@ -102,25 +108,20 @@ static enum residency ask_by_reading(struct local_file *file, uint64_t offset, s
 enum residency page_cache_residency(struct local_file *file, uint64_t offset, size_t length) {
     if (file->lives_in_memory)
         return RESIDENT;
-    return file->view ? ask_mincore(file, offset, length) : ask_by_reading(file, offset, length);
+    return file->mincore_is_truthful ? ask_mincore(file, offset, length)
+                                     : ask_by_reading(file, offset, length);
 }
 
 /* A fault in a MADV_HUGEPAGE mapping reads a whole huge page in one request, whatever the order of
  * the readers. Against plain reads that takes a fifth of the CPU time and leaves large folios,
  * which make the next load half as fast again. POPULATE_READ reports errors without SIGBUS. */
-void page_cache_fill(struct local_file *file, uint64_t offset, size_t length) {
-    int descriptor;
-    if (local_borrow(file, LOCAL_BUFFERED, &descriptor, NULL))
-        return;
+bool page_cache_fill(struct local_file *file, uint64_t offset, size_t length) {
+    if (!file->view)
+        return false;
     uint64_t start = round_down(offset, FILL_BYTES);
     size_t span = smaller(round_up(offset + length, FILL_BYTES), file->object.size) - start;
-    void *view = map_range(descriptor, start, span);
-    if (view) {
-        /* Without the first, the second would read one page at a time. */
-        if (madvise(view, span, MADV_HUGEPAGE) == 0)
-            madvise(view, span, MADV_RANDOM);
-        madvise(view, span, MADV_POPULATE_READ);
-        munmap(view, span);
-    }
-    local_give_back(file, descriptor);
+    bool filled = madvise((char *)file->view + start, span, MADV_POPULATE_READ) == 0;
+    /* Unmaps the pages, which stay cached. A munmap would stall the other readers, and the disk. */
+    madvise((char *)file->view + start, span, MADV_DONTNEED);
+    return filled;
 }

@@ -15,5 +15,6 @@ void page_cache_detach(struct local_file *file);
 /* Judged from a few pages. A wrong answer costs speed, never correctness. */
 enum residency page_cache_residency(struct local_file *file, uint64_t offset, size_t length);
 
-/* Brings the range in, with its surroundings. A failure is left for the read that follows. */
-void page_cache_fill(struct local_file *file, uint64_t offset, size_t length);
+/* Brings the range in, with its surroundings, and says whether that worked. If not, a plain read
+ * does it, or finds what is wrong. */
+bool page_cache_fill(struct local_file *file, uint64_t offset, size_t length);

@@ -157,6 +157,19 @@ static void without_direct_io_auto_falls_back_and_a_forced_route_fails(void **st
     assert_in_child(load_without_direct_io, NULL);
 }
 
+static void load_without_populate(void *context) {
+    (void)context;
+    block_system_call(SYS_madvise, 22, EINVAL); /* MADV_POPULATE_READ */
+    assert_true(load_counting(0, DUCT_CACHE_KEEP, "threads") > 0);
+    assert_true(cached_share("model") == 1);
+}
+
+static void cold_data_is_kept_on_kernels_before_5_14(void **state) {
+    (void)state;
+    evict("model");
+    assert_in_child(load_without_populate, NULL);
+}
+
 static void load_from_failing_disk(void *context) {
     (void)context;
     duct_checkpoint *checkpoint = open_on(engine, "model");
@@ -252,6 +265,7 @@ int main(void) {
         TEST(threads_take_over_where_io_uring_is_blocked),
         TEST(io_uring_is_used_until_it_is_taken_away),
         TEST(without_direct_io_auto_falls_back_and_a_forced_route_fails),
+        TEST(cold_data_is_kept_on_kernels_before_5_14),
         TEST(a_read_error_is_reported),
         TEST(a_file_that_shrinks_during_the_load_is_an_error),
         TEST(a_file_overwritten_in_place_is_an_error),
