@@ -137,22 +137,24 @@ static void follow_gpu(struct worker *worker) {
     sched_setaffinity(0, sizeof near, enough ? &near : &scheduler->granted_cpus);
 }
 
+/* The previous copy is settled whatever this task is, or its job could wait for all of another. */
 static void run_task(struct worker *worker, struct task *task, bool needs_reading) {
     struct scheduler *scheduler = worker->scheduler;
+    struct task *previous = worker->copying;
     pthread_mutex_unlock(&scheduler->mutex);
     follow_gpu(worker);
-    struct task *finished = NULL;
-    if (!needs_reading || route_read(task)) {
+    bool is_ours = !needs_reading || route_read(task);
+    if (is_ours)
         task_send(task);
-        finished = task->fence ? worker->copying : task;
-        if (task->fence)
-            worker->copying = task;
-    }
-    if (finished)
-        task_settle(finished);
+    worker->copying = is_ours && task->fence ? task : NULL;
+    struct task *finished[] = {previous, is_ours && !task->fence ? task : NULL};
+    for (size_t index = 0; index < COUNT_OF(finished); index++)
+        if (finished[index])
+            task_settle(finished[index]);
     pthread_mutex_lock(&scheduler->mutex);
-    if (finished)
-        retire(scheduler, finished);
+    for (size_t index = 0; index < COUNT_OF(finished); index++)
+        if (finished[index])
+            retire(scheduler, finished[index]);
 }
 
 static void settle_copy(struct worker *worker) {

@@ -150,6 +150,42 @@ static void one_batch_goes_to_the_host_and_every_gpu(void **state) {
     free(requests);
 }
 
+struct race {
+    sem_t both_started;
+    atomic_int host_tensors, host_tensors_at_gpu_end;
+};
+
+static void count_host_tensor(void *user, size_t index, const duct_tensor *tensor) {
+    (void)index, (void)tensor;
+    struct race *race = user;
+    if (!race->host_tensors++)
+        sem_wait(&race->both_started);
+}
+
+static void note_gpu_tensor(void *user, size_t index, const duct_tensor *tensor) {
+    (void)index, (void)tensor;
+    struct race *race = user;
+    race->host_tensors_at_gpu_end = race->host_tensors;
+}
+
+static void a_gpu_load_does_not_wait_for_a_long_host_load(void **state) {
+    (void)state;
+    struct sample large = sample_of_bytes("large", 200, 64 * KIB);
+    duct_buffer *host = buffer_of(DUCT_MEMORY_HOST, sample_bytes(&large));
+    struct race race = {0};
+    sem_init(&race.both_started, 0, 0);
+    duct_load_options options = {sizeof options, .on_tensor = count_host_tensor, .user = &race};
+    duct_future *long_load = sample_start(&large, engine, duct_buffer_data(host), &options);
+    options.on_tensor = note_gpu_tensor;
+    duct_future *short_load = sample_start(&model, engine, duct_buffer_data(buffer), &options);
+    sem_post(&race.both_started);
+    assert_ok(finish(short_load));
+    assert_ok(finish(long_load));
+    assert_in_range(race.host_tensors_at_gpu_end, 10, 20); /* its 13 blocks took turns */
+    duct_buffer_destroy(host);
+    sample_free(&large);
+}
+
 static void contexts_may_be_made_and_destroyed_between_loads(void **state) {
     (void)state;
     long pageable = controls ? controls->pageable_copies : 0;
@@ -299,6 +335,7 @@ int main(void) {
         TEST(a_load_waits_for_its_stream_without_holding_a_worker),
         TEST(stream_ordered_memory_works_on_every_gpu),
         TEST(one_batch_goes_to_the_host_and_every_gpu),
+        TEST(a_gpu_load_does_not_wait_for_a_long_host_load),
         TEST(contexts_may_be_made_and_destroyed_between_loads),
         TEST(pinned_memory_stays_within_its_bound),
         TEST(a_missing_or_full_gpu_is_named),
