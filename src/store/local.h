@@ -21,6 +21,7 @@ struct local_file {
     bool lives_in_memory; /* tmpfs or ramfs */
     void *view;           /* the whole file, or NULL; only the kernel ever touches it */
     bool mincore_is_truthful;
+    atomic_bool view_is_advised;
 };
 
 static inline struct local_file *local_file_of(struct store_object *object) {

@@ -52,12 +52,8 @@ void page_cache_attach(struct local_file *file, int descriptor) {
                             (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
     if (!file->lives_in_memory)
         file->view = map_range(descriptor, 0, file->object.size);
-    if (!file->view)
-        return;
-    file->mincore_is_truthful = mincore_tells_the_truth(descriptor, file->object.size);
-    /* For page_cache_fill. Without the first, the second would read one page at a time. */
-    if (madvise(file->view, file->object.size, MADV_HUGEPAGE) == 0)
-        madvise(file->view, file->object.size, MADV_RANDOM);
+    file->mincore_is_truthful =
+        file->view && mincore_tells_the_truth(descriptor, file->object.size);
 }
 
 void page_cache_detach(struct local_file *file) {
@@ -118,6 +114,11 @@ enum residency page_cache_residency(struct local_file *file, uint64_t offset, si
 bool page_cache_fill(struct local_file *file, uint64_t offset, size_t length) {
     if (!file->view)
         return false;
+    /* Not at opening: khugepaged reads such a mapping in by itself, which `bypass` must not.
+     * Without the first advice, the second would read one page at a time. */
+    if (!file->view_is_advised && madvise(file->view, file->object.size, MADV_HUGEPAGE) == 0)
+        madvise(file->view, file->object.size, MADV_RANDOM);
+    file->view_is_advised = true;
     uint64_t start = round_down(offset, FILL_BYTES);
     size_t span = smaller(round_up(offset + length, FILL_BYTES), file->object.size) - start;
     bool filled = madvise((char *)file->view + start, span, MADV_POPULATE_READ) == 0;

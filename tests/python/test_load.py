@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import weakref
 
 import numpy
@@ -216,6 +217,16 @@ def test_reports_and_progress(model, device):
     assert "already in the page cache" in str(report)
     tensorduct.load(path, device, route="uncached")
     assert tensorduct.last_report().routes == {"uncached": total}
+
+
+def test_an_open_checkpoint_does_not_invite_the_kernel_to_cache_it(model):
+    # khugepaged reads a mapping marked for huge pages ("hg") in, seconds later.
+    with tensorduct.open(model[0]) as checkpoint, open("/proc/self/smaps") as mappings:
+        tensorduct.load(checkpoint, cache="bypass")
+        if str(model[0]) not in (text := mappings.read()):
+            pytest.skip("files in memory are not mapped")
+        flags = re.search(r"VmFlags:(.*)", text.split(str(model[0]))[1])[1]
+    assert "hg" not in flags.split()
 
 
 def test_settings(model, configure, capfd):
