@@ -105,9 +105,9 @@ static void print_as_json(const struct load *load, const duct_report *report, do
     for (size_t index = 0; index < report->reason_count; index++) {
         const duct_reason *reason = report->reasons[index];
         printf("%s{\"route\": \"%s\", \"bytes\": %" PRIu64
-               ", \"dma\": \"%s\", \"reader\": \"%s\", \"code\": \"%s\", \"text\": ",
+               ", \"dma\": \"%s\", \"via\": \"%s\", \"code\": \"%s\", \"text\": ",
                index ? ", " : "", duct_route_name(reason->route), reason->nbytes,
-               dma_name(reason->dma), reason->reader, reason->code);
+               dma_name(reason->dma), reason->via, reason->code);
         print_json_string(reason->text);
         putchar('}');
     }
@@ -122,9 +122,9 @@ static void print_as_text(const struct load *load, const duct_report *report, do
            human_bytes((double)report->nbytes / seconds).text);
     for (size_t index = 0; index < report->reason_count; index++) {
         const duct_reason *reason = report->reasons[index];
-        printf("  %9s  %-8s  %s (reader: %s, storage-to-GPU DMA: %s)\n",
+        printf("  %9s  %-8s  %s (via: %s, storage-to-GPU DMA: %s)\n",
                human_bytes((double)reason->nbytes).text, duct_route_name(reason->route),
-               reason->text, reason->reader, dma_name(reason->dma));
+               reason->text, reason->via, dma_name(reason->dma));
     }
 }
 

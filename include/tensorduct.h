@@ -8,10 +8,10 @@
  *  - Any thread may call any function, and threads may share a handle. Only its last call (close,
  *    destroy, finish, release) must not race with another on the same handle. Those that return
  *    nothing accept NULL.
- *  - Arguments are copied. Only destinations and callbacks must outlive a call.
+ *  - Arguments are copied. Only the memory being moved, and callbacks, must outlive a call.
  *  - A struct that you fill starts with its own size: begin from its _INIT macro. NULL options
  *    mean the defaults. Structs that the library hands out may grow at their end.
- *  - After fork(), the child may load into host memory, also from checkpoints that the parent
+ *  - After fork(), the child may move host memory, also with checkpoints and files that the parent
  *    opened. The parent's unresolved futures fail in the child.
  */
 #ifndef TENSORDUCT_H
@@ -39,7 +39,7 @@ typedef enum duct_status {
     DUCT_ERROR_ARGUMENT = 1,     /* a wrong call or setting */
     DUCT_ERROR_NO_FILE = 2,      /* a file or shard is missing */
     DUCT_ERROR_NO_TENSOR = 3,    /* the checkpoint has no tensor of that name */
-    DUCT_ERROR_PERMISSION = 4,   /* the file may not be read */
+    DUCT_ERROR_PERMISSION = 4,   /* the file may not be read, or written */
     DUCT_ERROR_FORMAT = 5,       /* damaged, ambiguous, or not a checkpoint */
     DUCT_ERROR_LIMIT = 6,        /* beyond a limit in docs/formats.md */
     DUCT_ERROR_IO = 7,           /* storage failed, or a file changed while it was open */
@@ -91,9 +91,11 @@ size_t duct_dtype_size(duct_dtype dtype);
 
 typedef enum duct_route {
     DUCT_ROUTE_DEFAULT = 0,
-    DUCT_ROUTE_AUTO = 1,    /* chosen for each range, under the duct_cache rule */
-    DUCT_ROUTE_CACHED = 2,  /* through the page cache */
-    DUCT_ROUTE_UNCACHED = 3 /* O_DIRECT; fails where the file system has none */
+    DUCT_ROUTE_AUTO = 1,     /* chosen for each range, under the duct_cache rule */
+    DUCT_ROUTE_CACHED = 2,   /* through the page cache */
+    DUCT_ROUTE_UNCACHED = 3, /* O_DIRECT; fails where the file system has none */
+    DUCT_ROUTE_CUFILE = 4,   /* NVIDIA GPUDirect Storage, be it DMA or its compatibility mode */
+    DUCT_ROUTE_FGDS = 5
 } duct_route;
 
 /* What DUCT_ROUTE_AUTO does with data that is not in the page cache. */
@@ -104,11 +106,22 @@ typedef enum duct_cache {
     DUCT_CACHE_BYPASS = 3
 } duct_cache;
 
+/* The GPUDirect Storage driver that DUCT_ROUTE_AUTO may use, where it really does DMA. */
+typedef enum duct_gds {
+    DUCT_GDS_DEFAULT = 0,
+    DUCT_GDS_AUTO = 1, /* the library's choice, which is cuFile */
+    DUCT_GDS_CUFILE = 2,
+    DUCT_GDS_FGDS = 3,
+    DUCT_GDS_OFF = 4
+} duct_gds;
+
 /* Names are in lower case: "auto", "cached", "bypass". NULL for DEFAULT and unknown values. */
 const char *duct_route_name(duct_route route);
 const char *duct_cache_name(duct_cache cache);
+const char *duct_gds_name(duct_gds gds);
 duct_status duct_route_parse(const char *name, duct_route *route, duct_error *error);
 duct_status duct_cache_parse(const char *name, duct_cache *cache, duct_error *error);
+duct_status duct_gds_parse(const char *name, duct_gds *gds, duct_error *error);
 
 /* ---- Engines --------------------------------------------------------------------------------- */
 
@@ -121,8 +134,8 @@ typedef enum duct_switch { DUCT_SWITCH_DEFAULT = 0, DUCT_OFF = 1, DUCT_ON = 2 } 
 typedef enum duct_log_level {
     DUCT_LOG_DEFAULT = 0,
     DUCT_LOG_OFF = 1,
-    DUCT_LOG_WARNING = 2, /* something made a load slower than it should be */
-    DUCT_LOG_INFO = 3     /* also one line for each load */
+    DUCT_LOG_WARNING = 2, /* something made a transfer slower than it should be */
+    DUCT_LOG_INFO = 3     /* also one line for each load, read or write */
 } duct_log_level;
 
 /* Runs on the engine's threads, perhaps on several at once. Must not wait for the engine. */
@@ -133,15 +146,18 @@ typedef void duct_log_callback(void *user, duct_log_level level, const char *mes
 typedef struct duct_engine_options {
     size_t size;
     uint64_t staging_bytes; /* the most pinned memory that the engine may hold */
-    uint64_t block_bytes;   /* the size of one read: a power of two, 64 KiB to 1 GiB */
+    uint64_t block_bytes;   /* the size of one request: a power of two, 64 KiB to 1 GiB */
     uint32_t threads;       /* workers that copy; others only wait for the disk */
-    uint32_t queue_depth;   /* blocks asked of the disk at once */
+    uint32_t
+        queue_depth; /* blocks asked of the disk at once, or as many bytes in smaller requests */
     duct_route route;
     duct_cache cache;
-    duct_switch io_uring; /* when off, or blocked, threads read in its place */
+    duct_switch io_uring; /* when off, or blocked, threads take its place */
     duct_log_level log;
     duct_log_callback *on_log; /* NULL: standard error */
     void *user;
+    duct_gds gds;
+    uint64_t gds_threshold_bytes; /* the work that makes DUCT_ROUTE_AUTO open that driver */
 } duct_engine_options;
 
 #define DUCT_ENGINE_OPTIONS_INIT                                                                   \
@@ -155,12 +171,14 @@ typedef struct duct_engine_options {
      DUCT_SWITCH_DEFAULT,                                                                          \
      DUCT_LOG_DEFAULT,                                                                             \
      NULL,                                                                                         \
-     NULL}
+     NULL,                                                                                         \
+     DUCT_GDS_DEFAULT,                                                                             \
+     0}
 
 duct_status duct_engine_create(const duct_engine_options *options, duct_engine **engine,
                                duct_error *error);
 
-/* Replaces all the settings for later loads, then does duct_engine_trim(). */
+/* Replaces all the settings for later transfers, then does duct_engine_trim(). */
 duct_status duct_engine_configure(duct_engine *engine, const duct_engine_options *options,
                                   duct_error *error);
 
@@ -168,22 +186,23 @@ duct_status duct_engine_configure(duct_engine *engine, const duct_engine_options
 duct_status duct_engine_settings(duct_engine *engine, duct_engine_options *settings,
                                  duct_error *error);
 
-/* Waits for the loads in progress, so finish your loaders first. Then stops the threads and gives
- * the staging memory back. The next load makes them again. */
+/* Waits for the transfers in progress, so finish your loaders first. Then stops the threads, gives
+ * the staging memory back and lets go of cuFile. The next transfer makes them again. */
 void duct_engine_trim(duct_engine *engine);
 
-/* Trims the engine and gives up your handle. Checkpoints still open move to the default one. */
+/* Trims the engine and gives up your handle. Checkpoints and files still open move to the default
+ * one. */
 void duct_engine_destroy(duct_engine *engine);
 
 /* ---- Memory ---------------------------------------------------------------------------------- */
 
-/* Any host or CUDA memory can be a destination. Buffers are for programs with no allocator or
- * CUDA code of their own. */
+/* Any host or CUDA memory can be read into and written from. Buffers are for programs with no
+ * allocator or CUDA code of their own. */
 
 typedef enum duct_memory {
     DUCT_MEMORY_AUTO = 0, /* ask the CUDA driver, if the process has it loaded */
     DUCT_MEMORY_HOST = 1,
-    DUCT_MEMORY_PINNED = 2, /* page-locked host memory */
+    DUCT_MEMORY_PINNED = 2, /* page-locked host memory, or host memory that may be */
     DUCT_MEMORY_CUDA = 3
 } duct_memory;
 
@@ -192,11 +211,14 @@ typedef struct duct_buffer duct_buffer;
 /* Starts the CUDA driver and writes the name of GPU `gpu`. Fails, saying why, if there is none. */
 duct_status duct_gpu_name(int gpu, char *name, size_t capacity, duct_error *error);
 
+/* The GPU of the calling thread's current context, or else the first. */
+#define DUCT_GPU_CURRENT (-1)
+
 /* Pinned and CUDA memory come from the primary context of GPU `gpu`; host memory ignores it. */
 duct_status duct_buffer_create(duct_memory memory, int gpu, uint64_t nbytes, duct_buffer **buffer,
                                duct_error *error);
 
-/* Aligned to 256 bytes or more. */
+/* Host and pinned memory are aligned to 4096 bytes, as O_DIRECT likes it; CUDA memory to 256. */
 void *duct_buffer_data(const duct_buffer *buffer);
 
 /* Copy between a buffer and host memory, and return once the bytes have arrived. */
@@ -206,6 +228,16 @@ duct_status duct_buffer_write(duct_buffer *buffer, uint64_t offset, const void *
                               uint64_t nbytes, duct_error *error);
 
 void duct_buffer_destroy(duct_buffer *buffer);
+
+/* Says that this GPU memory will be read into or written from again and again, so that a
+ * GPUDirect Storage route may map it and spare a copy. It is mapped at its first use by such a
+ * route, so this costs nothing elsewhere; if the driver refuses, transfers work all the same.
+ * Registration is process-wide and counted by `data`. It does nothing for host memory. */
+duct_status duct_memory_register(void *data, uint64_t nbytes, duct_error *error);
+
+/* Undoes one registration. The last waits for the blocks now being moved, and must come before the
+ * memory is freed. */
+duct_status duct_memory_unregister(void *data, duct_error *error);
 
 /* ---- Checkpoints ----------------------------------------------------------------------------- */
 
@@ -229,7 +261,7 @@ typedef struct duct_tensor {
 
 typedef struct duct_open_options {
     size_t size;
-    duct_engine *engine; /* runs this checkpoint's loads */
+    duct_engine *engine; /* runs the transfers of what is opened */
 } duct_open_options;
 
 #define DUCT_OPEN_OPTIONS_INIT {sizeof(duct_open_options), NULL}
@@ -260,8 +292,8 @@ duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *
 /* ---- Futures --------------------------------------------------------------------------------- */
 
 /* A future resolves only when nothing is in flight. After success the data is ready on every
- * stream. After a failure or a cancel the destinations hold unspecified bytes, and nothing will
- * touch them again. */
+ * stream. After a failure or a cancel the destinations, in memory or in a file, hold unspecified
+ * bytes, and nothing will touch them again. */
 typedef struct duct_future duct_future;
 
 typedef enum duct_dma { DUCT_DMA_NO = 0, DUCT_DMA_YES = 1, DUCT_DMA_UNKNOWN = 2 } duct_dma;
@@ -269,11 +301,11 @@ typedef enum duct_dma { DUCT_DMA_NO = 0, DUCT_DMA_YES = 1, DUCT_DMA_UNKNOWN = 2 
 /* The bytes that took one route for one reason. */
 typedef struct duct_reason {
     duct_route route;
-    duct_dma dma; /* whether storage wrote GPU memory directly */
+    duct_dma dma; /* whether storage reached GPU memory directly */
     uint64_t nbytes;
-    const char *code;   /* stable, for scripts: see docs/settings.md */
-    const char *text;   /* for people */
-    const char *reader; /* who read them: "worker", "io_uring" or "threads" */
+    const char *code; /* stable, for scripts: see docs/settings.md */
+    const char *text; /* for people */
+    const char *via;  /* who asked the storage: "worker", "io_uring", "threads" or "gpu_ring" */
 } duct_reason;
 
 typedef struct duct_report {
@@ -290,7 +322,7 @@ duct_status duct_future_wait(duct_future *future, duct_error *error);
 /* Waits at most `seconds`, which may be 0. Returns whether the future has resolved. */
 bool duct_future_poll(duct_future *future, double seconds);
 
-/* Asks the load to stop, and returns at once. It resolves with DUCT_ERROR_CANCELLED, unless it
+/* Asks the transfer to stop, and returns at once. It resolves with DUCT_ERROR_CANCELLED, unless it
  * completes or fails first. */
 void duct_future_cancel(duct_future *future);
 
@@ -300,7 +332,15 @@ void duct_future_progress(const duct_future *future, uint64_t *done, uint64_t *t
 /* Owned by the future. NULL until it resolves. */
 const duct_report *duct_future_report(const duct_future *future);
 
-/* Does not cancel: the load goes on, and its destinations must stay valid until it ends. */
+/* Runs once: on one of the engine's threads just after the future has resolved, or at once on
+ * yours if it has already. It may release the future. Must not wait for the engine. */
+typedef void duct_future_callback(void *user, duct_future *future);
+
+/* A future takes one callback; a second is an error. */
+duct_status duct_future_notify(duct_future *future, duct_future_callback *on_resolved, void *user,
+                               duct_error *error);
+
+/* Does not cancel: the transfer goes on, and its memory must stay valid until it ends. */
 void duct_future_release(duct_future *future);
 
 /* ---- Loading --------------------------------------------------------------------------------- */
@@ -317,9 +357,9 @@ typedef struct duct_request {
     void *data;
     uint64_t nbytes; /* the size of `data`, which must equal that of the elements asked for */
     duct_memory memory;
-    /* A CUstream or cudaStream_t; NULL is the legacy default stream. GPU memory is written only
-     * after the work queued on this stream at submission. Later work is not held back: wait for
-     * the future before you use the data. Host memory ignores it. */
+    /* A CUstream or cudaStream_t; NULL is the legacy default stream. GPU and pinned memory are
+     * touched only after the work queued on this stream at submission. Later work is not held
+     * back: wait for the future before you use the data. Other host memory ignores it. */
     void *stream;
     const duct_slice *slices; /* for the first `slice_count` axes; the others are whole */
     size_t slice_count;
@@ -369,6 +409,85 @@ duct_status duct_loader_add(duct_loader *loader, const duct_request *requests, s
 
 /* Ends the loader, as you always must, and returns the future of all its batches. */
 duct_future *duct_loader_finish(duct_loader *loader);
+
+/* ---- Files ----------------------------------------------------------------------------------- */
+
+/* Raw ranges of a local file, to and from any memory, at any alignment and size. Transfers that run
+ * at the same time are not ordered. Threads and processes may write ranges that do not overlap,
+ * even within one disk block: nothing is ever padded, or read and written back. */
+typedef struct duct_file duct_file;
+
+/* As open(2) has them. A file is created with mode 0666, less the umask. */
+enum {
+    DUCT_FILE_READ = 1,
+    DUCT_FILE_WRITE = 2,
+    DUCT_FILE_CREATE = 4, /* this and the next need WRITE */
+    DUCT_FILE_TRUNCATE = 8,
+    DUCT_FILE_EXCLUSIVE = 16 /* needs CREATE */
+};
+
+duct_status duct_file_open(const char *path, unsigned flags, const duct_open_options *options,
+                           duct_file **file, duct_error *error);
+
+/* Opens the same file anew, for the same access, so the descriptor stays yours and unchanged.
+ * Messages call it `name`; if that is NULL, by its path. */
+duct_status duct_file_open_descriptor(int descriptor, const char *name,
+                                      const duct_open_options *options, duct_file **file,
+                                      duct_error *error);
+
+/* Transfers in progress go on. Does not sync. */
+void duct_file_close(duct_file *file);
+
+duct_status duct_file_size(duct_file *file, uint64_t *nbytes, duct_error *error);
+
+/* Cuts the file, or extends it with zeros. */
+duct_status duct_file_truncate(duct_file *file, uint64_t nbytes, duct_error *error);
+
+/* Returns once the writes that have resolved, and a new file's name, would survive a power cut. */
+duct_status duct_file_sync(duct_file *file, duct_error *error);
+
+/* Bytes of the file and their place in memory. `memory` and `stream` are as in duct_request. */
+typedef struct duct_range {
+    size_t size;
+    uint64_t offset;
+    void *data;
+    uint64_t nbytes;
+    duct_memory memory;
+    void *stream;
+} duct_range;
+
+#define DUCT_RANGE_INIT {sizeof(duct_range), 0, NULL, 0, DUCT_MEMORY_AUTO, NULL}
+
+typedef struct duct_transfer_options {
+    size_t size;
+    duct_route route;    /* DEFAULT: the engine's */
+    duct_cache cache;    /* DEFAULT: the engine's */
+    duct_switch durable; /* ON: a write ends with duct_file_sync() */
+} duct_transfer_options;
+
+#define DUCT_TRANSFER_OPTIONS_INIT                                                                 \
+    {sizeof(duct_transfer_options), DUCT_ROUTE_DEFAULT, DUCT_CACHE_DEFAULT, DUCT_SWITCH_DEFAULT}
+
+/* Reads a batch, in any order, to any mix of memories. Destinations must not overlap. If `lengths`
+ * is NULL, a range that passes the end of the file is an error. Otherwise it is cut there, and by
+ * the time the call returns, `lengths[i]` holds the bytes that range `i` gets. */
+duct_status duct_file_read(duct_file *file, const duct_range *ranges, size_t count,
+                           const duct_transfer_options *options, uint64_t *lengths,
+                           duct_error *error);
+
+duct_status duct_file_read_async(duct_file *file, const duct_range *ranges, size_t count,
+                                 const duct_transfer_options *options, uint64_t *lengths,
+                                 duct_future **future, duct_error *error);
+
+/* Writes all of a batch or fails, extending the file as needed. Ranges that overlap in the file are
+ * refused. Leave the memory unchanged until the write has ended. A large write extends the file
+ * first, so after a failure the file's size says nothing of what arrived. */
+duct_status duct_file_write(duct_file *file, const duct_range *ranges, size_t count,
+                            const duct_transfer_options *options, duct_error *error);
+
+duct_status duct_file_write_async(duct_file *file, const duct_range *ranges, size_t count,
+                                  const duct_transfer_options *options, duct_future **future,
+                                  duct_error *error);
 
 #pragma GCC visibility pop
 

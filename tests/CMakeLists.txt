@@ -1,27 +1,46 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
-# Found by its name through LD_LIBRARY_PATH, as the real driver is.
-add_library(cuda_double SHARED doubles/cuda_context.c doubles/cuda_memory.c doubles/cuda_stream.c)
-set_target_properties(cuda_double PROPERTIES OUTPUT_NAME cuda SOVERSION 1
-                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/doubles)
-target_include_directories(cuda_double PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(cuda_double PRIVATE Threads::Threads)
-target_link_options(cuda_double PRIVATE LINKER:-z,nodelete)
+# The doubles are found by their names through LD_LIBRARY_PATH, as the real libraries are. That of
+# CUDA has a folder to itself, so that the real libcufile can run on it.
+set(doubles ${CMAKE_CURRENT_BINARY_DIR}/doubles)
+function(add_double name folder)
+  list(TRANSFORM ARGN PREPEND doubles/)
+  add_library(${name}_double SHARED ${ARGN})
+  set_target_properties(${name}_double PROPERTIES OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${folder})
+  target_include_directories(${name}_double PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${name}_double PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_options(${name}_double PRIVATE LINKER:-z,nodelete)
+endfunction()
+add_double(cuda ${doubles} cuda_context.c cuda_for_cufile.c cuda_memory.c cuda_stream.c)
+add_double(cufile ${doubles}/gds cufile.c gds_common.c)
+add_double(fgds ${doubles}/gds fgds.c gds_common.c)
+add_double(machine ${doubles}/machine machine.c)
+set_target_properties(cuda_double PROPERTIES SOVERSION 1)
+set_target_properties(cufile_double PROPERTIES SOVERSION 0)
+target_link_libraries(cufile_double PRIVATE cuda_double)
+target_link_libraries(fgds_double PRIVATE cuda_double)
 
-add_library(test_support STATIC c/support.c c/support_gpu.c)
+add_library(test_support STATIC c/support.c c/support_gds.c c/support_gpu.c)
 target_include_directories(test_support PUBLIC .)
-target_link_libraries(test_support PUBLIC tensorduct_objects PkgConfig::CMOCKA)
+target_link_libraries(test_support PUBLIC tensorduct_objects PkgConfig::CMOCKA machine_double)
 
-foreach(suite units format load engine storage gpu)
+set(on_this_machine units format load engine storage gpu file file_ranges)
+foreach(suite ${on_this_machine} gds_auto gds_drivers)
   add_executable(test_${suite} c/test_${suite}.c)
   target_link_libraries(test_${suite} PRIVATE test_support tensorduct_objects)
+endforeach()
+
+# These use the machine's own GPU, libcufile and libfgds if it has them.
+foreach(suite ${on_this_machine})
   add_test(NAME ${suite} COMMAND test_${suite})
   set_tests_properties(${suite} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)
 endforeach()
 
-# Above, these use the machine's own GPU if it has one.
-foreach(suite load gpu)
-  add_test(NAME ${suite}_on_double COMMAND test_${suite})
-  set_tests_properties(${suite}_on_double PROPERTIES TIMEOUT 300 ENVIRONMENT
-    "LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}/doubles;TENSORDUCT_TEST_NEED_GPU=1")
+set(on_doubles
+  "LD_LIBRARY_PATH=${doubles}:${doubles}/gds" TENSORDUCT_TEST_NEED_GPU=1
+  TENSORDUCT_TEST_NEED_ROUTES=cufile,fgds TENSORDUCT_TEST_MACHINE=modules,udev,pci,eight-fgds
+  TENSORDUCT_CUFILE_LIBRARY=)
+foreach(suite load gpu file_ranges gds_auto gds_drivers)
+  add_test(NAME ${suite}_on_doubles COMMAND test_${suite})
+  set_tests_properties(${suite}_on_doubles PROPERTIES TIMEOUT 300 ENVIRONMENT "${on_doubles}")
 endforeach()

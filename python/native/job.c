@@ -155,7 +155,7 @@ static PyObject *job_report(PyObject *Py_UNUSED(module), PyObject *capsule) {
         const duct_reason *reason = report->reasons[index];
         PyObject *row =
             Py_BuildValue("skssss", duct_route_name(reason->route), reason->nbytes,
-                          dma_names[reason->dma], reason->reader, reason->code, reason->text);
+                          dma_names[reason->dma], reason->via, reason->code, reason->text);
         if (!row || PyList_Append(reasons, row) != 0)
             Py_CLEAR(reasons);
         Py_XDECREF(row);

@@ -1,9 +1,9 @@
 #include "api/checkpoint.h"
+#include "api/draft.h"
 #include "api/sized.h"
 #include "base/error.h"
 #include "base/settings.h"
 #include "engine/engine.h"
-#include "plan/load_plan.h"
 
 #include <stdlib.h>
 
@@ -14,23 +14,17 @@ struct duct_loader {
     size_t request_count;
 };
 
-/* A batch being put together. */
-struct draft {
-    struct batch *batch;
-    struct load_plan *plan;
-    duct_switch gpu_is_possible; /* asked at most once */
-};
-
 static void release_checkpoint(void *checkpoint) {
     duct_checkpoint_close(checkpoint);
 }
 
 static duct_status start_job(duct_loader *loader, duct_error *error) {
     duct_checkpoint *checkpoint = loader->checkpoint;
-    struct job_options options = {.path = checkpoint->path,
+    struct job_options options = {.kind = JOB_LOAD,
+                                  .path = checkpoint->path,
                                   .route = loader->options.route,
                                   .cache = loader->options.cache,
-                                  .checkpoint_bytes = checkpoint->catalog.nbytes,
+                                  .stored_bytes = checkpoint->catalog.nbytes,
                                   .on_end = release_checkpoint,
                                   .context = checkpoint};
     duct_status status = settings_check_route(options.route, options.cache, error);
@@ -59,23 +53,6 @@ duct_status duct_loader_create(duct_checkpoint *checkpoint, const duct_load_opti
     return DUCT_OK;
 }
 
-static duct_status reach_destination(struct job *job, struct draft *draft,
-                                     const duct_request *request, struct channel **channel,
-                                     duct_error *error) {
-    if (!request->data)
-        return FAIL(error, DUCT_ERROR_ARGUMENT, "the destination is NULL");
-    duct_memory kind = request->memory;
-    if (kind == DUCT_MEMORY_AUTO && !draft->gpu_is_possible)
-        draft->gpu_is_possible = memory_gpu_is_possible() ? DUCT_ON : DUCT_OFF;
-    if (kind == DUCT_MEMORY_AUTO && draft->gpu_is_possible == DUCT_OFF)
-        kind = DUCT_MEMORY_HOST;
-    struct place place;
-    duct_status status = memory_locate(kind, request->data, request->stream, &place, error);
-    if (!status)
-        status = job_channel(job, &place, channel, error);
-    return status ? status : batch_wait_for(draft->batch, *channel, request->stream, error);
-}
-
 static duct_status add_request(duct_loader *loader, struct draft *draft, const void *theirs,
                                size_t index, duct_error *error) {
     duct_request request = DUCT_REQUEST_INIT;
@@ -87,10 +64,10 @@ static duct_status add_request(duct_loader *loader, struct draft *draft, const v
         return status;
     struct channel *channel = NULL;
     if (request.nbytes)
-        status = reach_destination(loader->job, draft, &request, &channel, error);
+        status = draft_reach(draft, request.data, request.memory, request.stream, &channel, error);
     if (!status)
-        status = load_plan_add(draft->plan, (const struct catalog_tensor *)tensor, &request, index,
-                               channel, error);
+        status = range_plan_add(draft->plan, (const struct catalog_tensor *)tensor, &request, index,
+                                channel, error);
     if (status)
         error_prefix(error, "%s: tensor '%s'", tensor->file, tensor->name);
     return status;
@@ -98,13 +75,11 @@ static duct_status add_request(duct_loader *loader, struct draft *draft, const v
 
 static duct_status fill_draft(duct_loader *loader, struct draft *draft,
                               const duct_request *requests, size_t count, duct_error *error) {
-    draft->batch = calloc(1, sizeof *draft->batch);
-    if (draft->batch)
-        draft->plan = load_plan_create(count, loader->options.on_tensor, loader->options.user);
-    if (!draft->plan)
-        return FAIL_MEMORY(error, loader->checkpoint->path);
-    draft->batch->plan = load_plan_base(draft->plan);
-    duct_status status = DUCT_OK;
+    struct range_plan *plan =
+        range_plan_create(count, loader->options.on_tensor, loader->options.user);
+    duct_status status = draft_begin(draft, loader->job, plan, error);
+    if (status)
+        error_prefix(error, "%s", loader->checkpoint->path);
     /* The caller's header, not ours, decides how far apart the requests lie. */
     for (size_t index = 0; !status && index < count; index++)
         status = add_request(loader, draft, (const char *)requests + index * requests->size,
@@ -123,12 +98,9 @@ duct_status duct_loader_add(duct_loader *loader, const duct_request *requests, s
         status = fill_draft(loader, &draft, requests, count, error);
     if (!status) {
         loader->request_count += count;
-        load_plan_seal(draft.plan);
+        range_plan_seal(draft.plan);
     }
-    if (!status && draft.batch->plan->nbytes)
-        scheduler_add_batch(loader->job, draft.batch);
-    else
-        batch_destroy(draft.batch);
+    draft_end(&draft, status);
     return status;
 }
 
@@ -153,10 +125,10 @@ duct_status duct_load_async(duct_checkpoint *checkpoint, const duct_request *req
         *result = duct_loader_finish(loader);
         return DUCT_OK;
     }
-    future_fail(loader->job->future, &failure);
-    duct_future *future = duct_loader_finish(loader);
-    duct_future_wait(future, error);
-    duct_future_release(future);
+    abandon_job(loader->job, &failure);
+    free(loader);
+    if (error)
+        *error = failure;
     return status;
 }
 
@@ -164,8 +136,5 @@ duct_status duct_load(duct_checkpoint *checkpoint, const duct_request *requests,
                       const duct_load_options *options, duct_error *error) {
     duct_future *future = NULL;
     duct_status status = duct_load_async(checkpoint, requests, count, options, &future, error);
-    if (!status)
-        status = duct_future_wait(future, error);
-    duct_future_release(future);
-    return status;
+    return await_and_release(status, future, error);
 }

@@ -91,6 +91,7 @@ duct_status error_status_of_errno(int number) {
         return DUCT_ERROR_NO_FILE;
     case EACCES:
     case EPERM:
+    case EROFS:
         return DUCT_ERROR_PERMISSION;
     case ENOMEM:
         return DUCT_ERROR_MEMORY;
@@ -106,5 +107,6 @@ void error_set_errno(duct_error *error, int number, const char *path, const char
 #else
     const char *cause = strerror_r(number, buffer, sizeof buffer) ? "unknown error" : buffer;
 #endif
-    error_set(error, error_status_of_errno(number), number, "%s: %s: %s", path, action, cause);
+    error_set(error, error_status_of_errno(number), number, "%s: %s%s%s", path,
+              action ? action : "", action ? ": " : "", cause);
 }

@@ -10,7 +10,7 @@ __attribute__((format(printf, 4, 5))) void error_set(duct_error *error, duct_sta
 /* Puts "<formatted>: " before the message. */
 __attribute__((format(printf, 2, 3))) void error_prefix(duct_error *error, const char *format, ...);
 
-/* "<path>: <action>: <strerror>", with the status that fits. */
+/* "<path>: <action>: <strerror>", with the status that fits. `action` may be NULL. */
 void error_set_errno(duct_error *error, int number, const char *path, const char *action);
 
 duct_status error_status_of_errno(int number);

@@ -1,9 +1,9 @@
 #include "base/machine.h"
 
 #include "base/arithmetic.h"
+#include "base/system_file.h"
 
 #include <ctype.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,43 +12,13 @@
 
 #define UNLIMITED UINT64_MAX
 
-enum { TEXT_BYTES = 8192 };
-
-/* The text is empty if the file cannot be read. */
-static char *read_text(const char *folder, const char *name, char text[TEXT_BYTES]) {
-    char path[PATH_MAX];
-    int descriptor = -1;
-    if (snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path)
-        descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    ssize_t length = descriptor < 0 ? 0 : read(descriptor, text, TEXT_BYTES - 1);
-    text[length < 0 ? 0 : length] = '\0';
-    if (descriptor >= 0)
-        close(descriptor);
-    return text;
-}
-
-/* "max" and "-1" are no numbers. */
-static uint64_t number_or(const char *text, uint64_t fallback) {
-    text += strspn(text, " \t");
-    return isdigit((unsigned char)*text) ? strtoull(text, NULL, 10) : fallback;
-}
-
 static uint64_t read_number(const char *folder, const char *name, uint64_t fallback) {
-    char text[TEXT_BYTES];
-    return number_or(read_text(folder, name, text), fallback);
-}
-
-/* The number on the line that starts with `label`. */
-static uint64_t labelled_number(const char *text, const char *label, uint64_t fallback) {
-    for (const char *at = text; (at = strstr(at, label)); at++)
-        if (at == text || at[-1] == '\n')
-            return number_or(at + strlen(label), fallback);
-    return fallback;
+    return system_number(fallback, "%s/%s", folder, name);
 }
 
 static uint64_t cpu_quota(const char *folder) {
-    char text[TEXT_BYTES];
-    const char *space = strchr(read_text(folder, "cpu.max", text), ' ');
+    char text[SYSTEM_TEXT_BYTES];
+    const char *space = strchr(system_text(text, "%s/cpu.max", folder), ' ');
     uint64_t quota =
         space ? number_or(text, UNLIMITED) : read_number(folder, "cpu.cfs_quota_us", UNLIMITED);
     if (quota == UNLIMITED)
@@ -65,20 +35,13 @@ static uint64_t memory_headroom(const char *folder) {
         return UNLIMITED;
     uint64_t used =
         read_number(folder, "memory.current", read_number(folder, "memory.usage_in_bytes", 0));
-    char stat[TEXT_BYTES];
-    read_text(folder, "memory.stat", stat);
+    char stat[SYSTEM_TEXT_BYTES];
+    system_text(stat, "%s/memory.stat", folder);
     /* Version 1 counts descendants only on its "total_" lines. */
     uint64_t cache =
         labelled_number(stat, "total_active_file ", labelled_number(stat, "active_file ", 0)) +
         labelled_number(stat, "total_inactive_file ", labelled_number(stat, "inactive_file ", 0));
     return limit - smaller(limit, used - smaller(used, cache));
-}
-
-static bool lists_controller(char *list, const char *controller) {
-    for (char *name; (name = strsep(&list, ","));)
-        if (strcmp(name, controller) == 0)
-            return true;
-    return false;
 }
 
 /* A container may see only its own cgroup, mounted at the top; the walk upwards reaches it. */
@@ -99,7 +62,7 @@ static uint64_t least_upwards(const char *root, const char *mount, const char *g
 
 static uint64_t least_over_cgroups(const char *root, const char *controller,
                                    uint64_t (*measure)(const char *folder)) {
-    char text[TEXT_BYTES], *rest = read_text(root, "proc/self/cgroup", text);
+    char text[SYSTEM_TEXT_BYTES], *rest = system_text(text, "%s/proc/self/cgroup", root);
     uint64_t least = UNLIMITED;
     for (char *line; (line = strsep(&rest, "\n"));) {
         strsep(&line, ":");
@@ -108,7 +71,7 @@ static uint64_t least_over_cgroups(const char *root, const char *controller,
             continue;
         if (!*controllers)
             least = smaller(least, least_upwards(root, "", line, measure));
-        else if (lists_controller(controllers, controller))
+        else if (list_has(controllers, controller))
             least = smaller(least, least_upwards(root, controller, line, measure));
     }
     return least;
@@ -124,25 +87,29 @@ unsigned machine_cpus(const char *root) {
 }
 
 uint64_t machine_free_memory(const char *root) {
-    char text[TEXT_BYTES];
-    uint64_t available =
-        labelled_number(read_text(root, "proc/meminfo", text), "MemAvailable:", UNLIMITED / KIB);
+    char text[SYSTEM_TEXT_BYTES];
+    uint64_t available = labelled_number(system_text(text, "%s/proc/meminfo", root),
+                                         "MemAvailable:", UNLIMITED / KIB);
     return smaller(available * KIB, least_over_cgroups(root, "memory", memory_headroom));
 }
 
-int machine_pci_node(const char *root, const char *bus_id) {
-    char name[128];
-    snprintf(name, sizeof name, "sys/bus/pci/devices/%s/numa_node", bus_id);
-    for (char *at = name; *at; at++)
+struct pci_folder machine_pci_folder(const char *bus_id) {
+    struct pci_folder folder;
+    snprintf(folder.path, sizeof folder.path, "/sys/bus/pci/devices/%s", bus_id);
+    for (char *at = folder.path; *at; at++)
         *at = (char)tolower((unsigned char)*at);
-    uint64_t node = read_number(root, name, UNLIMITED);
+    return folder;
+}
+
+int machine_pci_node(const char *root, const char *bus_id) {
+    uint64_t node =
+        system_number(UNLIMITED, "%s%s/numa_node", root, machine_pci_folder(bus_id).path);
     return node <= INT_MAX ? (int)node : -1;
 }
 
 bool machine_node_cpus(const char *root, int node, cpu_set_t *cpus) {
-    char name[64], text[TEXT_BYTES];
-    snprintf(name, sizeof name, "sys/devices/system/node/node%d/cpulist", node);
-    char *rest = read_text(root, name, text);
+    char text[SYSTEM_TEXT_BYTES];
+    char *rest = system_text(text, "%s/sys/devices/system/node/node%d/cpulist", root, node);
     CPU_ZERO(cpus);
     for (char *range; (range = strsep(&rest, ","));) {
         const char *dash = strchr(range, '-');

@@ -13,7 +13,14 @@ unsigned machine_cpus(const char *root);
  * cache counts as free. */
 uint64_t machine_free_memory(const char *root);
 
-/* The NUMA node of a PCI device such as "0000:3B:00.0", or -1. */
+struct pci_folder {
+    char path[64];
+};
+
+/* Where /sys describes a PCI device such as "0000:3B:00.0". */
+struct pci_folder machine_pci_folder(const char *bus_id);
+
+/* Its NUMA node, or -1. */
 int machine_pci_node(const char *root, const char *bus_id);
 
 bool machine_node_cpus(const char *root, int node, cpu_set_t *cpus);

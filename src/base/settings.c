@@ -16,6 +16,8 @@
  * ones the workers queue for the driver's lock. */
 #define DEFAULT_BLOCK_BYTES (2 * MIB)
 #define DEFAULT_STAGING_BYTES (256 * MIB)
+/* Opening cuFile takes up to 2 s, in which a drive that is worth it delivers about this much. */
+#define DEFAULT_GDS_THRESHOLD_BYTES (8 * GIB)
 /* A worker copies 3 to 5 GB/s, so this many fill a PCIe 5 link. */
 enum { MOST_DEFAULT_THREADS = 16 };
 enum { MOST_THREADS = 1024, MOST_QUEUE_DEPTH = 4096 };
@@ -26,7 +28,8 @@ struct choice {
     const char *names[8];
 };
 
-static const struct choice routes = {"route", {"auto", "cached", "uncached"}};
+static const struct choice routes = {"route", {"auto", "cached", "uncached", "cufile", "fgds"}};
+static const struct choice drivers = {"gds", {"auto", "cufile", "fgds", "off"}};
 static const struct choice caches = {"cache", {"auto", "keep", "bypass"}};
 static const struct choice switches = {"io_uring", {"off", "on"}};
 static const struct choice levels = {"log", {"off", "warning", "info"}};
@@ -63,6 +66,10 @@ const char *duct_cache_name(duct_cache cache) {
     return choice_name(&caches, cache);
 }
 
+const char *duct_gds_name(duct_gds gds) {
+    return choice_name(&drivers, gds);
+}
+
 /* GCC and Clang give an enum without negative values the type unsigned, so these pointers agree. */
 duct_status duct_route_parse(const char *name, duct_route *route, duct_error *error) {
     return choice_parse(&routes, name, route, error);
@@ -70,6 +77,10 @@ duct_status duct_route_parse(const char *name, duct_route *route, duct_error *er
 
 duct_status duct_cache_parse(const char *name, duct_cache *cache, duct_error *error) {
     return choice_parse(&caches, name, cache, error);
+}
+
+duct_status duct_gds_parse(const char *name, duct_gds *gds, duct_error *error) {
+    return choice_parse(&drivers, name, gds, error);
 }
 
 duct_status settings_check_route(duct_route route, duct_cache cache, duct_error *error) {
@@ -165,6 +176,14 @@ static duct_status resolve_parallelism(duct_engine_options *settings, duct_error
     return status ? status : resolve_count(depth, &settings->queue_depth, error);
 }
 
+static duct_status resolve_gds(duct_engine_options *settings, duct_error *error) {
+    struct amount threshold = {"gds_threshold_bytes", "TENSORDUCT_GDS_THRESHOLD_BYTES",
+                               DEFAULT_GDS_THRESHOLD_BYTES, 1, INT64_MAX};
+    duct_status status =
+        resolve_choice(&drivers, "TENSORDUCT_GDS", DUCT_GDS_AUTO, &settings->gds, error);
+    return status ? status : resolve_amount(threshold, &settings->gds_threshold_bytes, error);
+}
+
 duct_status settings_resolve(duct_engine_options *settings, duct_error *error) {
     duct_status status = resolve_memory(settings, error);
     if (!status)
@@ -180,7 +199,7 @@ duct_status settings_resolve(duct_engine_options *settings, duct_error *error) {
             resolve_choice(&switches, "TENSORDUCT_IO_URING", DUCT_ON, &settings->io_uring, error);
     if (!status)
         status = resolve_choice(&levels, "TENSORDUCT_LOG", DUCT_LOG_OFF, &settings->log, error);
-    return status;
+    return status ? status : resolve_gds(settings, error);
 }
 
 void settings_log(const duct_engine_options *settings, duct_log_level level, const char *format,

@@ -13,10 +13,10 @@ static uint64_t free_memory_here(void) {
     return machine_free_memory("");
 }
 
-void cache_policy_init(struct cache_policy *policy, duct_cache cache, uint64_t checkpoint_bytes,
+void cache_policy_init(struct cache_policy *policy, duct_cache cache, uint64_t stored_bytes,
                        unsigned cpus) {
     *policy = (struct cache_policy){.cache = cache,
-                                    .checkpoint_bytes = checkpoint_bytes,
+                                    .stored_bytes = stored_bytes,
                                     .cpus = cpus,
                                     .free_memory = free_memory_here};
     pthread_mutex_init(&policy->mutex, NULL);
@@ -34,23 +34,27 @@ static struct cache_verdict judge_automatically(struct cache_policy *policy, boo
         policy->free_bytes = policy->free_memory();
         policy->first_keep_time = now;
     }
-    if (policy->checkpoint_bytes > policy->free_bytes / (is_host ? 2 : 1))
+    if (policy->stored_bytes > policy->free_bytes / (is_host ? 2 : 1))
         return (struct cache_verdict){false, REASON_TOO_LARGE};
     if (policy->too_slow)
         return (struct cache_verdict){false, REASON_CACHE_TOO_SLOW};
     return (struct cache_verdict){true, REASON_FITS_IN_MEMORY};
 }
 
-struct cache_verdict cache_policy_judge(struct cache_policy *policy,
-                                        struct cache_destination destination, double now) {
+struct cache_verdict cache_policy_judge(struct cache_policy *policy, struct cache_question question,
+                                        double now) {
     if (policy->cache == DUCT_CACHE_KEEP)
         return (struct cache_verdict){true, REASON_KEEP_REQUESTED};
     if (policy->cache == DUCT_CACHE_BYPASS)
         return (struct cache_verdict){false, REASON_BYPASS_REQUESTED};
-    if (destination.shares_host_memory)
+    if (question.is_writable)
+        return (struct cache_verdict){false, REASON_WRITABLE};
+    if (question.is_scattered)
+        return (struct cache_verdict){false, REASON_SCATTERED};
+    if (question.shares_host_memory)
         return (struct cache_verdict){false, REASON_SHARED_MEMORY};
     pthread_mutex_lock(&policy->mutex);
-    struct cache_verdict verdict = judge_automatically(policy, destination.is_host, now);
+    struct cache_verdict verdict = judge_automatically(policy, question.is_host, now);
     pthread_mutex_unlock(&policy->mutex);
     return verdict;
 }

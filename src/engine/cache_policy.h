@@ -7,7 +7,7 @@
 
 struct cache_policy {
     duct_cache cache;
-    uint64_t checkpoint_bytes;
+    uint64_t stored_bytes;
     unsigned cpus;
     uint64_t (*free_memory)(void);
 
@@ -22,16 +22,17 @@ struct cache_verdict {
     enum reason reason;
 };
 
-struct cache_destination {
+struct cache_question {
     bool is_host, shares_host_memory;
+    bool is_writable, is_scattered; /* the file, and the job's ranges in it */
 };
 
-void cache_policy_init(struct cache_policy *policy, duct_cache cache, uint64_t checkpoint_bytes,
+void cache_policy_init(struct cache_policy *policy, duct_cache cache, uint64_t stored_bytes,
                        unsigned cpus);
 void cache_policy_destroy(struct cache_policy *policy);
 
-struct cache_verdict cache_policy_judge(struct cache_policy *policy,
-                                        struct cache_destination destination, double now);
+struct cache_verdict cache_policy_judge(struct cache_policy *policy, struct cache_question question,
+                                        double now);
 
 /* Tells the policy what keeping a cold range has cost. */
 void cache_policy_observe(struct cache_policy *policy, uint64_t nbytes, double cpu_seconds,

@@ -32,7 +32,7 @@ bool future_is_orphaned(const duct_future *future) {
 
 duct_status future_failure(duct_future *future, duct_error *error) {
     if (future_is_orphaned(future))
-        return FAIL(error, DUCT_ERROR_CANCELLED, "the load belongs to the parent process");
+        return FAIL(error, DUCT_ERROR_CANCELLED, "the transfer belongs to the parent process");
     bool settled = future->resolved; /* then no lock is needed, which a fork may have left held */
     if (!settled)
         pthread_mutex_lock(&future->mutex);
@@ -47,8 +47,30 @@ duct_status future_failure(duct_future *future, duct_error *error) {
 void future_resolve(duct_future *future) {
     pthread_mutex_lock(&future->mutex);
     future->resolved = true;
+    duct_future_callback *on_resolved = future->on_resolved;
     pthread_cond_broadcast(&future->changed);
     pthread_mutex_unlock(&future->mutex);
+    if (on_resolved)
+        on_resolved(future->user, future);
+}
+
+duct_status duct_future_notify(duct_future *future, duct_future_callback *on_resolved, void *user,
+                               duct_error *error) {
+    bool is_ours = future->generation == process_generation(); /* else its lock may be held */
+    if (is_ours)
+        pthread_mutex_lock(&future->mutex);
+    bool is_taken = on_resolved && !future->on_resolved, is_over = future->resolved || !is_ours;
+    if (is_taken) {
+        future->on_resolved = on_resolved;
+        future->user = user;
+    }
+    if (is_ours)
+        pthread_mutex_unlock(&future->mutex);
+    if (!is_taken)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "a future takes exactly one callback");
+    if (is_over)
+        on_resolved(user, future);
+    return DUCT_OK;
 }
 
 bool duct_future_poll(duct_future *future, double seconds) {

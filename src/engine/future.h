@@ -16,6 +16,8 @@ struct duct_future {
     pthread_cond_t changed;
     atomic_bool resolved;
     duct_error failure; /* the first; its status is DUCT_OK until then */
+    duct_future_callback *on_resolved;
+    void *user;
 };
 
 /* With two references: the caller's and the job's. */

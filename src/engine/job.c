@@ -8,6 +8,12 @@
 #include "base/thread.h"
 #include "store/store.h"
 
+static const struct {
+    const char *noun, *past;
+} words[] = {[JOB_LOAD] = {"load", "loaded"},
+             [JOB_READ] = {"read", "read"},
+             [JOB_WRITE] = {"write", "wrote"}};
+
 struct job *job_create(const struct job_options *options, const duct_engine_options *settings,
                        unsigned cpus) {
     struct job *job = calloc(1, sizeof *job);
@@ -23,7 +29,7 @@ struct job *job_create(const struct job_options *options, const duct_engine_opti
     job->settings = settings;
     job->numa_node = -1;
     job->start_time = clock_now();
-    cache_policy_init(&job->policy, job->options.cache, options->checkpoint_bytes, cpus);
+    cache_policy_init(&job->policy, job->options.cache, options->stored_bytes, cpus);
     brief_mutex_init(&job->stretch_mutex);
     return job;
 }
@@ -63,8 +69,9 @@ void job_note_object(struct job *job, struct store_object *object) {
 
 /* A file rewritten in place reads without an error, as a mixture of two checkpoints. */
 static duct_status check_outcome(const struct job *job, duct_error *error) {
-    if (job->future->done_bytes < job->future->total_bytes)
-        return FAIL(error, DUCT_ERROR_CANCELLED, "%s: the load was cancelled", job->options.path);
+    if (job->future->done_bytes < job->future->total_bytes || job->options.after)
+        return FAIL(error, DUCT_ERROR_CANCELLED, "%s: the %s was cancelled", job->options.path,
+                    words[job->options.kind].noun);
     duct_status status = DUCT_OK;
     for (size_t index = 0; !status && index < job->object_count; index++)
         status = job->objects[index]->store->check_unchanged(job->objects[index], error);
@@ -78,9 +85,11 @@ static void log_outcome(const struct job *job) {
     char line[512];
     report_describe(&job->future->report, line, sizeof line);
     if (future_failure(job->future, &error))
-        settings_log(job->settings, DUCT_LOG_INFO, "load failed: %s", error.message);
+        settings_log(job->settings, DUCT_LOG_INFO, "%s failed: %s", words[job->options.kind].noun,
+                     error.message);
     else
-        settings_log(job->settings, DUCT_LOG_INFO, "loaded %s: %s", job->options.path, line);
+        settings_log(job->settings, DUCT_LOG_INFO, "%s %s: %s", words[job->options.kind].past,
+                     job->options.path, line);
 }
 
 static void destroy_batches(struct queue *batches) {

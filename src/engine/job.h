@@ -1,17 +1,27 @@
-/* One load: a queue of plans with one future. One thread feeds it while the workers run it. */
+/* One load, read or write: a queue of plans with one future. One thread feeds it while the workers
+ * run it. */
 #pragma once
 
 #include "base/queue.h"
+#include "base/thread_pool.h"
 #include "engine/cache_policy.h"
 #include "engine/future.h"
 #include "engine/transfer.h"
 #include "memory/memory.h"
 
+enum job_kind { JOB_LOAD, JOB_READ, JOB_WRITE };
+
+/* Work of a job's own that may wait for the disk. */
+typedef duct_status job_errand(void *context, duct_error *error);
+
 struct job_options {
+    enum job_kind kind;
     const char *path; /* for messages; valid until on_end */
     duct_route route;
     duct_cache cache;
-    uint64_t checkpoint_bytes;
+    uint64_t stored_bytes;
+    bool is_scattered;             /* small ranges, far apart */
+    job_errand *before, *after;    /* the first transfer; the last, if all went well. Or NULL */
     void (*on_end)(void *context); /* runs last before the future resolves */
     void *context;
 };
@@ -58,10 +68,13 @@ struct job {
     /* Under the scheduler's lock. */
     struct queue waiting, started; /* batches; the first waiting one may be partly run */
     bool is_closed;                /* no more batches will come */
-    bool first_is_open, is_polling;
+    bool is_queued, is_away;       /* away: being polled, or on an errand */
+    bool first_is_open;
+    job_errand *errand;
+    struct pool_work work;
     double next_poll, poll_interval;
-    size_t in_flight;
-    struct store_object **objects; /* those read, perhaps repeated */
+    size_t in_flight, staged_bytes;
+    struct store_object **objects; /* those used, perhaps repeated */
     size_t object_count, object_capacity;
 };
 
@@ -71,7 +84,7 @@ struct job *job_create(const struct job_options *options, const duct_engine_opti
 duct_status job_channel(struct job *job, const struct place *place, struct channel **channel,
                         duct_error *error);
 
-/* Remembers that the job has read from an object. */
+/* Remembers that the job has used an object. */
 void job_note_object(struct job *job, struct store_object *object);
 
 /* Resolves the future and frees the job, once nothing is in flight. */

@@ -1,51 +1,82 @@
 #include "engine/report.h"
 
-#include <stdio.h>
+#include "base/arithmetic.h"
 
-static const struct {
-    duct_route route;
-    const char *reader;
-} lanes[LANE_COUNT] = {
-    [LANE_CACHED_WORKER] = {DUCT_ROUTE_CACHED, "worker"},
-    [LANE_CACHED_THREADS] = {DUCT_ROUTE_CACHED, "threads"},
-    [LANE_UNCACHED_URING] = {DUCT_ROUTE_UNCACHED, "io_uring"},
-    [LANE_UNCACHED_THREADS] = {DUCT_ROUTE_UNCACHED, "threads"},
-};
+#include <stdio.h>
+#include <stdlib.h>
+
+static const char *const via_names[] = {[VIA_WORKER] = "worker",
+                                        [VIA_THREADS] = "threads",
+                                        [VIA_URING] = "io_uring",
+                                        [VIA_GPU_RING] = "gpu_ring"};
 
 static const struct {
     const char *code, *text;
 } reasons[REASON_COUNT] = {
     [REASON_FORCED] = {"forced", "the route was asked for"},
     [REASON_RESIDENT] = {"resident", "already in the page cache"},
-    [REASON_KEEP_REQUESTED] = {"keep_requested", "read from disk and kept, as asked"},
+    [REASON_IN_MEMORY] = {"in_memory", "the file system lives in memory"},
+    [REASON_KEEP_REQUESTED] = {"keep_requested", "kept in the page cache, as asked"},
     [REASON_FITS_IN_MEMORY] = {"fits_in_memory", "read from disk and kept for the next load"},
     [REASON_NO_DIRECT_IO] = {"no_direct_io", "the file system cannot bypass the page cache"},
+    [REASON_PARTIAL_PAGE] = {"partial_page", "only the page cache can write part of a page"},
     [REASON_BYPASS_REQUESTED] = {"bypass_requested", "the page cache was bypassed, as asked"},
-    [REASON_TOO_LARGE] = {"too_large", "the checkpoint does not fit in free memory"},
+    [REASON_TOO_LARGE] = {"too_large", "the data does not fit in free memory"},
     [REASON_CACHE_TOO_SLOW] = {"cache_too_slow", "the page cache cannot keep up with the disk"},
     [REASON_SHARED_MEMORY] = {"shared_memory",
                               "the GPU shares host memory, which would hold the data twice"},
+    [REASON_WRITABLE] = {"writable", "a file open for writing stays out of the page cache"},
+    [REASON_SCATTERED] = {"scattered", "small scattered reads need a deep queue, not the cache"},
+    [REASON_HOST_MEMORY] = {"host_memory", "GPUDirect Storage serves GPU memory only"},
+    [REASON_NEEDS_GATHER] = {"needs_gather", "the rows of a slice are gathered on the host"},
+    [REASON_TOO_SMALL_FOR_GDS] = {"too_small_for_gds",
+                                  "too little work to repay opening GPUDirect Storage"},
+    [REASON_GDS_REFUSED] = {"gds_refused", NULL},
 };
 
+static uint64_t rank_of(const struct way *way) {
+    return way->route << 24 | way->reason << 16 | way->via << 8 | way->dma;
+}
+
+void report_count(struct report *report, struct way way, uint64_t nbytes) {
+    size_t index = 0;
+    while (index < smaller(report->way_count, MOST_WAYS - 1) &&
+           rank_of(&report->tallies[index].way) != rank_of(&way))
+        index++;
+    if (index == report->way_count)
+        report->tallies[report->way_count++] = (struct tally){way, 0};
+    report->tallies[index].nbytes += nbytes;
+}
+
+bool report_note_refusal(struct report *report, const duct_error *refusal) {
+    bool is_first = !atomic_exchange(&report->has_refusal, true);
+    if (is_first)
+        report->refusal = *refusal;
+    return is_first;
+}
+
+static int compare_tallies(const void *left, const void *right) {
+    return compare_numbers(rank_of(&((const struct tally *)left)->way),
+                           rank_of(&((const struct tally *)right)->way));
+}
+
 void report_close(struct report *report, double seconds, uint64_t pinned_bytes) {
-    duct_report *summary = &report->summary;
-    *summary = (duct_report){
-        .seconds = seconds, .pinned_bytes = pinned_bytes, .reasons = report->pointers};
-    for (int lane = 0; lane < LANE_COUNT; lane++) {
-        for (int reason = 0; reason < REASON_COUNT; reason++) {
-            uint64_t nbytes = report->tallies[lane][reason];
-            if (!nbytes)
-                continue;
-            size_t index = summary->reason_count++;
-            report->reasons[index] = (duct_reason){.route = lanes[lane].route,
-                                                   .dma = DUCT_DMA_NO,
-                                                   .nbytes = nbytes,
-                                                   .code = reasons[reason].code,
-                                                   .text = reasons[reason].text,
-                                                   .reader = lanes[lane].reader};
-            report->pointers[index] = &report->reasons[index];
-            summary->nbytes += nbytes;
-        }
+    report->summary = (duct_report){.seconds = seconds,
+                                    .pinned_bytes = pinned_bytes,
+                                    .reason_count = report->way_count,
+                                    .reasons = report->pointers};
+    qsort(report->tallies, report->way_count, sizeof *report->tallies, compare_tallies);
+    for (size_t index = 0; index < report->way_count; index++) {
+        struct way way = report->tallies[index].way;
+        const char *text = reasons[way.reason].text;
+        report->reasons[index] = (duct_reason){.route = way.route,
+                                               .dma = way.dma,
+                                               .nbytes = report->tallies[index].nbytes,
+                                               .code = reasons[way.reason].code,
+                                               .text = text ? text : report->refusal.message,
+                                               .via = via_names[way.via]};
+        report->pointers[index] = &report->reasons[index];
+        report->summary.nbytes += report->tallies[index].nbytes;
     }
 }
 

@@ -2,7 +2,10 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "store/local_io.h"
 #include "store/page_cache.h"
+
+#include <fcntl.h>
 
 /* Where only a trial read can tell, one miss stands for this much of the file. */
 #define COLD_STRETCH_BYTES (32 * MIB)
@@ -25,42 +28,60 @@ static bool is_resident(struct job *job, const struct range_end *range) {
     return residency == RESIDENT;
 }
 
-static bool force_uncached(struct task *task) {
-    struct store_object *object = task->transfer.source.object;
-    size_t alignment = local_direct_alignment(local_file_of(object));
-    if (alignment)
-        return route_uncached_read(task, alignment);
+static bool can_bypass(const struct task *task) {
+    struct local_file *file = task_file(task);
+    return task_is_write(task) ? local_may_write_direct(file) : local_direct_alignment(file) != 0;
+}
+
+static enum task_state go_cached(struct task *task, enum reason reason) {
+    task->way.reason = reason;
+    return task_is_write(task) ? route_cached_write(task) : route_cached_read(task, false);
+}
+
+/* Nothing is padded, or read and written back: a neighbour may be writing the rest of the page. */
+static enum task_state bypass(struct task *task, enum reason reason) {
+    const struct range_end *range = &task->transfer.range;
+    if (task_is_write(task) && (range->offset | range->length) % task_file(task)->write_grain)
+        return go_cached(task, REASON_PARTIAL_PAGE);
+    task->way.reason = reason;
+    return route_dma(task);
+}
+
+static enum task_state force_bypass(struct task *task) {
     duct_error error;
+    if (route_dma_check(task, &error))
+        return task_fail(task, &error);
+    if (can_bypass(task))
+        return bypass(task, REASON_FORCED);
     error_set(&error, DUCT_ERROR_UNSUPPORTED, 0,
-              "%s: route 'uncached' needs O_DIRECT, which this file system refuses", object->path);
-    task_fail(task, &error);
-    return true;
+              "%s: route '%s' needs O_DIRECT, which this file system refuses",
+              task->transfer.range.object->path, duct_route_name(task->job->options.route));
+    return task_fail(task, &error);
 }
 
-static bool read_cold(struct task *task) {
-    const struct channel *channel = task->transfer.sink.channel;
-    struct cache_destination destination = {channel->place.memory->is_addressable,
-                                            channel->shares_host_memory};
-    struct cache_verdict verdict = cache_policy_judge(&task->job->policy, destination, clock_now());
-    task->reason = verdict.reason;
-    if (!verdict.keep) {
-        size_t alignment = local_direct_alignment(local_file_of(task->transfer.source.object));
-        if (alignment)
-            return route_uncached_read(task, alignment);
-        task->reason = REASON_NO_DIRECT_IO;
-    }
-    return route_cached_read(task, false);
+static enum task_state choose_by_policy(struct task *task) {
+    struct cache_question question = {
+        .is_host = task_is_on_host(task),
+        .shares_host_memory = task->transfer.memory.channel->shares_host_memory,
+        .is_writable = task_file(task)->access_mode != O_RDONLY,
+        .is_scattered = task->job->options.is_scattered,
+    };
+    struct cache_verdict verdict = cache_policy_judge(&task->job->policy, question, clock_now());
+    if (verdict.keep)
+        return go_cached(task, verdict.reason);
+    return can_bypass(task) ? bypass(task, verdict.reason) : go_cached(task, REASON_NO_DIRECT_IO);
 }
 
-bool route_read(struct task *task) {
+enum task_state route_begin(struct task *task) {
     duct_route route = task->job->options.route;
-    task->is_read = false;
-    task->finish_read = NULL;
-    task->reason = route == DUCT_ROUTE_AUTO ? REASON_RESIDENT : REASON_FORCED;
-    if (route == DUCT_ROUTE_UNCACHED)
-        return force_uncached(task);
-    bool resident = is_resident(task->job, &task->transfer.source);
-    if (resident || route == DUCT_ROUTE_CACHED)
-        return route_cached_read(task, resident);
-    return read_cold(task);
+    bool is_forced = route != DUCT_ROUTE_AUTO;
+    if (is_forced && route != DUCT_ROUTE_CACHED)
+        return force_bypass(task);
+    if (!task_is_write(task) && is_resident(task->job, &task->transfer.range)) {
+        task->way.reason = is_forced ? REASON_FORCED : REASON_RESIDENT;
+        return route_cached_read(task, true);
+    }
+    if (is_forced || task_file(task)->lives_in_memory)
+        return go_cached(task, is_forced ? REASON_FORCED : REASON_IN_MEMORY);
+    return choose_by_policy(task);
 }

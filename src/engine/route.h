@@ -1,11 +1,19 @@
-/* Reading a task's source. Each function returns true if the read is over, well or badly, and
- * false if the task now belongs to another thread, which will call its on_read. */
+/* The ways between a task's range and its memory. Each function is a task's step. */
 #pragma once
 
 #include "engine/task.h"
 
 /* Chooses the route, notes why, and takes it. */
-bool route_read(struct task *task);
+enum task_state route_begin(struct task *task);
 
-bool route_cached_read(struct task *task, bool is_resident);
-bool route_uncached_read(struct task *task, size_t alignment);
+enum task_state route_cached_read(struct task *task, bool is_resident);
+enum task_state route_cached_write(struct task *task);
+
+/* These need a file that takes O_DIRECT, and for a write, whole grains. */
+enum task_state route_uncached(struct task *task);
+
+/* Takes the job's GPUDirect Storage route, or goes on to `uncached` if that is better. */
+enum task_state route_dma(struct task *task);
+
+/* Fails unless the library of a forced GPUDirect Storage route is there. */
+duct_status route_dma_check(const struct task *task, duct_error *error);

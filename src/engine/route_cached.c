@@ -2,29 +2,33 @@
 #include "engine/route.h"
 
 #include "base/clock.h"
-#include "engine/readers.h"
+#include "store/local_io.h"
 #include "store/page_cache.h"
 
-/* Whether the destinations, end to end, are the whole range. */
-static bool can_read_in_place(const struct transfer *transfer) {
+#include <fcntl.h>
+
+static void enter(struct task *task, enum via via) {
+    const struct memory_end *memory = &task->transfer.memory;
     size_t covered = 0;
-    for (size_t index = 0; index < transfer->sink.count; index++)
-        covered += transfer->sink.pieces[index].row_bytes;
-    return transfer->sink.channel->place.memory->is_addressable &&
-           covered == transfer->source.length;
+    for (size_t index = 0; index < memory->count; index++)
+        covered += memory->pieces[index].row_bytes;
+    /* The pieces, end to end, must be the whole range. */
+    task->in_place = task_is_on_host(task) && covered == task->transfer.range.length;
+    task->way = (struct way){DUCT_ROUTE_CACHED, task->way.reason, via, DUCT_DMA_NO};
 }
 
-static void read_now(struct task *task) {
-    const struct range_end *source = &task->transfer.source;
-    const struct memory_end *sink = &task->transfer.sink;
+static void move_now(struct task *task) {
+    const struct range_end *range = &task->transfer.range;
+    const struct piece *pieces = task->transfer.memory.pieces;
+    size_t count = task->in_place ? task->transfer.memory.count : 1;
     struct iovec parts[MOST_PIECES];
-    parts[0] = (struct iovec){task_staged(task), source->length};
-    for (size_t index = 0; task->in_place && index < sink->count; index++)
-        parts[index] = (struct iovec){sink->pieces[index].data, sink->pieces[index].row_bytes};
+    parts[0] = (struct iovec){task_staged(task), range->length};
+    for (size_t index = 0; task->in_place && index < count; index++)
+        parts[index] = (struct iovec){pieces[index].data, pieces[index].row_bytes};
     duct_error error;
-    task->is_read = true;
-    if (source->object->store->read(source->object, source->offset, parts,
-                                    task->in_place ? sink->count : 1, &error))
+    if (task_is_write(task)
+            ? local_write(task_file(task), LOCAL_BUFFERED, range->offset, parts, count, &error)
+            : range->object->store->read(range->object, range->offset, parts, count, &error))
         task_fail(task, &error);
 }
 
@@ -32,39 +36,51 @@ static void charge_cpu(struct task *task, uint64_t nbytes, double cpu_start) {
     cache_policy_observe(&task->job->policy, nbytes, clock_thread_cpu() - cpu_start, clock_now());
 }
 
-static void read_filled(struct task *task) {
+static void read_and_charge(struct task *task) {
     double start = clock_thread_cpu();
-    read_now(task);
+    move_now(task);
     /* A host destination would cost its copy and its page faults on the other route too. */
     if (!task->in_place)
         charge_cpu(task, 0, start);
 }
 
-/* The copy is left to a worker, so that this thread asks the disk for the next block at once. */
-static void fill_on_thread(struct pool_work *work) {
-    struct task *task = CONTAINER_OF(work, struct task, work);
-    const struct range_end *source = &task->transfer.source;
-    if (!task->job->future->stopping) {
-        double start = clock_thread_cpu();
-        bool filled =
-            page_cache_fill(local_file_of(source->object), source->offset, source->length);
-        charge_cpu(task, source->length, start);
-        if (filled)
-            task->finish_read = read_filled;
-        else
-            read_filled(task);
-    }
-    task->on_read(task);
+static enum task_state read_filled(struct task *task) {
+    read_and_charge(task);
+    return task->is_lost ? TASK_DONE : task_deliver(task);
 }
 
-bool route_cached_read(struct task *task, bool is_resident) {
-    task->in_place = can_read_in_place(&task->transfer);
-    task->lane = is_resident ? LANE_CACHED_WORKER : LANE_CACHED_THREADS;
-    if (is_resident) {
-        read_now(task);
-        return true;
-    }
-    task->work.run = fill_on_thread;
-    thread_pool_submit(task->readers->threads, &task->work);
-    return false;
+/* Filling reads the surroundings too. Scattered reads have no use for them, and in a file being
+ * written they would put pages in the cache that a direct write is replacing. */
+static bool should_fill(const struct task *task) {
+    return !task->job->options.is_scattered && task_file(task)->access_mode == O_RDONLY;
+}
+
+/* The copy is left to a worker, so that this thread asks the disk for the next block at once. */
+static void fill(struct task *task) {
+    const struct range_end *range = &task->transfer.range;
+    double start = clock_thread_cpu();
+    bool filled =
+        should_fill(task) && page_cache_fill(task_file(task), range->offset, range->length);
+    charge_cpu(task, range->length, start);
+    if (!filled)
+        read_and_charge(task);
+    task->step = filled ? read_filled : task_deliver;
+}
+
+enum task_state route_cached_read(struct task *task, bool is_resident) {
+    enter(task, is_resident ? VIA_WORKER : VIA_THREADS);
+    if (!is_resident)
+        return task_send_away(task, fill);
+    move_now(task);
+    return task->is_lost ? TASK_DONE : task_deliver(task);
+}
+
+/* Not on a worker: the kernel makes a writer wait once many pages are dirty. */
+static enum task_state store(struct task *task) {
+    return task_send_away(task, move_now);
+}
+
+enum task_state route_cached_write(struct task *task) {
+    enter(task, VIA_THREADS);
+    return task_fetch(task, store);
 }

@@ -1,71 +1,78 @@
-/* Route `uncached`: O_DIRECT. An unaligned range is widened within its slot, and the copies then
+/* Route `uncached`: O_DIRECT. An unaligned read is widened within its slot, and the copies then
  * start at the right byte, so nothing needs fixing afterwards. */
 #include "engine/route.h"
 
-#include "engine/readers.h"
-#include "store/local.h"
+#include "engine/waiters.h"
+#include "store/local_io.h"
 
-static struct local_file *file_of(const struct task *task) {
-    return local_file_of(task->transfer.source.object);
-}
-
-/* The widened range may reach beyond the end of the file; the source does not. */
+/* A widened range may reach beyond the end of the file; the task's own does not. */
 static size_t needed_bytes(const struct task *task) {
-    const struct range_end *source = &task->transfer.source;
-    return source->offset + source->length - task->ring_read.offset;
+    const struct range_end *range = &task->transfer.range;
+    return range->offset + range->length - task->ring_request.offset;
 }
 
-static void read_on_thread(struct pool_work *work) {
-    struct task *task = CONTAINER_OF(work, struct task, work);
-    const struct uring_read *read = &task->ring_read;
+static void read_on_thread(struct task *task) {
+    const struct uring_request *read = &task->ring_request;
     duct_error error;
-    task->is_read = !task->job->future->stopping;
-    if (task->is_read && local_read_direct(file_of(task), read->offset, read->data, read->length,
-                                           needed_bytes(task), &error))
+    if (local_read_direct(task_file(task), read->offset, read->data, read->length,
+                          needed_bytes(task), &error))
         task_fail(task, &error);
-    task->on_read(task);
+    task->step = task_deliver;
 }
 
-static void hand_to_threads(struct task *task) {
-    task->lane = LANE_UNCACHED_THREADS;
-    task->work.run = read_on_thread;
-    thread_pool_submit(task->readers->threads, &task->work);
+static void write_on_thread(struct task *task) {
+    const struct uring_request *write = &task->ring_request;
+    duct_error error;
+    duct_status status = local_write(task_file(task), LOCAL_DIRECT, write->offset,
+                                     &(struct iovec){write->data, write->length}, 1, &error);
+    if (status == DUCT_ERROR_UNSUPPORTED) /* the file knows it now, so the choice will differ */
+        task->step = route_begin;
+    else if (status)
+        task_fail(task, &error);
 }
 
-/* After a short or failed read a thread tries again; it finishes, or finds the words. */
-static void on_ring_result(struct uring_read *read, int result) {
-    struct task *task = CONTAINER_OF(read, struct task, ring_read);
-    local_give_back(file_of(task), read->descriptor);
-    task->is_read = result >= 0 && (size_t)result >= needed_bytes(task);
-    if (task->is_read)
-        task->on_read(task);
-    else
+static enum task_state hand_to_threads(struct task *task) {
+    task->way.via = VIA_THREADS;
+    return task_send_away(task, task_is_write(task) ? write_on_thread : read_on_thread);
+}
+
+/* After a short or failed request a thread tries again; it finishes, or finds the words. */
+static void on_ring_result(struct uring_request *request, int result) {
+    struct task *task = CONTAINER_OF(request, struct task, ring_request);
+    local_give_back(task_file(task), request->descriptor);
+    if (result < 0 || (size_t)result < needed_bytes(task)) {
         hand_to_threads(task);
+        return;
+    }
+    task->step = request->is_write ? NULL : task_deliver;
+    task->on_return(task);
 }
 
-static bool can_read_in_place(const struct transfer *transfer, size_t alignment) {
-    const struct piece *piece = &transfer->sink.pieces[0];
-    return transfer->sink.channel->place.memory->is_addressable &&
-           piece->row_bytes == transfer->source.length &&
-           (transfer->source.offset | piece->row_bytes | (uintptr_t)piece->data) % alignment == 0;
+static enum task_state submit(struct task *task) {
+    struct local_file *file = task_file(task);
+    /* A file without a descriptor of its own would hold a new one for each queued request. */
+    struct uring *uring = file->buffered >= 0 ? waiters_uring(task->waiters) : NULL;
+    if (!uring || local_borrow(file, LOCAL_DIRECT, &task->ring_request.descriptor, NULL))
+        return hand_to_threads(task);
+    uring_submit(uring, &task->ring_request);
+    return TASK_AWAY;
 }
 
-bool route_uncached_read(struct task *task, size_t alignment) {
-    const struct range_end *source = &task->transfer.source;
-    size_t head = source->offset % alignment;
-    task->in_place = can_read_in_place(&task->transfer, alignment);
-    task->ring_read = (struct uring_read){
-        .offset = source->offset - head,
-        .data = task->in_place ? task->transfer.sink.pieces[0].data : task_staged(task) - head,
-        .length = (uint32_t)round_up(head + source->length, alignment),
+enum task_state route_uncached(struct task *task) {
+    const struct range_end *range = &task->transfer.range;
+    const struct piece *first = &task->transfer.memory.pieces[0];
+    bool is_write = task_is_write(task);
+    size_t alignment = local_alignment(task_file(task), is_write);
+    size_t head = range->offset % alignment;
+    task->way = (struct way){DUCT_ROUTE_UNCACHED, task->way.reason, VIA_URING, DUCT_DMA_NO};
+    task->in_place = task_is_on_host(task) && first->row_bytes == range->length &&
+                     (range->offset | range->length | (uintptr_t)first->data) % alignment == 0;
+    task->ring_request = (struct uring_request){
+        .is_write = is_write,
+        .offset = range->offset - head,
+        .data = task->in_place ? first->data : task_staged(task) - head,
+        .length = (uint32_t)round_up(head + range->length, alignment),
         .done = on_ring_result,
     };
-    /* A file without a descriptor of its own would hold a new one for each queued read. */
-    struct uring *uring = file_of(task)->buffered >= 0 ? readers_uring(task->readers) : NULL;
-    task->lane = LANE_UNCACHED_URING;
-    if (uring && !local_borrow(file_of(task), LOCAL_DIRECT, &task->ring_read.descriptor, NULL))
-        uring_submit(uring, &task->ring_read);
-    else
-        hand_to_threads(task);
-    return false;
+    return is_write ? task_fetch(task, submit) : submit(task);
 }

@@ -4,8 +4,9 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "base/thread.h"
-#include "engine/readers.h"
 #include "engine/route.h"
+#include "engine/waiters.h"
+#include "gds/client.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -19,23 +20,27 @@ struct worker {
     struct scheduler *scheduler;
     pthread_t thread;
     int numa_node;
-    struct task *copying; /* on its way to a GPU while the worker reads the next */
+    struct task *copying; /* crossing the link while the worker starts the next */
 };
 
 struct scheduler {
     duct_engine_options settings;
     struct staging *staging;
-    struct readers readers;
+    struct waiters waiters;
+    struct gds_client *gds;
     cpu_set_t granted_cpus;
     unsigned cpu_count;
     atomic_int numa_node; /* where the workers should run, or -1 */
 
     pthread_mutex_t mutex;
     pthread_cond_t has_work, is_empty;
-    struct queue jobs;  /* the next to be served comes first */
-    struct queue read;  /* tasks whose data has come from the disk */
-    struct link *spare; /* idle tasks, the most recently used, and so warmest, first */
-    size_t job_count, busy_jobs, task_count, slot_count;
+    /* A job is in neither queue while it waits for its tasks, its next batch or an errand. */
+    struct queue jobs;     /* with transfers to start; the next to be served comes first */
+    struct queue ending;   /* jobs with nothing left to run */
+    struct queue returned; /* tasks back from the disk */
+    struct link *spare;    /* idle tasks */
+    struct slots slots;
+    size_t job_count, queued_jobs, busy_jobs;
     unsigned worker_count, sleepers;
     bool has_timekeeper, stopping;
     struct worker workers[];
@@ -56,10 +61,10 @@ static bool wake_worker(struct scheduler *scheduler) {
     return started;
 }
 
-static void on_task_read(struct task *task) {
+static void on_task_return(struct task *task) {
     struct scheduler *scheduler = task->job->scheduler;
     pthread_mutex_lock(&scheduler->mutex);
-    queue_push(&scheduler->read, &task->link);
+    queue_push(&scheduler->returned, &task->link);
     wake_worker(scheduler);
     pthread_mutex_unlock(&scheduler->mutex);
 }
@@ -69,26 +74,54 @@ static void keep_spare(struct scheduler *scheduler, struct task *task) {
     scheduler->spare = &task->link;
 }
 
-static bool has_spare_task(struct scheduler *scheduler) {
-    if (scheduler->spare || scheduler->task_count == scheduler->slot_count)
-        return scheduler->spare != NULL;
-    struct task *task = calloc(1, sizeof *task);
+static bool has_room(struct scheduler *scheduler) {
+    if (scheduler->spare || !scheduler->slots.free)
+        return scheduler->slots.free != NULL;
+    struct task *task = malloc(sizeof *task);
     if (!task)
         return false;
-    task->readers = &scheduler->readers;
+    task->waiters = &scheduler->waiters;
     task->staging = scheduler->staging;
-    task->slot = scheduler->task_count++;
-    task->block_bytes = scheduler->settings.block_bytes;
-    task->on_read = on_task_read;
+    task->gds = scheduler->gds;
+    task->on_return = on_task_return;
     keep_spare(scheduler, task);
     return true;
 }
 
-/* No job takes more slots than it can use, or than its share, so a slow disk starves nobody. */
-static bool may_take_slot(const struct scheduler *scheduler, const struct job *job) {
+/* No job takes more staging than it can use, or than its share, so a slow disk starves nobody. */
+static bool is_within_share(const struct scheduler *scheduler, const struct job *job) {
+    if (!job->in_flight)
+        return true;
     size_t usable = scheduler->settings.queue_depth + 2 * (size_t)scheduler->settings.threads;
-    return !job->in_flight ||
-           job->in_flight < smaller(usable, scheduler->slot_count / scheduler->busy_jobs);
+    size_t block_bytes = scheduler->settings.block_bytes;
+    size_t share = scheduler->slots.count * block_bytes / scheduler->busy_jobs;
+    return job->in_flight < larger(usable, MOST_SMALL_REQUESTS) &&
+           job->staged_bytes + block_bytes <= smaller(usable * block_bytes, share);
+}
+
+static bool has_more(const struct job *job) {
+    return job->waiting.first && !job->future->stopping;
+}
+
+/* Puts the job in the queue that it belongs in now, if any, and says whether it did. */
+static bool place_job(struct scheduler *scheduler, struct job *job) {
+    if (job->is_queued || job->is_away)
+        return false;
+    if (has_more(job)) {
+        queue_push(&scheduler->jobs, &job->link);
+        scheduler->queued_jobs++;
+    } else if (job->is_closed && !job->in_flight) {
+        queue_push(&scheduler->ending, &job->link);
+    } else {
+        return false;
+    }
+    return job->is_queued = true;
+}
+
+static struct job *take_job(struct queue *queue) {
+    struct job *job = CONTAINER_OF(queue_pop(queue), struct job, link);
+    job->is_queued = false;
+    return job;
 }
 
 static struct batch *first_batch(const struct job *job) {
@@ -107,19 +140,29 @@ static struct task *claim_task(struct scheduler *scheduler, struct job *job) {
     scheduler->busy_jobs += !job->in_flight++;
     task->job = job;
     task->plan = first_batch(job)->plan;
-    if (!task->plan->next(task->plan, task->block_bytes, &task->transfer)) {
+    task->step = route_begin;
+    task->is_lost = false;
+    task->fence = NULL;
+    if (!task->plan->next(task->plan, scheduler->settings.block_bytes, &task->transfer)) {
         queue_push(&job->started, queue_pop(&job->waiting));
         meet_first_batch(job);
     }
-    job_note_object(job, task->transfer.source.object);
+    const struct range_end *range = &task->transfer.range;
+    task->berth = slots_take(&scheduler->slots, range->offset, range->length);
+    job->staged_bytes += task->berth.nbytes;
+    job_note_object(job, range->object);
     return task;
 }
 
-/* From here to run_worker, functions are entered and left with the lock, and drop it to work. */
-
 static void retire(struct scheduler *scheduler, struct task *task) {
-    scheduler->busy_jobs -= !--task->job->in_flight;
+    struct job *job = task->job;
+    if (!task->is_lost)
+        report_count(&job->future->report, task->way, task_bytes(task));
+    slots_give_back(&scheduler->slots, &task->berth);
+    job->staged_bytes -= task->berth.nbytes;
+    scheduler->busy_jobs -= !--job->in_flight;
     keep_spare(scheduler, task);
+    place_job(scheduler, job);
 }
 
 /* A node with too few of our CPUs would cost more than its nearness gains. */
@@ -137,37 +180,53 @@ static void follow_gpu(struct worker *worker) {
     sched_setaffinity(0, sizeof near, enough ? &near : &scheduler->granted_cpus);
 }
 
-/* The previous copy is settled whatever this task is, or its job could wait for all of another. */
-static void run_task(struct worker *worker, struct task *task, bool needs_reading) {
+static void run_errand(struct pool_work *work) {
+    struct job *job = CONTAINER_OF(work, struct job, work);
+    struct scheduler *scheduler = job->scheduler;
+    duct_error error;
+    if (job->errand(job->options.context, &error))
+        future_fail(job->future, &error);
+    pthread_mutex_lock(&scheduler->mutex);
+    job->is_away = false;
+    if (place_job(scheduler, job))
+        wake_worker(scheduler);
+    pthread_mutex_unlock(&scheduler->mutex);
+}
+
+/* From here to run_worker, functions are entered and left with the lock, and drop it to work. */
+
+/* `task` may be NULL. The previous copy is settled whatever this task is, or its job could wait for
+ * all of another. */
+static void run_task(struct worker *worker, struct task *task) {
     struct scheduler *scheduler = worker->scheduler;
     struct task *previous = worker->copying;
     pthread_mutex_unlock(&scheduler->mutex);
     follow_gpu(worker);
-    bool is_ours = !needs_reading || route_read(task);
-    if (is_ours)
-        task_send(task);
-    worker->copying = is_ours && task->fence ? task : NULL;
-    struct task *finished[] = {previous, is_ours && !task->fence ? task : NULL};
-    for (size_t index = 0; index < COUNT_OF(finished); index++)
-        if (finished[index])
-            task_settle(finished[index]);
+    enum task_state state = task ? task_advance(task) : TASK_AWAY;
+    enum task_state previous_state = previous ? TASK_COPYING : TASK_AWAY;
+    while (previous_state == TASK_COPYING)
+        previous_state = task_advance(previous);
+    worker->copying = state == TASK_COPYING ? task : NULL;
     pthread_mutex_lock(&scheduler->mutex);
-    for (size_t index = 0; index < COUNT_OF(finished); index++)
-        if (finished[index])
-            retire(scheduler, finished[index]);
+    if (previous_state == TASK_DONE)
+        retire(scheduler, previous);
+    if (state == TASK_DONE)
+        retire(scheduler, task);
 }
 
-static void settle_copy(struct worker *worker) {
-    pthread_mutex_unlock(&worker->scheduler->mutex);
-    task_settle(worker->copying);
-    pthread_mutex_lock(&worker->scheduler->mutex);
-    retire(worker->scheduler, worker->copying);
-    worker->copying = NULL;
+static void send_on_errand(struct scheduler *scheduler, struct job *job, job_errand **errand) {
+    job->is_away = true;
+    job->errand = *errand;
+    job->work.run = run_errand;
+    *errand = NULL;
+    pthread_mutex_unlock(&scheduler->mutex);
+    thread_pool_submit(scheduler->waiters.threads, &job->work);
+    pthread_mutex_lock(&scheduler->mutex);
 }
 
 static void poll_job(struct scheduler *scheduler, struct job *job) {
     struct batch *batch = first_batch(job);
-    job->is_polling = true;
+    job->is_away = true;
     pthread_mutex_unlock(&scheduler->mutex);
     bool is_open = false;
     duct_error error;
@@ -176,49 +235,64 @@ static void poll_job(struct scheduler *scheduler, struct job *job) {
         future_fail(job->future, &error);
     }
     pthread_mutex_lock(&scheduler->mutex);
-    job->is_polling = false;
+    job->is_away = false;
     job->first_is_open = is_open;
     job->next_poll = clock_now() + job->poll_interval;
     if (job->poll_interval < LONGEST_POLL_SECONDS)
         job->poll_interval *= 1.5;
+    place_job(scheduler, job);
 }
 
-static void finish_job(struct scheduler *scheduler, struct job *job) {
+static bool end_a_job(struct scheduler *scheduler) {
+    if (!scheduler->ending.first)
+        return false;
+    struct job *job = take_job(&scheduler->ending);
+    if (job->options.after && !job->future->stopping) {
+        send_on_errand(scheduler, job, &job->options.after);
+        return true;
+    }
     if (!--scheduler->job_count)
         pthread_cond_broadcast(&scheduler->is_empty);
+    if (scheduler->jobs.first || scheduler->ending.first) /* its callback may take a while */
+        wake_worker(scheduler);
     pthread_mutex_unlock(&scheduler->mutex);
     job_finish(job, staging_pinned_bytes(scheduler->staging));
     pthread_mutex_lock(&scheduler->mutex);
+    return true;
+}
+
+static void start_task(struct worker *worker, struct job *job) {
+    struct scheduler *scheduler = worker->scheduler;
+    struct task *task = claim_task(scheduler, job);
+    place_job(scheduler, job);
+    if (scheduler->jobs.first)
+        wake_worker(scheduler);
+    run_task(worker, task);
 }
 
 /* Does one step for the first job that has one. If none has, says when to look again. */
 static bool serve_a_job(struct worker *worker, double *next_look) {
     struct scheduler *scheduler = worker->scheduler;
-    for (size_t left = scheduler->job_count; left; left--) {
-        struct job *job = CONTAINER_OF(queue_pop(&scheduler->jobs), struct job, link);
-        bool has_more = job->waiting.first && !job->future->stopping;
-        if (!has_more && job->is_closed && !job->in_flight && !job->is_polling) {
-            finish_job(scheduler, job);
-            return true;
-        }
-        queue_push(&scheduler->jobs, &job->link);
-        if (!has_more || job->is_polling)
+    for (size_t left = scheduler->queued_jobs; left && has_room(scheduler); left--) {
+        struct job *job = take_job(&scheduler->jobs);
+        scheduler->queued_jobs--;
+        if (!has_more(job)) {
+            place_job(scheduler, job);
+        } else if (job->options.before) {
+            send_on_errand(scheduler, job, &job->options.before);
+        } else if (job->first_is_open && is_within_share(scheduler, job)) {
+            start_task(worker, job);
+        } else if (!job->first_is_open && job->next_poll <= clock_now()) {
+            poll_job(scheduler, job);
+        } else {
+            if (!job->first_is_open && job->next_poll < *next_look)
+                *next_look = job->next_poll;
+            place_job(scheduler, job);
             continue;
-        if (!job->first_is_open) {
-            if (job->next_poll <= clock_now()) {
-                poll_job(scheduler, job);
-                return true;
-            }
-            *next_look = job->next_poll < *next_look ? job->next_poll : *next_look;
-        } else if (may_take_slot(scheduler, job) && has_spare_task(scheduler)) {
-            struct task *task = claim_task(scheduler, job);
-            if (job->waiting.first || scheduler->job_count > 1)
-                wake_worker(scheduler);
-            run_task(worker, task, true);
-            return true;
         }
+        return true;
     }
-    return false;
+    return scheduler->ending.first != NULL; /* a job may have been cancelled meanwhile */
 }
 
 static void sleep_until(struct scheduler *scheduler, double deadline) {
@@ -234,10 +308,10 @@ static void sleep_until(struct scheduler *scheduler, double deadline) {
     scheduler->sleepers--;
 }
 
-static bool send_a_read_task(struct worker *worker) {
-    struct link *link = queue_pop(&worker->scheduler->read);
+static bool resume_a_task(struct worker *worker) {
+    struct link *link = queue_pop(&worker->scheduler->returned);
     if (link)
-        run_task(worker, CONTAINER_OF(link, struct task, link), false);
+        run_task(worker, CONTAINER_OF(link, struct task, link));
     return link != NULL;
 }
 
@@ -247,10 +321,10 @@ static void *run_worker(void *argument) {
     pthread_mutex_lock(&scheduler->mutex);
     while (!scheduler->stopping) {
         double next_look = INFINITY;
-        if (send_a_read_task(worker) || serve_a_job(worker, &next_look))
+        if (end_a_job(scheduler) || resume_a_task(worker) || serve_a_job(worker, &next_look))
             continue;
         if (worker->copying)
-            settle_copy(worker);
+            run_task(worker, NULL);
         else
             sleep_until(scheduler, next_look);
     }
@@ -265,8 +339,9 @@ duct_status scheduler_create(const duct_engine_options *settings, struct schedul
     if (!scheduler)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     scheduler->settings = *settings;
-    scheduler->slot_count = smaller(settings->staging_bytes / settings->block_bytes, MOST_SLOTS);
-    scheduler->staging = staging_create(scheduler->slot_count, settings->block_bytes);
+    size_t slot_count = smaller(settings->staging_bytes / settings->block_bytes, MOST_SLOTS);
+    scheduler->staging = staging_create(slot_count, settings->block_bytes);
+    scheduler->gds = gds_client_create(&scheduler->settings);
     scheduler->cpu_count = machine_cpus("");
     scheduler->numa_node = -1;
     sched_getaffinity(0, sizeof scheduler->granted_cpus, &scheduler->granted_cpus);
@@ -275,8 +350,10 @@ duct_status scheduler_create(const duct_engine_options *settings, struct schedul
     pthread_cond_init(&scheduler->is_empty, NULL);
     /* With one task and one worker, every job can end whatever else runs out later. */
     pthread_mutex_lock(&scheduler->mutex);
-    bool ready = readers_init(&scheduler->readers, settings) && scheduler->staging &&
-                 has_spare_task(scheduler) && wake_worker(scheduler);
+    bool ready = waiters_init(&scheduler->waiters, settings) && scheduler->staging &&
+                 scheduler->gds &&
+                 slots_init(&scheduler->slots, slot_count, settings->block_bytes) &&
+                 has_room(scheduler) && wake_worker(scheduler);
     pthread_mutex_unlock(&scheduler->mutex);
     if (!ready) {
         scheduler_destroy(scheduler);
@@ -295,11 +372,13 @@ void scheduler_destroy(struct scheduler *scheduler) {
     pthread_mutex_unlock(&scheduler->mutex);
     for (unsigned index = 0; index < scheduler->worker_count; index++)
         pthread_join(scheduler->workers[index].thread, NULL);
-    readers_destroy(&scheduler->readers);
+    waiters_destroy(&scheduler->waiters);
     for (struct link *link; (link = scheduler->spare);) {
         scheduler->spare = link->next;
         free(CONTAINER_OF(link, struct task, link));
     }
+    gds_client_destroy(scheduler->gds);
+    slots_destroy(&scheduler->slots);
     staging_destroy(scheduler->staging);
     pthread_cond_destroy(&scheduler->is_empty);
     pthread_cond_destroy(&scheduler->has_work);
@@ -310,13 +389,12 @@ void scheduler_destroy(struct scheduler *scheduler) {
 duct_status scheduler_start_job(struct scheduler *scheduler, const struct job_options *options,
                                 struct job **result, duct_error *error) {
     unsigned reading_cpus =
-        (unsigned)smaller(scheduler->cpu_count, scheduler->readers.thread_count);
+        (unsigned)smaller(scheduler->cpu_count, scheduler->waiters.thread_count);
     struct job *job = job_create(options, &scheduler->settings, reading_cpus);
     if (!job)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     job->scheduler = scheduler;
     pthread_mutex_lock(&scheduler->mutex);
-    queue_push(&scheduler->jobs, &job->link);
     scheduler->job_count++;
     pthread_mutex_unlock(&scheduler->mutex);
     *result = job;
@@ -333,6 +411,7 @@ void scheduler_add_batch(struct job *job, struct batch *batch) {
     queue_push(&job->waiting, &batch->link);
     if (first_batch(job) == batch)
         meet_first_batch(job);
+    place_job(scheduler, job);
     wake_worker(scheduler);
     pthread_mutex_unlock(&scheduler->mutex);
 }
@@ -341,7 +420,7 @@ void scheduler_close_job(struct job *job) {
     struct scheduler *scheduler = job->scheduler;
     pthread_mutex_lock(&scheduler->mutex);
     job->is_closed = true;
-    if (!job->in_flight) /* otherwise the worker that retires its last task ends it */
+    if (place_job(scheduler, job))
         wake_worker(scheduler);
     pthread_mutex_unlock(&scheduler->mutex);
 }

@@ -3,28 +3,52 @@
 #include "base/error.h"
 #include "base/settings.h"
 #include "codec/strided.h"
-#include "store/store.h"
+#include "engine/waiters.h"
 
 _Static_assert((size_t)MOST_PIECES <= (size_t)MOST_COPIES, "every piece may become a copy");
 
+uint64_t task_bytes(const struct task *task) {
+    const struct memory_end *memory = &task->transfer.memory;
+    uint64_t nbytes = 0;
+    for (size_t index = 0; index < memory->count; index++)
+        nbytes += memory->pieces[index].rows * memory->pieces[index].row_bytes;
+    return nbytes;
+}
+
 unsigned char *task_staged(const struct task *task) {
-    return staging_slot(task->staging, task->slot) +
-           task->transfer.source.offset % task->block_bytes;
+    return staging_slot(task->staging, task->berth.slot) + task->berth.offset;
 }
 
-void task_fail(struct task *task, const duct_error *error) {
-    task->is_read = false;
+enum task_state task_fail(struct task *task, const duct_error *error) {
+    task->is_lost = true;
     future_fail(task->job->future, error);
+    return TASK_DONE;
 }
 
-static void fail_naming_file(struct task *task, duct_error *error) {
-    error_prefix(error, "%s", task->transfer.source.object->path);
-    task_fail(task, error);
+static enum task_state fail_naming_file(struct task *task, duct_error *error) {
+    error_prefix(error, "%s", task->transfer.range.object->path);
+    return task_fail(task, error);
+}
+
+static void run_errand(struct pool_work *work) {
+    struct task *task = CONTAINER_OF(work, struct task, work);
+    task->is_lost = task->job->future->stopping;
+    if (!task->is_lost)
+        task->errand(task);
+    task->on_return(task);
+}
+
+enum task_state task_send_away(struct task *task, void (*errand)(struct task *task)) {
+    task->errand = errand;
+    task->step = NULL;
+    task->work.run = run_errand;
+    thread_pool_submit(task->waiters->threads, &task->work);
+    return TASK_AWAY;
 }
 
 /* Packs each owner's rows within the slot, so that a slice costs one copy and not one a row. */
 static size_t gather_copies(struct task *task, struct copy *copies) {
-    const struct memory_end *sink = &task->transfer.sink;
+    const struct memory_end *sink = &task->transfer.memory;
     unsigned char *staged = task_staged(task), *packed_end = NULL;
     size_t count = 0;
     for (size_t index = 0; index < sink->count; index++) {
@@ -45,46 +69,66 @@ static size_t gather_copies(struct task *task, struct copy *copies) {
 static bool pin_slot(struct task *task) {
     duct_error error;
     error.status = DUCT_OK;
-    bool pinned = staging_pin(task->staging, task->slot, task->transfer.sink.channel, &error);
+    bool pinned =
+        staging_pin(task->staging, task->berth.slot, task->transfer.memory.channel, &error);
     if (error.status && !atomic_exchange(&task->job->has_warned, true))
         settings_log(task->job->settings, DUCT_LOG_WARNING, "%s: %s; copies will be slower",
                      task->job->options.path, error.message);
     return pinned;
 }
 
-void task_send(struct task *task) {
-    task->fence = NULL;
-    if (task->finish_read && !task->job->future->stopping)
-        task->finish_read(task);
-    if (!task->is_read || task->in_place)
-        return;
-    if (task->job->future->stopping) {
-        task->is_read = false;
-        return;
-    }
-    struct channel *channel = task->transfer.sink.channel;
+static enum task_state start_copies(struct task *task, const struct copy *copies, size_t count,
+                                    task_step *then) {
+    struct channel *channel = task->transfer.memory.channel;
     const struct memory *memory = channel->place.memory;
-    struct copy copies[MOST_PIECES];
-    size_t count = gather_copies(task, copies);
     duct_error error;
     if (memory->send(channel, copies, count, memory->pin && pin_slot(task), &task->fence, &error))
-        fail_naming_file(task, &error);
+        return fail_naming_file(task, &error);
+    if (!task->fence)
+        return then ? then(task) : TASK_DONE;
+    task->step = then;
+    return TASK_COPYING;
 }
 
-void task_settle(struct task *task) {
-    const struct memory_end *sink = &task->transfer.sink;
-    if (task->fence) {
-        duct_error error;
-        if (sink->channel->place.memory->wait(task->fence, &error))
-            fail_naming_file(task, &error);
-        sink->channel->place.memory->release(task->fence);
+enum task_state task_deliver(struct task *task) {
+    if (task->in_place)
+        return TASK_DONE;
+    struct copy copies[MOST_PIECES];
+    return start_copies(task, copies, gather_copies(task, copies), NULL);
+}
+
+enum task_state task_fetch(struct task *task, task_step *then) {
+    if (task->in_place)
+        return then(task);
+    const struct memory_end *source = &task->transfer.memory;
+    struct copy copies[MOST_PIECES];
+    for (size_t index = 0; index < source->count; index++) {
+        const struct piece *piece = &source->pieces[index];
+        copies[index] =
+            (struct copy){task_staged(task) + piece->offset, piece->data, piece->row_bytes};
     }
-    if (!task->is_read)
-        return;
-    uint64_t nbytes = 0;
-    for (size_t index = 0; index < sink->count; index++)
-        nbytes += sink->pieces[index].rows * sink->pieces[index].row_bytes;
-    task->job->future->report.tallies[task->lane][task->reason] += nbytes;
-    task->job->future->done_bytes += nbytes;
-    task->plan->arrived(task->plan, &task->transfer);
+    return start_copies(task, copies, source->count, then);
+}
+
+static void await_copies(struct task *task) {
+    const struct memory *memory = task->fence->channel->place.memory;
+    duct_error error;
+    if (memory->wait(task->fence, &error))
+        fail_naming_file(task, &error);
+    memory->release(task->fence);
+    task->fence = NULL;
+}
+
+enum task_state task_advance(struct task *task) {
+    if (task->fence)
+        await_copies(task);
+    task_step *step = task->step;
+    task->step = NULL;
+    task->is_lost |= step && task->job->future->stopping;
+    enum task_state state = step && !task->is_lost ? step(task) : TASK_DONE;
+    if (state == TASK_DONE && !task->is_lost) {
+        task->job->future->done_bytes += task_bytes(task);
+        task->plan->arrived(task->plan, &task->transfer);
+    }
+    return state;
 }

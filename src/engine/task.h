@@ -1,42 +1,74 @@
-/* A transfer in flight, with the staging slot that it owns. It is read, then sent, then settled. */
+/* A transfer in flight, with its share of a staging slot. It goes by steps, which workers run. */
 #pragma once
 
-#include "base/thread_pool.h"
 #include "engine/job.h"
+#include "engine/slots.h"
 #include "memory/staging.h"
+#include "store/local.h"
 #include "store/uring.h"
+
+enum task_state {
+    TASK_DONE,
+    TASK_COPYING, /* the next step waits for `fence`, so it is best run after other work */
+    TASK_AWAY,    /* another thread has the task, and will call its on_return */
+};
+
+struct task;
+typedef enum task_state task_step(struct task *task);
 
 struct task {
     struct link link;
 
     /* Fixed. */
-    struct readers *readers;
+    struct waiters *waiters;
     struct staging *staging;
-    size_t slot, block_bytes;
-    void (*on_read)(struct task *task); /* runs when a read that did not finish at once does */
+    struct gds_client *gds;
+    void (*on_return)(struct task *task);
 
     struct job *job;
     struct plan *plan;
-    enum lane lane;
-    enum reason reason;
-    bool is_read;  /* false after a failure, or when passed over because the job is stopping */
-    bool in_place; /* read straight into the destination */
-    void (*finish_read)(struct task *task); /* what the route leaves to a worker, or NULL */
+    struct berth berth;
+    struct way way;
+    task_step *step; /* NULL after the last */
+    bool is_lost;    /* failed, or passed over because the job is stopping */
+    bool in_place;   /* storage reaches the caller's memory without the slot */
     struct fence *fence;
+    void (*errand)(struct task *task);
     struct pool_work work;
-    struct uring_read ring_read;
+    struct uring_request ring_request;
     struct transfer transfer;
 };
 
-/* Where the first byte of the source lies in the slot. */
+/* Runs the next step. After the last, counts the bytes and tells the plan. */
+enum task_state task_advance(struct task *task);
+
+/* The rest is for the routes. */
+
+static inline struct local_file *task_file(const struct task *task) {
+    return local_file_of(task->transfer.range.object);
+}
+
+static inline bool task_is_write(const struct task *task) {
+    return task->job->options.kind == JOB_WRITE;
+}
+
+static inline bool task_is_on_host(const struct task *task) {
+    return task->transfer.memory.channel->place.memory->is_addressable;
+}
+
+uint64_t task_bytes(const struct task *task);
+
+/* Where the first byte of the range lies in the slot. */
 unsigned char *task_staged(const struct task *task);
 
 /* Fails the task's job. */
-void task_fail(struct task *task, const duct_error *error);
+enum task_state task_fail(struct task *task, const duct_error *error);
 
-/* Finishes the read, and starts moving it to its destination. Sets `fence` if that goes on
- * afterwards. */
-void task_send(struct task *task);
+/* Runs `errand`, which may set the next step, on a thread that is free to wait for the disk. */
+enum task_state task_send_away(struct task *task, void (*errand)(struct task *task));
 
-/* Waits for the fence, then counts the bytes and tells the plan. */
-void task_settle(struct task *task);
+/* The last step of a read: from the slot to the destination. */
+enum task_state task_deliver(struct task *task);
+
+/* The first step of a write: from the source to the slot. */
+enum task_state task_fetch(struct task *task, task_step *then);

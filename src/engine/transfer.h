@@ -6,8 +6,8 @@
 struct store_object;
 struct channel;
 
-/* Bytes of an object. The range never crosses a multiple of the block size, so it fits a slot at
- * its own offset within the block, also when widened to the alignment of O_DIRECT. */
+/* Bytes of an object. The range never crosses a multiple of the block size, so it fits a slot also
+ * when widened to the alignment of O_DIRECT. */
 struct range_end {
     struct store_object *object;
     uint64_t offset;
@@ -31,9 +31,11 @@ struct memory_end {
     struct piece pieces[MOST_PIECES];
 };
 
+/* Its job says which end is the source. For a write the pieces cover the range, a row each, and the
+ * range is either whole grains of the file or lies within one. */
 struct transfer {
-    struct range_end source;
-    struct memory_end sink;
+    struct range_end range;
+    struct memory_end memory;
 };
 
 /* A resumable generator of at least one transfer. */

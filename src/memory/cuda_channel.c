@@ -35,9 +35,11 @@ struct convoy {
 
 struct cuda_channel {
     struct channel base;
-    cuda_stream stream; /* one is enough: a GPU runs its incoming copies in turn anyway */
     /* Held across driver calls. A worker that finds it taken leaves its copies and reads on. */
     pthread_mutex_t launch_mutex;
+    /* One is enough, since a job's copies go one way. Made by the first of them, which spares the
+     * submitting thread, and a job that copies nothing. */
+    cuda_stream stream;
     cuda_event last_launched;
     /* Never held across them. */
     pthread_mutex_t mutex;
@@ -52,17 +54,6 @@ duct_status cuda_open(const struct place *place, struct channel **result, duct_e
     struct cuda_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
-    duct_status status = cuda_enter(place->context, error);
-    if (!status) {
-        /* Non-blocking, or the legacy default stream's kernels and our copies would take turns. */
-        status = cuda_check(cuda.stream_create(&channel->stream, CUDA_STREAM_NON_BLOCKING),
-                            "create a CUDA stream", error);
-        cuda_leave();
-    }
-    if (status) {
-        free(channel);
-        return status;
-    }
     channel_init(&channel->base, place);
     cuda_survey(&channel->base);
     pthread_mutex_init(&channel->launch_mutex, NULL);
@@ -82,7 +73,8 @@ void cuda_close(struct channel *base) {
         channel->spares = convoy->next_spare;
         destroy_fence(&convoy->fence);
     }
-    cuda.stream_destroy(channel->stream);
+    if (channel->stream)
+        cuda.stream_destroy(channel->stream);
     pthread_mutex_destroy(&channel->launch_mutex);
     pthread_mutex_destroy(&channel->mutex);
     free(channel);
@@ -163,12 +155,21 @@ static cuda_result enqueue(struct convoy *convoy, cuda_stream stream) {
     cuda_result result = 0;
     size_t singles = enqueue_batch(convoy, stream) ? 0 : convoy->count;
     for (size_t index = 0; !result && index < singles; index++)
-        result = cuda.copy_in(convoy->to[index], (const void *)(uintptr_t)convoy->from[index],
-                              convoy->lengths[index], stream);
+        result =
+            cuda.copy_async(convoy->to[index], convoy->from[index], convoy->lengths[index], stream);
     if (!result)
         result = cuda.event_record(convoy->fence.event, stream);
     if (result)
         cuda.stream_synchronize(stream);
+    return result;
+}
+
+static cuda_result open_stream(struct cuda_channel *channel) {
+    cuda_stream stream = channel->stream;
+    /* Non-blocking, or the legacy default stream's kernels and our copies would take turns. */
+    cuda_result result = stream ? 0 : cuda.stream_create(&stream, CUDA_STREAM_NON_BLOCKING);
+    if (!result && !channel->stream)
+        channel->stream = stream;
     return result;
 }
 
@@ -182,7 +183,9 @@ static void launch(struct cuda_channel *channel) {
         return;
     convoy->launch_result = cuda.context_push(channel->base.place.context);
     if (!convoy->launch_result) {
-        convoy->launch_result = enqueue(convoy, channel->stream);
+        convoy->launch_result = open_stream(channel);
+        if (!convoy->launch_result)
+            convoy->launch_result = enqueue(convoy, channel->stream);
         cuda_leave();
     }
     channel->last_launched = convoy->fence.event;
@@ -273,13 +276,11 @@ duct_status cuda_wait(struct fence *fence, duct_error *error) {
         pthread_mutex_unlock(&channel->launch_mutex);
     }
     cuda_result result = convoy->launch_result;
-    if (!result)
-        result = cuda.event_synchronize(convoy->fence.event);
-    if (result)
+    if (!result && (result = cuda.event_synchronize(convoy->fence.event)))
         cuda.stream_synchronize(channel->stream);
-    else
+    if (!result)
         convoy->has_arrived = true;
-    return cuda_check(result, "copy to the GPU", error);
+    return cuda_check(result, "copy to or from the GPU", error);
 }
 
 void cuda_release(struct fence *fence) {

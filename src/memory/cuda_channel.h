@@ -1,5 +1,5 @@
-/* A job's stream of copies into one CUDA context, and its marks on the caller's streams. These are
- * the functions of `struct memory` with the same names. */
+/* A job's stream of copies within one CUDA context, and its marks on the caller's streams. These
+ * are the functions of `struct memory` with the same names. */
 #pragma once
 
 #include "memory/memory.h"

@@ -2,11 +2,11 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/library.h"
 #include "base/thread.h"
 
 #include <dlfcn.h>
 #include <stdatomic.h>
-#include <string.h>
 
 /* Not "libcuda.so", which is often the toolkit's stub. */
 static const char library_name[] = "libcuda.so.1";
@@ -17,18 +17,11 @@ static atomic_bool is_open;
 static duct_status find_functions(void *library, struct cuda_driver *driver, duct_error *error) {
 #define REQUIRED(name, symbol, arguments) {#symbol, offsetof(struct cuda_driver, name), true},
 #define OPTIONAL(name, symbol, arguments) {#symbol, offsetof(struct cuda_driver, name), false},
-    static const struct {
-        const char *symbol;
-        size_t offset;
-        bool required;
-    } functions[] = {CUDA_REQUIRED_FUNCTIONS(REQUIRED) CUDA_OPTIONAL_FUNCTIONS(OPTIONAL)};
-    for (size_t index = 0; index < COUNT_OF(functions); index++) {
-        void *function = dlsym(library, functions[index].symbol);
-        if (!function && functions[index].required)
-            return FAIL(error, DUCT_ERROR_DEVICE, "the CUDA driver is too old: it lacks %s",
-                        functions[index].symbol);
-        memcpy((char *)driver + functions[index].offset, &function, sizeof function);
-    }
+    static const struct library_function functions[] = {CUDA_REQUIRED_FUNCTIONS(REQUIRED)
+                                                            CUDA_OPTIONAL_FUNCTIONS(OPTIONAL)};
+    const char *missing = library_bind(library, functions, COUNT_OF(functions), driver);
+    if (missing)
+        return FAIL(error, DUCT_ERROR_DEVICE, "the CUDA driver is too old: it lacks %s", missing);
     return DUCT_OK;
 }
 

@@ -20,10 +20,14 @@ enum {
 
     CUDA_POINTER_CONTEXT = 1,
     CUDA_POINTER_MEMORY_TYPE = 2,
+    CUDA_POINTER_BUFFER_ID = 7,
     CUDA_POINTER_DEVICE = 9,
     CUDA_MEMORY_HOST = 1,
     CUDA_MEMORY_DEVICE = 2,
     CUDA_DEVICE_INTEGRATED = 18,
+    CUDA_DEVICE_CAPABILITY_MAJOR = 75,
+    CUDA_DEVICE_CAPABILITY_MINOR = 76,
+    CUDA_DEVICE_PEER_DMA = 116,
     CUDA_STREAM_NON_BLOCKING = 1,
     CUDA_STREAM_PER_THREAD_HANDLE = 2, /* the highest of the handles that name no one stream */
     CUDA_EVENT_BLOCKING_SYNC = 1,
@@ -45,10 +49,12 @@ struct cuda_copy_attributes {
 
 #define CUDA_REQUIRED_FUNCTIONS(X)                                                                 \
     X(init, cuInit, (unsigned))                                                                    \
+    X(version, cuDriverGetVersion, (int *))                                                        \
     X(error_string, cuGetErrorString, (cuda_result, const char **))                                \
     X(device_count, cuDeviceGetCount, (int *))                                                     \
     X(device_get, cuDeviceGet, (int *, int))                                                       \
     X(device_name, cuDeviceGetName, (char *, int, int))                                            \
+    X(device_memory, cuDeviceTotalMem_v2, (size_t *, int))                                         \
     X(device_attribute, cuDeviceGetAttribute, (int *, unsigned, int))                              \
     X(device_bus_id, cuDeviceGetPCIBusId, (char *, int, int))                                      \
     X(primary_retain, cuDevicePrimaryCtxRetain, (cuda_context *, int))                             \
@@ -75,7 +81,7 @@ struct cuda_copy_attributes {
     X(host_register, cuMemHostRegister_v2, (void *, size_t, unsigned))                             \
     X(host_unregister, cuMemHostUnregister, (void *))                                              \
     X(copy, cuMemcpy, (cuda_address, cuda_address, size_t))                                        \
-    X(copy_in, cuMemcpyHtoDAsync_v2, (cuda_address, const void *, size_t, cuda_stream))
+    X(copy_async, cuMemcpyAsync, (cuda_address, cuda_address, size_t, cuda_stream))
 
 #define CUDA_BATCH_ARGUMENTS                                                                       \
     cuda_address *, cuda_address *, size_t *, size_t,                                              \

@@ -16,8 +16,10 @@ static struct {
 
 cuda_result cuda_describe(const void *data, struct cuda_pointer *pointer) {
     *pointer = (struct cuda_pointer){0};
-    unsigned questions[] = {CUDA_POINTER_CONTEXT, CUDA_POINTER_MEMORY_TYPE, CUDA_POINTER_DEVICE};
-    void *answers[] = {&pointer->context, &pointer->memory_type, &pointer->device};
+    unsigned questions[] = {CUDA_POINTER_CONTEXT, CUDA_POINTER_MEMORY_TYPE, CUDA_POINTER_DEVICE,
+                            CUDA_POINTER_BUFFER_ID};
+    void *answers[] = {&pointer->context, &pointer->memory_type, &pointer->device,
+                       &pointer->allocation};
     return cuda.pointer_attributes(COUNT_OF(questions), questions, answers, (uintptr_t)data);
 }
 
@@ -39,6 +41,8 @@ static duct_status find_device(int gpu, int *device, duct_error *error) {
 duct_status cuda_primary_place(int gpu, struct place *place, duct_error *error) {
     int device = 0;
     cuda_context context = NULL;
+    if (gpu == DUCT_GPU_CURRENT && (cuda_driver_open(NULL) || cuda.context_device(&gpu)))
+        gpu = 0;
     duct_status status = find_device(gpu, &device, error);
     if (!status)
         status = cuda_check(cuda.primary_retain(&context, device), "open the GPU", error);
@@ -48,6 +52,11 @@ duct_status cuda_primary_place(int gpu, struct place *place, duct_error *error) 
         cuda.primary_release(device);
     *place = (struct place){&cuda_memory, context, gpu};
     return DUCT_OK;
+}
+
+bool cuda_enter_any(void *context, int gpu) {
+    struct place place = {.context = context};
+    return (context || !cuda_primary_place(gpu, &place, NULL)) && !cuda_enter(place.context, NULL);
 }
 
 duct_status cuda_stream_context(void *stream, void *otherwise, void **context, duct_error *error) {
@@ -82,7 +91,17 @@ static duct_status choose_context(int gpu, void *stream, struct place *place, du
     return DUCT_OK;
 }
 
-duct_status cuda_locate(const void *data, void *stream, struct place *place, duct_error *error) {
+/* Pinned memory serves every GPU, so the default stream meant is the current context's. */
+static struct place pinned_place(struct place pinner) {
+    cuda_context current = NULL;
+    int device = 0;
+    if (!cuda.context_current(&current) && current && !cuda.context_device(&device))
+        return (struct place){&cuda_memory, current, device};
+    return pinner.context ? pinner : (struct place){.memory = &host_memory};
+}
+
+duct_status cuda_locate(const void *data, void *stream, struct location *location,
+                        duct_error *error) {
     duct_status status = cuda_driver_open(error);
     if (status)
         return status;
@@ -92,12 +111,18 @@ duct_status cuda_locate(const void *data, void *stream, struct place *place, duc
     if (result == CUDA_NOT_INITIALIZED || result == CUDA_DEINITIALIZED ||
         result == CUDA_NO_DEVICE || result == CUDA_STUB_LIBRARY)
         return DUCT_OK;
-    if (result || pointer.memory_type != CUDA_MEMORY_DEVICE)
-        return cuda_check(result, "identify the destination", error);
+    if (result ||
+        (pointer.memory_type != CUDA_MEMORY_DEVICE && pointer.memory_type != CUDA_MEMORY_HOST))
+        return cuda_check(result, "identify the memory", error);
+    struct place place = {&cuda_memory, pointer.context, pointer.device};
+    if (pointer.memory_type == CUDA_MEMORY_HOST) {
+        location->streams = pinned_place(place);
+        return DUCT_OK;
+    }
     if (!pointer.context)
-        return choose_context(pointer.device, stream, place, error);
-    *place = (struct place){&cuda_memory, pointer.context, pointer.device};
-    return DUCT_OK;
+        status = choose_context(pointer.device, stream, &place, error);
+    *location = (struct location){place, place};
+    return status;
 }
 
 duct_status cuda_gpu_name(int gpu, char *name, size_t capacity, duct_error *error) {

@@ -47,7 +47,7 @@ static duct_status host_allocate(const struct place *place, bool pinned, size_t 
                                  duct_error *error) {
     (void)place, (void)pinned;
     bool huge = length >= HUGE_PAGE_BYTES;
-    if (posix_memalign(data, huge ? HUGE_PAGE_BYTES : 256, length) != 0)
+    if (posix_memalign(data, huge ? HUGE_PAGE_BYTES : 4096, length) != 0)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory for %zu bytes", length);
     if (huge) /* faults in small pages cost more than the copy that causes them */
         madvise(*data, round_down(length, HUGE_PAGE_BYTES), MADV_HUGEPAGE);

@@ -15,17 +15,16 @@ bool memory_gpu_is_possible(void) {
     return cuda_driver_is_in_process();
 }
 
-duct_status memory_locate(duct_memory kind, const void *data, void *stream, struct place *place,
-                          duct_error *error) {
-    *place = host_place;
-    if (kind == DUCT_MEMORY_HOST || kind == DUCT_MEMORY_PINNED)
+duct_status memory_locate(duct_memory kind, const void *data, void *stream,
+                          struct location *location, duct_error *error) {
+    *location = (struct location){host_place, host_place};
+    if (kind == DUCT_MEMORY_HOST)
         return DUCT_OK;
-    if (kind != DUCT_MEMORY_AUTO && kind != DUCT_MEMORY_CUDA)
+    if (kind != DUCT_MEMORY_AUTO && kind != DUCT_MEMORY_PINNED && kind != DUCT_MEMORY_CUDA)
         return fail_kind(kind, error);
-    duct_status status = cuda_locate(data, stream, place, error);
-    if (!status && kind == DUCT_MEMORY_CUDA && place->memory != &cuda_memory)
-        return FAIL(error, DUCT_ERROR_DEVICE,
-                    "the destination %p is not CUDA memory of this process", data);
+    duct_status status = cuda_locate(data, stream, location, error);
+    if (!status && kind == DUCT_MEMORY_CUDA && location->place.memory != &cuda_memory)
+        return FAIL(error, DUCT_ERROR_DEVICE, "%p is not CUDA memory of this process", data);
     return status;
 }
 

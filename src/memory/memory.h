@@ -41,8 +41,8 @@ struct memory {
     /* Fences what is queued on a caller's stream. Gives NULL if there is nothing to wait for. */
     duct_status (*mark)(struct channel *channel, void *stream, struct fence **fence,
                         duct_error *error);
-    /* Queues copies from host memory. Gives NULL if they are done; otherwise the fence must be
-     * waited for, since they may not start before that. After a failure none runs. */
+    /* Queues copies into, out of or within the place. Gives NULL if they are done; otherwise the
+     * fence must be waited for, since they may not start before that. After a failure none runs. */
     duct_status (*send)(struct channel *channel, const struct copy *copies, size_t count,
                         bool pinned, struct fence **fence, duct_error *error);
 
@@ -68,9 +68,15 @@ extern const struct memory host_memory, cuda_memory;
 /* Whether DUCT_MEMORY_AUTO could turn out to be GPU memory. Loads nothing, but is slow if not. */
 bool memory_gpu_is_possible(void);
 
+struct location {
+    struct place place;
+    /* Whose streams may be using the memory. For pinned host memory that is not its place. */
+    struct place streams;
+};
+
 /* `stream` helps to find the context of memory that has none. */
-duct_status memory_locate(duct_memory kind, const void *data, void *stream, struct place *place,
-                          duct_error *error);
+duct_status memory_locate(duct_memory kind, const void *data, void *stream,
+                          struct location *location, duct_error *error);
 
 /* Where a new buffer of this kind comes from. */
 duct_status memory_place_for(duct_memory kind, int gpu, struct place *place, duct_error *error);

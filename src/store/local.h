@@ -1,4 +1,4 @@
-/* Files on a mounted file system, read through the page cache or past it. */
+/* Files on a mounted file system: opening them, and the descriptors to read and write them by. */
 #pragma once
 
 #include "store/store.h"
@@ -6,37 +6,47 @@
 #include <stdatomic.h>
 #include <time.h>
 
+/* What O_DIRECT may ask of offsets, lengths and addresses. */
+enum { LEAST_DIRECT_ALIGNMENT = 4096, MOST_DIRECT_ALIGNMENT = 65536 };
+
 extern const struct store local_store;
 
+/* What a higher layer keeps with a file. It is released before the descriptors close. */
+struct local_attachment {
+    void (*release)(struct local_attachment *attachment);
+};
+
 struct local_file {
-    struct store_object object;
+    struct store_object object; /* with the size at opening */
+    int access_mode;            /* O_RDONLY, O_WRONLY or O_RDWR */
+    bool is_raw;                /* it may change while open, which a checkpoint may not */
     /* -1 in a file opened beyond the descriptor budget, which is opened anew for each read. */
     int buffered;
     atomic_int direct;           /* likewise, and -1 until first needed */
     atomic_int direct_alignment; /* 0: not tried yet; -1: no O_DIRECT */
+    size_t write_grain;          /* whole multiples of this may be written past the page cache */
+    atomic_bool has_unsynced_name;
+    atomic_int sync_errno; /* the kernel reports a lost write only once */
     char *absolute_path;
     dev_t device;
     ino_t inode;
     struct timespec modified;
     bool lives_in_memory; /* tmpfs or ramfs */
-    void *view;           /* the whole file, or NULL; only the kernel ever touches it */
+    _Atomic(struct page_view *) view;
     bool mincore_is_truthful;
-    atomic_bool view_is_advised;
+    _Atomic(struct local_attachment *) attachment;
 };
 
 static inline struct local_file *local_file_of(struct store_object *object) {
     return (struct local_file *)object;
 }
 
+/* Opens a raw file with the flags of open(2). Messages call it `name`. */
+duct_status local_open_raw(const char *path, const char *name, int flags, struct local_file **file,
+                           duct_error *error);
+
 enum local_access { LOCAL_BUFFERED, LOCAL_DIRECT };
 
 duct_status local_borrow(struct local_file *file, enum local_access access, int *descriptor,
                          duct_error *error);
 void local_give_back(struct local_file *file, int descriptor);
-
-/* What O_DIRECT asks of offsets, lengths and addresses; 0 if the file system refuses it. */
-size_t local_direct_alignment(struct local_file *file);
-
-/* Reads an aligned range with O_DIRECT. The file may end after its first `needed` bytes. */
-duct_status local_read_direct(struct local_file *file, uint64_t offset, void *data, size_t length,
-                              size_t needed, duct_error *error);

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <linux/magic.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/vfs.h>
@@ -18,6 +19,14 @@
 #define FILL_BYTES (2 * MIB)
 
 enum { MINCORE_SAMPLES = 4, TRIAL_SAMPLES = 2 };
+
+/* A mapping of the whole file, which only the kernel ever touches. */
+struct page_view {
+    char *data;
+    size_t length;
+    atomic_bool is_advised;
+    struct page_view *outgrown; /* kept, since a worker may still be using it */
+};
 
 static size_t page_bytes(void) {
     return (size_t)sysconf(_SC_PAGESIZE);
@@ -46,25 +55,48 @@ static bool mincore_tells_the_truth(int descriptor, uint64_t size) {
     return truthful;
 }
 
-void page_cache_attach(struct local_file *file, int descriptor) {
+void page_cache_cover(struct local_file *file, uint64_t size) {
+    struct page_view *old = file->view;
+    if (file->lives_in_memory || size <= (old ? old->length : 0))
+        return;
+    size_t length = larger(size, old ? 2 * old->length : 0);
+    struct page_view *view = malloc(sizeof *view);
+    if (!view)
+        return;
+    *view = (struct page_view){map_range(file->buffered, 0, length), length, false, old};
+    if (view->data && atomic_compare_exchange_strong(&file->view, &old, view))
+        return;
+    if (view->data)
+        munmap(view->data, length);
+    free(view);
+}
+
+void page_cache_attach(struct local_file *file) {
     struct statfs system;
-    file->lives_in_memory = fstatfs(descriptor, &system) == 0 &&
+    file->lives_in_memory = fstatfs(file->buffered, &system) == 0 &&
                             (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
-    if (!file->lives_in_memory)
-        file->view = map_range(descriptor, 0, file->object.size);
+    page_cache_cover(file, file->object.size);
     file->mincore_is_truthful =
-        file->view && mincore_tells_the_truth(descriptor, file->object.size);
+        !file->lives_in_memory && mincore_tells_the_truth(file->buffered, file->object.size);
 }
 
 void page_cache_detach(struct local_file *file) {
-    if (file->view)
-        munmap(file->view, file->object.size);
+    for (struct page_view *view = file->view, *next; view; view = next) {
+        next = view->outgrown;
+        munmap(view->data, view->length);
+        free(view);
+    }
 }
 
-static enum residency ask_mincore(struct local_file *file, uint64_t offset, size_t length) {
+static struct page_view *view_up_to(struct local_file *file, uint64_t end) {
+    struct page_view *view = file->view;
+    return view && end <= view->length ? view : NULL;
+}
+
+static enum residency ask_mincore(const struct page_view *view, uint64_t offset, size_t length) {
     for (size_t sample = 0; sample < MINCORE_SAMPLES; sample++) {
         uint64_t at = offset + (length - 1) * sample / (MINCORE_SAMPLES - 1);
-        if (!mincore_says_resident((char *)file->view + round_down(at, page_bytes())))
+        if (!mincore_says_resident(view->data + round_down(at, page_bytes())))
             return ABSENT;
     }
     return RESIDENT;
@@ -104,25 +136,27 @@ static enum residency ask_by_reading(struct local_file *file, uint64_t offset, s
 enum residency page_cache_residency(struct local_file *file, uint64_t offset, size_t length) {
     if (file->lives_in_memory)
         return RESIDENT;
-    return file->mincore_is_truthful ? ask_mincore(file, offset, length)
-                                     : ask_by_reading(file, offset, length);
+    const struct page_view *view = view_up_to(file, offset + length);
+    return view && file->mincore_is_truthful ? ask_mincore(view, offset, length)
+                                             : ask_by_reading(file, offset, length);
 }
 
 /* A fault in a MADV_HUGEPAGE mapping reads a whole huge page in one request, whatever the order of
  * the readers. Against plain reads that takes a fifth of the CPU time and leaves large folios,
  * which make the next load half as fast again. POPULATE_READ reports errors without SIGBUS. */
 bool page_cache_fill(struct local_file *file, uint64_t offset, size_t length) {
-    if (!file->view)
+    struct page_view *view = view_up_to(file, offset + length);
+    if (!view)
         return false;
     /* Not at opening: khugepaged reads such a mapping in by itself, which `bypass` must not.
      * Without the first advice, the second would read one page at a time. */
-    if (!file->view_is_advised && madvise(file->view, file->object.size, MADV_HUGEPAGE) == 0)
-        madvise(file->view, file->object.size, MADV_RANDOM);
-    file->view_is_advised = true;
+    if (!view->is_advised && madvise(view->data, view->length, MADV_HUGEPAGE) == 0)
+        madvise(view->data, view->length, MADV_RANDOM);
+    view->is_advised = true;
     uint64_t start = round_down(offset, FILL_BYTES);
-    size_t span = smaller(round_up(offset + length, FILL_BYTES), file->object.size) - start;
-    bool filled = madvise((char *)file->view + start, span, MADV_POPULATE_READ) == 0;
+    size_t span = smaller(round_up(offset + length, FILL_BYTES), view->length) - start;
+    bool filled = madvise(view->data + start, span, MADV_POPULATE_READ) == 0;
     /* Unmaps the pages, which stay cached. A munmap would stall the other readers, and the disk. */
-    madvise((char *)file->view + start, span, MADV_DONTNEED);
+    madvise(view->data + start, span, MADV_DONTNEED);
     return filled;
 }

@@ -9,7 +9,10 @@ enum residency {
     ABSENT_BY_TRIAL, /* learnt by reading, which costs a disk access: ask sparingly */
 };
 
-void page_cache_attach(struct local_file *file, int descriptor);
+/* Both need the file's `buffered` descriptor. The second follows a raw file that has grown. */
+void page_cache_attach(struct local_file *file);
+void page_cache_cover(struct local_file *file, uint64_t size);
+
 void page_cache_detach(struct local_file *file);
 
 /* Judged from a few pages. A wrong answer costs speed, never correctness. */

@@ -21,28 +21,33 @@ struct uring {
     struct io_uring ring;
     struct queue unsubmitted; /* in the submission queue, not yet taken by the kernel */
     unsigned depth, in_ring;
+    uint64_t most_bytes, bytes_in_ring;
     int broken; /* the negated errno with which the kernel refused us for good */
 };
 
-static void finish_read(struct uring *uring, struct link *link, int result) {
-    struct uring_read *read = CONTAINER_OF(link, struct uring_read, link);
+static void hand_back(struct uring *uring, struct link *link, int result) {
+    struct uring_request *request = CONTAINER_OF(link, struct uring_request, link);
     uring->in_ring--;
-    read->done(read, result);
+    uring->bytes_in_ring -= request->length;
+    request->done(request, result);
 }
 
 /* Returns false when it is time to stop. */
 static bool take_waiting(struct uring *uring) {
     pthread_mutex_lock(&uring->mutex);
-    while (uring->waiting.first && uring->in_ring < uring->depth) {
+    while (uring->waiting.first && uring->in_ring < uring->depth &&
+           uring->bytes_in_ring < uring->most_bytes) {
         struct link *link = queue_pop(&uring->waiting);
-        struct uring_read *read = CONTAINER_OF(link, struct uring_read, link);
+        struct uring_request *request = CONTAINER_OF(link, struct uring_request, link);
         if (!uring->broken) {
             struct io_uring_sqe *entry = io_uring_get_sqe(&uring->ring);
-            io_uring_prep_read(entry, read->descriptor, read->data, read->length, read->offset);
+            io_uring_prep_rw(request->is_write ? IORING_OP_WRITE : IORING_OP_READ, entry,
+                             request->descriptor, request->data, request->length, request->offset);
             io_uring_sqe_set_data(entry, link);
         }
         queue_push(&uring->unsubmitted, link);
         uring->in_ring++;
+        uring->bytes_in_ring += request->length;
     }
     bool running = !uring->stopping;
     pthread_mutex_unlock(&uring->mutex);
@@ -60,7 +65,7 @@ static bool submit(struct uring *uring) {
         return false;
     uring->broken = taken;
     for (struct link *link; (link = queue_pop(&uring->unsubmitted));)
-        finish_read(uring, link, taken);
+        hand_back(uring, link, taken);
     return true;
 }
 
@@ -70,7 +75,7 @@ static bool reap(struct uring *uring) {
         struct link *link = io_uring_cqe_get_data(entry);
         int result = entry->res;
         io_uring_cqe_seen(&uring->ring, entry);
-        finish_read(uring, link, result);
+        hand_back(uring, link, result);
     }
     return any;
 }
@@ -114,13 +119,18 @@ static void release(struct uring *uring) {
     free(uring);
 }
 
-struct uring *uring_create(unsigned depth) {
+struct uring *uring_create(unsigned depth, uint64_t most_bytes) {
     struct uring *uring = calloc(1, sizeof *uring);
-    if (!uring || io_uring_queue_init(depth, &uring->ring, 0) != 0) {
+    int result = -ENOMEM;
+    /* Before Linux 5.12 the ring counts as locked memory, of which a container may have 64 KiB. */
+    while (uring && (result = io_uring_queue_init(depth, &uring->ring, 0)) == -ENOMEM && depth > 1)
+        depth /= 2;
+    if (result != 0) {
         free(uring);
         return NULL;
     }
     uring->depth = depth;
+    uring->most_bytes = most_bytes;
     uring->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     pthread_mutex_init(&uring->mutex, NULL);
     if (uring->doorbell >= 0 && ring_works(&uring->ring) &&
@@ -130,11 +140,11 @@ struct uring *uring_create(unsigned depth) {
     return NULL;
 }
 
-void uring_submit(struct uring *uring, struct uring_read *read) {
+void uring_submit(struct uring *uring, struct uring_request *request) {
     pthread_mutex_lock(&uring->mutex);
-    /* Behind other waiting reads, the thread has been rung for or has a full ring. */
+    /* Behind other waiting requests, the thread has been rung for or has a full ring. */
     bool first = !uring->waiting.first;
-    queue_push(&uring->waiting, &read->link);
+    queue_push(&uring->waiting, &request->link);
     pthread_mutex_unlock(&uring->mutex);
     if (first)
         eventfd_write(uring->doorbell, 1);

@@ -4,11 +4,15 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <inttypes.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -211,14 +215,16 @@ int fixture_end(void **state) {
     return 0;
 }
 
-uint64_t bytes_with(const duct_future *future, const char *code_or_reader) {
+bool reason_has(const duct_reason *reason, const char *word) {
+    return !strcmp(reason->code, word) || !strcmp(reason->via, word) ||
+           !strcmp(duct_route_name(reason->route), word);
+}
+
+uint64_t bytes_with(const duct_future *future, const char *word) {
     const duct_report *report = duct_future_report(future);
     uint64_t nbytes = 0;
-    for (size_t index = 0; index < report->reason_count; index++) {
-        const duct_reason *reason = report->reasons[index];
-        if (!strcmp(reason->code, code_or_reader) || !strcmp(reason->reader, code_or_reader))
-            nbytes += reason->nbytes;
-    }
+    for (size_t index = 0; index < report->reason_count; index++)
+        nbytes += reason_has(report->reasons[index], word) ? report->reasons[index]->nbytes : 0;
     return nbytes;
 }
 
@@ -278,4 +284,20 @@ void assert_in_child(void (*body)(void *context), void *context) {
     int status = -1;
     waitpid(child, &status, 0);
     assert_int_equal(status, 0);
+}
+
+void block_system_call(unsigned number, unsigned flags, unsigned failure) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 4),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, flags),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, flags, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | failure),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog program = {COUNT_OF(rules), rules};
+    assert_int_equal(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+    assert_int_equal(
+        syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program), 0);
 }

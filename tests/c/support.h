@@ -79,8 +79,9 @@ int fixture_begin(size_t tensors, uint64_t bytes_each, duct_engine_options optio
                   duct_memory memory);
 int fixture_end(void **state);
 
-/* Bytes of a resolved load with this reason code, or this reader. */
-uint64_t bytes_with(const duct_future *future, const char *code_or_reader);
+/* `word` is a route, a reason code or a `via`. */
+bool reason_has(const duct_reason *reason, const char *word);
+uint64_t bytes_with(const duct_future *future, const char *word);
 
 /* Drops the file from the page cache, or skips the test if this file system cannot. */
 void evict(const char *path);
@@ -90,3 +91,6 @@ size_t count_entries(const char *folder);
 
 /* Runs `body` in a forked child, where a failed assertion aborts, and demands success. */
 void assert_in_child(void (*body)(void *context), void *context);
+
+/* Makes a system call fail, as a container's filter does, if its third argument has all `flags`. */
+void block_system_call(unsigned number, unsigned flags, unsigned failure);

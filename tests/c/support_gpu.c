@@ -29,6 +29,7 @@ bool has_gpu(void) {
     find(library, "cuMemAllocAsync", &caller.allocate_async);
     find(library, "cuMemsetD8Async", &caller.fill_async);
     find(library, "cuLaunchHostFunc", &caller.launch_host);
+    find(library, "cuda_double_allocate_pair", &caller.allocate_pair);
     controls = dlsym(library, "cuda_double_controls");
     return true;
 }

@@ -12,6 +12,7 @@ extern struct caller_functions {
     cuda_result (*allocate_async)(cuda_address *, size_t, cuda_stream);
     cuda_result (*fill_async)(cuda_address, unsigned char, size_t, cuda_stream);
     cuda_result (*launch_host)(cuda_stream, void (*)(void *), void *);
+    cuda_result (*allocate_pair)(cuda_address *, size_t); /* only the double has it */
 } caller;
 
 /* NULL on a real GPU. */

@@ -1,7 +1,6 @@
 /* One property over every route and memory: random slices of random files, at any alignment, arrive
  * as a plain loop computes them, and nothing beside them is touched. */
-#include "support.h"
-#include "support_gpu.h"
+#include "support_gds.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +9,7 @@
 enum { FILES = 12, MOST_TENSORS = 40, REQUESTS = 60 };
 
 struct way {
-    const char *name, *reader;
+    const char *name, *via;
     duct_route route;
     duct_cache cache;
     duct_switch io_uring;
@@ -122,8 +121,8 @@ static void check_outcome(struct trial *trial, duct_future *future, const struct
     duct_future_progress(future, &done, &all);
     assert_true(done == asked && all == asked);
     assert_int_equal(duct_future_report(future)->nbytes, asked);
-    if (way->reader)
-        assert_int_equal(bytes_with(future, way->reader), asked);
+    if (way->via)
+        assert_int_equal(bytes_with(future, way->via), asked);
     struct sample whole = {
         .count = 0, .offsets = &(uint64_t){trial->span + 64}, .data = trial->expected};
     assert_holds_sample(trial->buffer, &whole);
@@ -158,12 +157,7 @@ static void run_trial(const struct way *way, duct_engine *runner) {
 
 static void any_slice_arrives(void **state) {
     const struct way *way = *state;
-    if (way->memory != DUCT_MEMORY_HOST && !has_gpu())
-        skip();
-    if (way->route == DUCT_ROUTE_UNCACHED || way->cold) {
-        write_text("probe", "is this a disk?");
-        evict("probe");
-    }
+    need_way(way->memory, way->cold ? DUCT_ROUTE_UNCACHED : way->route);
     for (int file = 0; file < FILES; file++) {
         duct_engine_options options =
             small_blocks(1 + (uint32_t)random_below(5), 1 + random_below(40));
@@ -178,11 +172,13 @@ static void any_slice_arrives(void **state) {
 
 int main(void) {
     static const struct way routes[] = {
-        {"warm", .reader = "worker"},
+        {"warm", "worker", .route = DUCT_ROUTE_AUTO},
         {"cold and kept", .cache = DUCT_CACHE_KEEP, .cold = true},
         {"cold and bypassed", .cache = DUCT_CACHE_BYPASS, .cold = true},
         {"uncached", .route = DUCT_ROUTE_UNCACHED},
         {"uncached by threads", "threads", DUCT_ROUTE_UNCACHED, .io_uring = DUCT_OFF},
+        {"cufile", .route = DUCT_ROUTE_CUFILE},
+        {"fgds", .route = DUCT_ROUTE_FGDS},
     };
     static const char *const memories[] = {"host", "pinned", "GPU"};
     static struct way ways[COUNT_OF(routes) * COUNT_OF(memories)];

@@ -6,12 +6,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -26,14 +23,14 @@ static int set_up(void **state) {
                          DUCT_MEMORY_HOST);
 }
 
-/* Loads the sample, checks it, and returns the bytes with this reason code or reader. */
-static uint64_t load_counting(duct_route route, duct_cache cache, const char *code_or_reader) {
+/* Loads the sample, checks it, and returns the bytes for which the report has this word. */
+static uint64_t load_counting(duct_route route, duct_cache cache, const char *word) {
     duct_load_options options = {sizeof options, .route = route, .cache = cache};
     memset(duct_buffer_data(buffer), 0, total);
     duct_future *future = sample_start(&model, engine, duct_buffer_data(buffer), &options);
     assert_ok(duct_future_wait(future, &last_error));
     assert_holds_sample(buffer, &model);
-    uint64_t nbytes = bytes_with(future, code_or_reader);
+    uint64_t nbytes = bytes_with(future, word);
     duct_future_release(future);
     return nbytes;
 }
@@ -98,23 +95,6 @@ static void the_rule_holds_for_a_user_who_does_not_own_the_file(void **state) {
     assert_in_child(expect_refusal_as_nobody, NULL);
 }
 
-/* Makes a system call fail, as a container's filter does, if its third argument has all `flags`. */
-static void block_system_call(unsigned number, unsigned flags, unsigned failure) {
-    struct sock_filter rules[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 4),
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
-        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, flags),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, flags, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | failure),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    };
-    struct sock_fprog program = {COUNT_OF(rules), rules};
-    assert_int_equal(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-    assert_int_equal(
-        syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program), 0);
-}
-
 static void load_without_call(void *number) {
     block_system_call(*(unsigned *)number, 0, EPERM);
     assert_int_equal(load_counting(DUCT_ROUTE_UNCACHED, 0, "threads"), total);
@@ -135,7 +115,7 @@ static void threads_take_over_where_io_uring_is_blocked(void **state) {
 static void io_uring_is_used_until_it_is_taken_away(void **state) {
     (void)state;
     evict("model");
-    struct uring *uring = uring_create(1);
+    struct uring *uring = uring_create(1, MIB);
     if (!uring)
         skip();
     uring_destroy(uring);

@@ -69,10 +69,10 @@ static enum reason verdict_for(duct_cache cache, uint64_t checkpoint_bytes, bool
     struct cache_policy policy;
     cache_policy_init(&policy, cache, checkpoint_bytes, 8);
     policy.free_memory = ten_gigabytes;
-    struct cache_destination destination = {.is_host = is_host};
-    cache_policy_judge(&policy, destination, 100);
+    struct cache_question question = {.is_host = is_host};
+    cache_policy_judge(&policy, question, 100);
     cache_policy_observe(&policy, GIB, cpu_seconds, 101);
-    struct cache_verdict verdict = cache_policy_judge(&policy, destination, 101);
+    struct cache_verdict verdict = cache_policy_judge(&policy, question, 101);
     assert_true(verdict.keep == (verdict.reason == REASON_FITS_IN_MEMORY ||
                                  verdict.reason == REASON_KEEP_REQUESTED));
     cache_policy_destroy(&policy);

@@ -60,9 +60,24 @@ cuda_result cuDeviceGetName(char *name, int capacity, int device) {
     return begin_call();
 }
 
+cuda_result cuDriverGetVersion(int *version) {
+    *version = 13000;
+    return 0;
+}
+
+cuda_result cuDeviceTotalMem_v2(size_t *nbytes, int device) {
+    *nbytes = DEVICE_BYTES;
+    return device >= GPUS ? INVALID_DEVICE : begin_call();
+}
+
 cuda_result cuDeviceGetAttribute(int *value, unsigned attribute, int device) {
-    *value = cuda_double_controls.integrated;
-    return attribute != CUDA_DEVICE_INTEGRATED || device >= GPUS ? INVALID_VALUE : begin_call();
+    enum { PCI_BUS = 33, PCI_DOMAIN = 50 };
+    *value = attribute == CUDA_DEVICE_INTEGRATED         ? cuda_double_controls.integrated
+             : attribute == CUDA_DEVICE_CAPABILITY_MAJOR ? 9
+             : attribute == PCI_BUS                      ? device
+             : attribute == PCI_DOMAIN                   ? 0xffff
+                                                         : attribute == CUDA_DEVICE_PEER_DMA;
+    return device >= GPUS ? INVALID_DEVICE : begin_call();
 }
 
 cuda_result cuDeviceGetPCIBusId(char *id, int capacity, int device) {
@@ -114,6 +129,11 @@ cuda_result cuCtxPopCurrent_v2(cuda_context *context) {
         misuse("popped an empty context stack");
     *context = stack[--depth];
     return 0;
+}
+
+cuda_result cuCtxSetCurrent(cuda_context context) {
+    depth -= depth > 0;
+    return context ? cuCtxPushCurrent_v2(context) : 0;
 }
 
 cuda_result cuCtxCreate_v2(cuda_context *context, unsigned flags, int device) {

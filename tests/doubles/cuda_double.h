@@ -7,6 +7,8 @@
 
 #include <pthread.h>
 
+#define DEVICE_BYTES ((size_t)4 << 30)
+
 enum {
     INVALID_VALUE = 1,
     INVALID_DEVICE = 101,
@@ -51,3 +53,4 @@ bool is_pinned(const void *data, size_t length);
 #define DOUBLE_DECLARE(name, symbol, arguments) cuda_result symbol arguments;
 CUDA_REQUIRED_FUNCTIONS(DOUBLE_DECLARE)
 CUDA_OPTIONAL_FUNCTIONS(DOUBLE_DECLARE)
+cuda_result cuMemGetAddressRange_v2(cuda_address *start, size_t *length, cuda_address address);

@@ -4,8 +4,6 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#define DEVICE_BYTES ((size_t)4 << 30)
-
 static struct region {
     struct region *next;
     uintptr_t start;
@@ -13,6 +11,7 @@ static struct region {
     unsigned char *shadow; /* NULL for pinned host memory */
     cuda_context context;  /* NULL for stream-ordered memory, as in the real driver */
     int device;
+    unsigned long long serial;
 } *regions;
 
 static struct region *region_of(uintptr_t address, size_t length) {
@@ -40,11 +39,13 @@ static void add_region(void *start, size_t length, void *shadow, cuda_context co
     if (!region)
         misuse("out of host memory");
     pthread_mutex_lock(&double_mutex);
-    *region = (struct region){regions, (uintptr_t)start, length,
-                              shadow,  context,          current_context()->device};
+    static unsigned long long serials;
+    *region = (struct region){regions, (uintptr_t)start,          length,   shadow,
+                              context, current_context()->device, ++serials};
     regions = region;
     pthread_mutex_unlock(&double_mutex);
-    cuda_double_controls.pinned_bytes += shadow ? 0 : (long)length;
+    *(shadow ? &cuda_double_controls.device_bytes : &cuda_double_controls.pinned_bytes) +=
+        (long)length;
 }
 
 /* Removes the region at `start`, or every one of `context`. */
@@ -59,8 +60,8 @@ static cuda_result remove_regions(uintptr_t start, cuda_context context) {
         *link = region->next;
         if (region->shadow)
             munmap((void *)region->start, region->length);
-        else
-            cuda_double_controls.pinned_bytes -= (long)region->length;
+        *(region->shadow ? &cuda_double_controls.device_bytes
+                         : &cuda_double_controls.pinned_bytes) -= (long)region->length;
         free(region->shadow);
         free(region);
         result = 0;
@@ -75,7 +76,9 @@ void forget_memory_of(cuda_context context) {
 
 static cuda_result allocate(cuda_address *address, size_t length, cuda_context context) {
     cuda_result result = begin_in_context();
-    if (result || !length || length > DEVICE_BYTES)
+    long limit = cuda_double_controls.device_limit;
+    if (result || !length || length > DEVICE_BYTES ||
+        (limit && cuda_double_controls.device_bytes + (long)length > limit))
         return result ? result : length ? CUDA_OUT_OF_MEMORY : INVALID_VALUE;
     void *forbidden = mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     unsigned char *shadow = malloc(length);
@@ -106,7 +109,7 @@ cuda_result cuMemHostRegister_v2(void *data, size_t length, unsigned flags) {
     pthread_mutex_lock(&double_mutex);
     bool taken = region_of((uintptr_t)data, 1) || region_of((uintptr_t)data + length - 1, 1);
     pthread_mutex_unlock(&double_mutex);
-    if (taken || flags != CUDA_HOST_PORTABLE)
+    if (taken || !flags)
         return taken ? ALREADY_REGISTERED : INVALID_VALUE;
     add_region(data, length, NULL, current_context());
     return 0;
@@ -147,11 +150,34 @@ cuda_result cuPointerGetAttributes(unsigned count, unsigned *questions, void **a
             *(unsigned *)answers[index] = type;
         else if (questions[index] == CUDA_POINTER_DEVICE)
             *(int *)answers[index] = region ? region->device : -2;
+        else if (questions[index] == CUDA_POINTER_BUFFER_ID)
+            *(unsigned long long *)answers[index] = region ? region->serial : 0;
         else
             result = INVALID_VALUE;
     }
     pthread_mutex_unlock(&double_mutex);
     return result;
+}
+
+cuda_result cuMemGetAddressRange_v2(cuda_address *start, size_t *length, cuda_address address) {
+    pthread_mutex_lock(&double_mutex);
+    const struct region *region = region_of(address, 1);
+    if (region && start)
+        *start = region->start;
+    if (region && length)
+        *length = region->length;
+    pthread_mutex_unlock(&double_mutex);
+    return region ? 0 : INVALID_VALUE;
+}
+
+/* Two allocations back to back, with no context, as in one of PyTorch's expandable segments. */
+cuda_result cuda_double_allocate_pair(cuda_address *address, size_t length_each) {
+    unsigned char *forbidden =
+        mmap(NULL, 2 * length_each, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (size_t half = 0; half < 2; half++)
+        add_region(forbidden + half * length_each, length_each, calloc(length_each, 1), NULL);
+    *address = (uintptr_t)forbidden;
+    return 0;
 }
 
 /* Waits for no stream, so it shows whether a copy that was said to be done really is. */

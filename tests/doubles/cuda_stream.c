@@ -11,10 +11,10 @@ enum { LATENESS_MICROSECONDS = 200 };
 struct operation {
     struct link link;
     enum { COPY, FILL, RECORD, CALL } kind;
-    cuda_address to;
+    cuda_address to, from;
     size_t length;
-    const void *from;
     void *snapshot; /* of a pageable source, which the caller may reuse at once */
+    bool is_to_pageable;
     unsigned char value;
     cuda_event event;
     void (*function)(void *);
@@ -36,25 +36,34 @@ struct CUevent_st {
 
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 
+/* Where the CPU finds device or pinned memory, or else NULL. */
+static void *reach(cuda_address address, size_t length) {
+    void *data = (void *)(uintptr_t)address;
+    return is_pinned(data, length) ? data : device_bytes(address, length, &(int){0});
+}
+
 static void perform(struct operation *operation) {
-    int device;
-    unsigned char *to = device_bytes(operation->to, operation->length, &device);
     if (operation->kind == RECORD) {
         if (!--operation->event->pending && operation->event->is_destroyed)
             free(operation->event);
-    } else if (operation->kind == CALL) {
+        return;
+    }
+    if (operation->kind == CALL) {
         pthread_mutex_unlock(&double_mutex);
         operation->function(operation->argument);
         pthread_mutex_lock(&double_mutex);
-    } else if (!to) {
-        misuse("device memory was freed under a running copy");
-    } else if (operation->kind == FILL) {
-        memset(to, operation->value, operation->length);
-    } else if (operation->snapshot || is_pinned(operation->from, operation->length)) {
-        memcpy(to, operation->snapshot ? operation->snapshot : operation->from, operation->length);
-    } else {
-        misuse("host memory was unpinned under a running copy");
+        return;
     }
+    void *to = operation->is_to_pageable ? (void *)(uintptr_t)operation->to
+                                         : reach(operation->to, operation->length);
+    void *from =
+        operation->snapshot ? operation->snapshot : reach(operation->from, operation->length);
+    if (!to || (operation->kind == COPY && !from))
+        misuse("memory was freed or unpinned under a running copy");
+    if (operation->kind == FILL)
+        memset(to, operation->value, operation->length);
+    else
+        memcpy(to, from, operation->length);
 }
 
 static void *run_stream(void *argument) {
@@ -124,7 +133,8 @@ static cuda_result check_operation(cuda_stream stream, const struct operation *o
     if (operation->kind == RECORD || operation->kind == CALL)
         return operation->event && operation->event->context != stream->context ? INVALID_HANDLE
                                                                                 : 0;
-    device_bytes(operation->to, operation->length, &device);
+    if (!device_bytes(operation->to, operation->length, &device) && operation->kind == COPY)
+        device_bytes(operation->from, operation->length, &device);
     return operation->length && device == stream->context->device ? 0 : INVALID_VALUE;
 }
 
@@ -138,11 +148,13 @@ static cuda_result enqueue(cuda_stream stream, struct operation operation) {
     struct operation *queued = result ? NULL : malloc(sizeof *queued);
     if (queued) {
         *queued = operation;
-        if (operation.kind == COPY && !is_pinned(operation.from, operation.length)) {
+        queued->is_to_pageable = operation.kind == COPY && !reach(operation.to, operation.length);
+        cuda_double_controls.pageable_copies += queued->is_to_pageable;
+        if (operation.kind == COPY && !reach(operation.from, operation.length)) {
             cuda_double_controls.pageable_copies++;
             if (!(queued->snapshot = malloc(operation.length)))
                 misuse("out of host memory");
-            memcpy(queued->snapshot, operation.from, operation.length);
+            memcpy(queued->snapshot, (void *)(uintptr_t)operation.from, operation.length);
         }
         if (operation.event)
             operation.event->pending++;
@@ -234,8 +246,7 @@ cuda_result cuEventSynchronize(cuda_event event) {
     return result;
 }
 
-cuda_result cuMemcpyHtoDAsync_v2(cuda_address to, const void *from, size_t length,
-                                 cuda_stream stream) {
+cuda_result cuMemcpyAsync(cuda_address to, cuda_address from, size_t length, cuda_stream stream) {
     return enqueue(stream,
                    (struct operation){.kind = COPY, .to = to, .from = from, .length = length});
 }
@@ -254,8 +265,7 @@ cuda_result cuMemcpyBatchAsync_v2(cuda_address *to, cuda_address *from, size_t *
     cuda_double_controls.batches++;
     cuda_result result = 0;
     while (!result && count--)
-        result =
-            cuMemcpyHtoDAsync_v2(to[count], (void *)(uintptr_t)from[count], lengths[count], stream);
+        result = cuMemcpyAsync(to[count], from[count], lengths[count], stream);
     return result;
 }
 

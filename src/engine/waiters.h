@@ -7,17 +7,21 @@
 #include <pthread.h>
 #include <tensorduct.h>
 
-struct readers {
+/* Small requests may be this many, whatever the queue's depth in blocks. */
+enum { MOST_SMALL_REQUESTS = 1024 };
+
+struct waiters {
     struct thread_pool *threads;
     unsigned thread_count, depth;
     pthread_mutex_t mutex;
+    uint64_t most_bytes;
     bool may_try_uring;
     struct uring *uring;
 };
 
-bool readers_init(struct readers *readers, const duct_engine_options *settings);
+bool waiters_init(struct waiters *waiters, const duct_engine_options *settings);
 
 /* Made on first use. NULL where it is blocked or turned off. */
-struct uring *readers_uring(struct readers *readers);
+struct uring *waiters_uring(struct waiters *waiters);
 
-void readers_destroy(struct readers *readers);
+void waiters_destroy(struct waiters *waiters);

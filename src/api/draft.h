@@ -1,0 +1,29 @@
+/* A batch being put together for a job. Messages name no file. */
+#pragma once
+
+#include "engine/job.h"
+#include "plan/range_plan.h"
+
+struct draft {
+    struct job *job;
+    struct batch *batch;
+    struct range_plan *plan;
+    duct_switch gpu_is_possible; /* asked at most once */
+};
+
+/* Takes the plan, which may be NULL for want of memory. End the draft also after a failure. */
+duct_status draft_begin(struct draft *draft, struct job *job, struct range_plan *plan,
+                        duct_error *error);
+
+/* Finds the job's way to this memory, and makes the batch wait for the work on `stream`. */
+duct_status draft_reach(struct draft *draft, const void *data, duct_memory kind, void *stream,
+                        struct channel **channel, duct_error *error);
+
+/* Starts the sealed batch if `status` is DUCT_OK, and otherwise drops it. */
+void draft_end(struct draft *draft, duct_status status);
+
+/* Closes a job that nothing has been started for, and waits until it is gone. */
+void abandon_job(struct job *job, const duct_error *failure);
+
+/* For the blocking form of a call: given what the other form returned, waits and releases. */
+duct_status await_and_release(duct_status status, duct_future *future, duct_error *error);

@@ -1,0 +1,114 @@
+#include "base/volume.h"
+
+#include "base/system_file.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+enum { DEEPEST_STACK = 8 };
+
+const char *transport_name(enum transport transport) {
+    static const char *const names[] = {
+        [TRANSPORT_NONE] = "none",           [TRANSPORT_NVME] = "nvme",
+        [TRANSPORT_NVME_FABRIC] = "nvme-of", [TRANSPORT_SCSI] = "scsi",
+        [TRANSPORT_VIRTIO] = "virtio",       [TRANSPORT_OTHER] = "other"};
+    return names[transport];
+}
+
+/* The kernel writes a space in a path as \040. */
+static void copy_unescaped(char *to, size_t capacity, const char *from) {
+    for (; *from && capacity > 1; capacity--) {
+        bool is_escape = from[0] == '\\' && strspn(from + 1, "01234567") >= 3;
+        *to++ = (char)(is_escape ? (from[1] & 7) << 6 | (from[2] & 7) << 3 | (from[3] & 7) : *from);
+        from += is_escape ? 4 : 1;
+    }
+    *to = '\0';
+}
+
+/* "36 35 98:0 /root /mount/point rw,noatime optional:fields - ext4 /dev/sda rw,data=ordered" */
+static bool take_mount(char *line, uint64_t mount_id, const char *device, struct volume *volume) {
+    char *rest = strstr(line, " - "), *fields[5];
+    for (size_t index = 0; rest && index < 5; index++)
+        fields[index] = strsep(&line, " ");
+    if (!rest || !line || line > rest ||
+        (mount_id ? number_or(fields[0], 0) != mount_id : strcmp(fields[2], device) != 0))
+        return false;
+    rest += strlen(" - ");
+    copy_unescaped(volume->mount_point, sizeof volume->mount_point, fields[4]);
+    copy_unescaped(volume->file_system, sizeof volume->file_system, strsep(&rest, " "));
+    strsep(&rest, " ");
+    copy_unescaped(volume->options, sizeof volume->options, rest ? strsep(&rest, "\n") : "");
+    return true;
+}
+
+/* By the mount's number where the kernel gives it: under overlayfs and btrfs, a file's device
+ * number is not its mount's. */
+static void find_mount(int descriptor, const char *device, struct volume *volume) {
+    char text[SYSTEM_TEXT_BYTES], *line = NULL;
+    uint64_t mount_id =
+        labelled_number(system_text(text, "/proc/self/fdinfo/%d", descriptor), "mnt_id:", 0);
+    FILE *mounts = fopen("/proc/self/mountinfo", "re");
+    if (!mounts)
+        return;
+    size_t capacity = 0;
+    while (getline(&line, &capacity, mounts) > 0 && !take_mount(line, mount_id, device, volume))
+        continue;
+    free(line);
+    fclose(mounts);
+}
+
+/* From the device's place in /sys/devices. A multipath namespace has none on a bus. */
+static enum transport transport_of_drive(const char *place) {
+    if (strstr(place, "/nvme-fabrics/"))
+        return TRANSPORT_NVME_FABRIC;
+    if (strstr(place, "/nvme"))
+        return TRANSPORT_NVME;
+    if (strstr(place, "/virtio"))
+        return TRANSPORT_VIRTIO;
+    return strstr(place, "/target") ? TRANSPORT_SCSI : TRANSPORT_OTHER;
+}
+
+struct descent {
+    struct volume *volume;
+    unsigned depth;
+};
+
+static void descend(void *context, const char *name) {
+    struct descent *descent = context, below = {descent->volume, descent->depth + 1};
+    struct volume *volume = descent->volume;
+    char link[PATH_MAX], place[PATH_MAX] = "";
+    snprintf(link, sizeof link, "/sys/class/block/%s", name);
+    bool is_known = readlink(link, place, sizeof place - 1) > 0;
+    volume->is_raid |= !strncmp(name, "md", 2);
+    volume->is_mapped |= !strncmp(name, "dm-", 3);
+    const char *whole = system_has("%s/partition", link) ? "/.." : "";
+    if (is_known && below.depth < DEEPEST_STACK &&
+        system_list(descend, &below, "%s%s/slaves", link, whole))
+        return;
+    enum transport transport = transport_of_drive(place);
+    volume->transport =
+        !volume->transport || volume->transport == transport ? transport : TRANSPORT_OTHER;
+}
+
+void volume_describe(int descriptor, struct volume *volume) {
+    *volume = (struct volume){0};
+    struct stat about;
+    if (fstat(descriptor, &about) != 0)
+        return;
+    char device[32], link[64], place[PATH_MAX] = "";
+    snprintf(device, sizeof device, "%u:%u", major(about.st_dev), minor(about.st_dev));
+    find_mount(descriptor, device, volume);
+    volume->has_udev_record = system_has("/run/udev/data/b%s", device);
+    snprintf(link, sizeof link, "/sys/dev/block/%s", device);
+    if (readlink(link, place, sizeof place - 1) > 0) {
+        snprintf(volume->device, sizeof volume->device, "%.63s", basename(place));
+        descend(&(struct descent){volume, 0}, volume->device);
+    } else if (major(about.st_dev)) { /* a container that hides /sys */
+        volume->transport = TRANSPORT_OTHER;
+    }
+}

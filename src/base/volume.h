@@ -1,0 +1,26 @@
+/* The file system and the device under an open file, as the kernel describes them to anyone. */
+#pragma once
+
+#include <stdbool.h>
+
+enum transport {
+    TRANSPORT_NONE, /* no block device: memory, a network, an overlay */
+    TRANSPORT_NVME,
+    TRANSPORT_NVME_FABRIC,
+    TRANSPORT_SCSI,
+    TRANSPORT_VIRTIO,
+    TRANSPORT_OTHER,
+};
+
+/* A text is empty where the kernel does not say. */
+struct volume {
+    char file_system[32], mount_point[256], options[512];
+    char device[64];          /* such as "nvme0n1p2" */
+    enum transport transport; /* under RAID or LVM, that of all the drives, or else OTHER */
+    bool is_raid, is_mapped;  /* md, and device-mapper, anywhere above the drives */
+    bool has_udev_record;
+};
+
+void volume_describe(int descriptor, struct volume *volume);
+
+const char *transport_name(enum transport transport);

@@ -1,0 +1,23 @@
+/* A local file as the GPUDirect Storage drivers know it. It holds them open until the file closes.
+ */
+#pragma once
+
+#include "gds/client.h"
+#include "store/local.h"
+
+struct dma_use {
+    struct gds_client *client;
+    const struct gds_driver *driver;
+    struct local_file *file;
+    bool is_forced; /* or else only a handle that promises DMA will do */
+};
+
+/* Opens the driver if need be, so it may take seconds. Needs a current context. */
+bool dma_file_borrow(const struct dma_use *use, struct gds_handle *handle, struct refusal *refusal);
+void dma_file_give_back(const struct dma_use *use, struct gds_handle *handle);
+
+/* Makes `auto` keep this file from the driver. */
+void dma_file_shun(const struct dma_use *use, const struct refusal *refusal);
+
+/* Never waits. */
+bool dma_file_is_shunned(const struct dma_use *use, struct refusal *refusal);

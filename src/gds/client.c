@@ -1,0 +1,85 @@
+#include "gds/client.h"
+
+#include <stdlib.h>
+
+struct gds_client {
+    const duct_engine_options *settings;
+    struct gds_ring ring;
+
+    pthread_mutex_t outlook_mutex;
+    bool has_foreseen;
+    struct refusal outlook;
+    uint64_t bypassed_bytes; /* many small jobs repay the opening as one large job does */
+
+    pthread_mutex_t opening_mutex;
+    atomic_bool is_held[GDS_DRIVER_COUNT];
+    struct refusal failures[GDS_DRIVER_COUNT];
+};
+
+struct gds_client *gds_client_create(const duct_engine_options *settings) {
+    struct gds_client *client = calloc(1, sizeof *client);
+    if (client) {
+        client->settings = settings;
+        gds_ring_init(&client->ring);
+        pthread_mutex_init(&client->outlook_mutex, NULL);
+        pthread_mutex_init(&client->opening_mutex, NULL);
+    }
+    return client;
+}
+
+void gds_client_destroy(struct gds_client *client) {
+    if (!client)
+        return;
+    gds_ring_destroy(&client->ring);
+    for (size_t index = 0; index < GDS_DRIVER_COUNT; index++)
+        if (client->is_held[index])
+            gds_let_go(gds_drivers[index]);
+    pthread_mutex_destroy(&client->outlook_mutex);
+    pthread_mutex_destroy(&client->opening_mutex);
+    free(client);
+}
+
+struct gds_ring *gds_client_ring(struct gds_client *client) {
+    return &client->ring;
+}
+
+enum gds_prospect gds_client_weigh(struct gds_client *client, uint64_t nbytes, uint64_t later_bytes,
+                                   const struct gds_driver **driver, struct refusal *refusal) {
+    const duct_engine_options *settings = client->settings;
+    if (settings->gds == DUCT_GDS_OFF)
+        return GDS_UNWANTED;
+    *driver = settings->gds == DUCT_GDS_FGDS ? &fgds_driver : &cufile_driver;
+    pthread_mutex_lock(&client->outlook_mutex);
+    if (!client->has_foreseen)
+        (*driver)->foresee(&client->outlook);
+    client->has_foreseen = true;
+    bool is_worth_it =
+        client->bypassed_bytes + nbytes + later_bytes >= settings->gds_threshold_bytes;
+    /* Once it is, it stays so: a job's last blocks come with little to follow. */
+    client->bypassed_bytes =
+        is_worth_it ? settings->gds_threshold_bytes : client->bypassed_bytes + nbytes;
+    pthread_mutex_unlock(&client->outlook_mutex);
+    if (!client->outlook.obstacle)
+        return is_worth_it || client->is_held[gds_driver_index(*driver)] ? GDS_WORTH_TRYING
+                                                                         : GDS_NOT_WORTH_IT;
+    /* Most machines have no GPUDirect Storage, which is news only to someone who asked for it. */
+    if (settings->gds == DUCT_GDS_AUTO)
+        return GDS_UNWANTED;
+    *refusal = client->outlook;
+    return GDS_IMPOSSIBLE;
+}
+
+bool gds_client_open(struct gds_client *client, const struct gds_driver *driver, bool is_forced,
+                     struct refusal *refusal) {
+    size_t index = gds_driver_index(driver);
+    if (client->is_held[index])
+        return true;
+    pthread_mutex_lock(&client->opening_mutex);
+    if (!client->is_held[index] && (is_forced || !client->failures[index].obstacle))
+        client->is_held[index] = gds_hold(driver, client->settings, &client->failures[index]);
+    bool is_held = client->is_held[index];
+    if (!is_held)
+        *refusal = client->failures[index];
+    pthread_mutex_unlock(&client->opening_mutex);
+    return is_held;
+}

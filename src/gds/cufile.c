@@ -1,0 +1,150 @@
+/* Route `cufile`: NVIDIA's GPUDirect Storage. */
+#include "base/arithmetic.h"
+#include "gds/cufile_config.h"
+#include "gds/cufile_outlook.h"
+#include "memory/cuda_place.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+/* What cuFileSetParameterSizeT takes. */
+enum { MOST_QUEUE_DEPTH = 256, MOST_THREADS = 32, MOST_DIRECT_IO_KIB = 16384 };
+
+/* Fixed while the driver is open. */
+static struct cufile_properties properties;
+static struct refusal machine_doubt;
+static int first_gpu;
+
+/* Where the user's file has a value, that stands. A refusal leaves cuFile's default, which works.
+ */
+static void set_parameters(const struct cufile_config *config,
+                           const duct_engine_options *settings) {
+    if (!config->sets_queue_depth)
+        cufile.set_size(CUFILE_QUEUE_DEPTH, smaller(settings->queue_depth, MOST_QUEUE_DEPTH));
+    if (!config->sets_threads)
+        cufile.set_size(CUFILE_THREADS, smaller(settings->threads, MOST_THREADS));
+    if (!config->sets_direct_io_size)
+        cufile.set_size(CUFILE_DIRECT_IO_KIB,
+                        smaller(settings->block_bytes / KIB, MOST_DIRECT_IO_KIB));
+}
+
+/* Only this variable keeps every version from leaving cufile.log in the working directory. */
+static struct cufile_outcome open_quietly(const struct cufile_config *config) {
+    static const char variable[] = "CUFILE_LOGFILE_PATH";
+    if (!config->sets_log)
+        setenv(variable, "/dev/null", 0);
+    struct cufile_outcome outcome = cufile.open();
+    if (!config->sets_log)
+        unsetenv(variable);
+    return outcome;
+}
+
+static bool cufile_open(const duct_engine_options *settings, struct refusal *refusal) {
+    struct cufile_config config;
+    if (!cufile_is_safe_to_open(refusal))
+        return false;
+    cufile_config_read(&config);
+    if (cufile.set_size && !cufile.use_count()) /* else another library has opened it, its way */
+        set_parameters(&config, settings);
+    unsigned code = open_quietly(&config).code;
+    if (code)
+        return cufile_refuse(refusal, OBSTACLE_DRIVER_FAILED, "cuFileDriverOpen", code);
+    properties = (struct cufile_properties){0};
+    code = cufile.properties(&properties).code;
+    if (code) {
+        cufile.close();
+        return cufile_refuse(refusal, OBSTACLE_DRIVER_FAILED, "cuFileDriverGetProperties", code);
+    }
+    cuda.context_device(&first_gpu);
+    machine_doubt.obstacle = OBSTACLE_NONE;
+    cufile_foresee(&machine_doubt);
+    return true;
+}
+
+/* With no context current, version 1.17 frees its host buffers and leaves them pinned. */
+static void cufile_close(void) {
+    bool has_entered = cuda_enter_any(NULL, first_gpu);
+    cufile.close();
+    if (has_entered)
+        cuda_leave();
+}
+
+/* Where compatibility mode is allowed, cuFile may fall back for any request without a word. */
+static duct_dma judge(const struct volume *volume, struct refusal *doubt) {
+    *doubt = machine_doubt;
+    if (doubt->obstacle == OBSTACLE_COMPATIBILITY_FORCED)
+        return DUCT_DMA_NO;
+    if (!(properties.control_flags >> CUFILE_ALLOWS_COMPATIBILITY & 1)) {
+        doubt->obstacle = OBSTACLE_NONE;
+        return DUCT_DMA_YES;
+    }
+    if (!doubt->obstacle)
+        cufile_reaches(&properties, volume, doubt);
+    /* Our list of file systems may be out of date, and Weka's and GPFS's RDMA needs no module. */
+    bool is_certain = doubt->obstacle && (volume->transport || !properties.storage_flags);
+    return is_certain ? DUCT_DMA_NO : DUCT_DMA_UNKNOWN;
+}
+
+static bool cufile_attach(struct gds_handle *handle, const struct volume *volume,
+                          struct refusal *refusal) {
+    struct cufile_descriptor described = {.type = CUFILE_DESCRIPTOR_IS_FD};
+    described.descriptor = handle->descriptor;
+    unsigned code = cufile.register_file(&handle->token, &described).code;
+    if (!code) {
+        handle->dma = judge(volume, &handle->doubt);
+        return true;
+    }
+    if (code == CUFILE_FILE_NOT_REGISTERED && volume->transport && !volume->has_udev_record)
+        return cufile_refuse(refusal, OBSTACLE_NO_UDEV, "cuFileHandleRegister", code);
+    if (!volume->transport && !cufile_foresee_volume(volume, refusal))
+        return false;
+    return cufile_refuse(refusal, OBSTACLE_FILE_REFUSED, "cuFileHandleRegister", code);
+}
+
+static void cufile_detach(struct gds_handle *handle) {
+    cufile.deregister_file(handle->token);
+}
+
+static bool cufile_enlist(struct gds_region *region, struct refusal *refusal) {
+    unsigned code = cufile.register_buffer(region->base, region->length, 0).code;
+    return !code || cufile_refuse(refusal, OBSTACLE_MEMORY_REFUSED, "cuFileBufRegister", code);
+}
+
+static void cufile_delist(const struct gds_region *region) {
+    cufile.deregister_buffer(region->base);
+}
+
+static ssize_t cufile_move(const struct gds_request *request, struct refusal *refusal) {
+    void *token = request->handle->token, *base = request->region->base;
+    off_t in_file = (off_t)request->file_offset, in_region = (off_t)request->region_offset;
+    errno = 0;
+    ssize_t count = request->is_write
+                        ? cufile.write(token, base, request->length, in_file, in_region)
+                        : cufile.read(token, base, request->length, in_file, in_region);
+    if (count >= 0)
+        return count;
+    /* Its own codes come negated, or in errno. */
+    int number = count != -1 ? (int)-count : errno ? errno : EIO;
+    const char *call = request->is_write ? "cuFileWrite" : "cuFileRead";
+    if (number >= CUFILE_FIRST_ERROR)
+        cufile_refuse(refusal, OBSTACLE_IO_FAILED, call, (unsigned)number);
+    else
+        refusal_set_errno(refusal, OBSTACLE_IO_FAILED, number, call);
+    return -1;
+}
+
+const struct gds_driver cufile_driver = {
+    .route = DUCT_ROUTE_CUFILE,
+    .region_alignment = 4 * KIB,
+    .takes_any_region = true,
+    .foresee = cufile_foresee,
+    .foresee_volume = cufile_foresee_volume,
+    .load = cufile_load,
+    .open = cufile_open,
+    .close = cufile_close,
+    .attach = cufile_attach,
+    .detach = cufile_detach,
+    .enlist = cufile_enlist,
+    .delist = cufile_delist,
+    .move = cufile_move,
+};

@@ -1,0 +1,14 @@
+/* What the user has told cuFile, in cufile.json and the environment. We read it, and never write.
+ */
+#pragma once
+
+#include <stdbool.h>
+
+struct cufile_config {
+    const char *path; /* NULL if there is no file */
+    bool is_malformed;
+    bool uses_p2pdma, forces_compatibility;
+    bool sets_log, sets_queue_depth, sets_threads, sets_direct_io_size;
+};
+
+void cufile_config_read(struct cufile_config *config);

@@ -1,0 +1,219 @@
+#include "plan/range_plan.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "plan/selection.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+/* Reading a gap this long costs about as much as starting another transfer. */
+#define LONGEST_GAP (64 * KIB)
+
+struct item {
+    struct store_object *object;
+    const struct catalog_tensor *tensor; /* NULL for a raw range */
+    size_t index;
+    struct selection selection;
+    unsigned char *data;
+    struct channel *channel;
+    atomic_uint_fast64_t missing_bytes;
+};
+
+struct range_plan {
+    struct plan base;
+    duct_tensor_callback *on_tensor;
+    void *user;
+    struct arena arena;
+    size_t count;
+    size_t write_grain; /* 0 for a read */
+    /* The next byte to plan. */
+    size_t item;
+    uint64_t row, row_offset;
+    struct item items[];
+};
+
+static uint64_t next_offset(const struct range_plan *plan) {
+    return selection_row_offset(&plan->items[plan->item].selection, plan->row) + plan->row_offset;
+}
+
+/* As many whole rows as lie evenly within `room` bytes, or else part of one. */
+static struct piece take_piece(struct range_plan *plan, uint64_t room) {
+    struct item *item = &plan->items[plan->item];
+    const struct selection *selection = &item->selection;
+    struct piece piece = {
+        .row_bytes = smaller(selection->row_bytes - plan->row_offset, room),
+        .rows = 1,
+        .data = item->data + plan->row * selection->row_bytes + plan->row_offset,
+        .owner = item,
+    };
+    if (piece.row_bytes == selection->row_bytes && selection->axis_count &&
+        selection->axes[0].stride - piece.row_bytes <= LONGEST_GAP) {
+        struct selection_axis axis = selection->axes[0];
+        piece.row_stride = axis.stride;
+        piece.rows = smaller(axis.count - plan->row % axis.count,
+                             (room - piece.row_bytes) / axis.stride + 1);
+    }
+    plan->row_offset += piece.row_bytes;
+    if (plan->row_offset == selection->row_bytes) {
+        plan->row_offset = 0;
+        plan->row += piece.rows;
+    }
+    if (plan->row == selection->rows) {
+        plan->row = 0;
+        plan->item++;
+    }
+    return piece;
+}
+
+static bool can_extend(const struct range_plan *plan, const struct transfer *transfer,
+                       uint64_t block_end) {
+    if (plan->item == plan->count || transfer->memory.count == MOST_PIECES)
+        return false;
+    const struct item *item = &plan->items[plan->item];
+    uint64_t offset = next_offset(plan), end = transfer->range.offset + transfer->range.length;
+    return item->object == transfer->range.object && item->channel == transfer->memory.channel &&
+           offset >= end && offset - end <= (plan->write_grain ? 0 : LONGEST_GAP) &&
+           offset < block_end;
+}
+
+/* Where a write from `start` must end, so that it is whole grains or lies within one. */
+static uint64_t write_end(const struct range_plan *plan, uint64_t start, uint64_t block_end) {
+    if (start % plan->write_grain)
+        return round_up(start, plan->write_grain);
+    const struct item *first = &plan->items[plan->item];
+    size_t most = smaller(plan->count - plan->item, MOST_PIECES);
+    uint64_t end = first->selection.offset;
+    for (const struct item *item = first;
+         item < first + most && end < block_end && item->selection.offset == end &&
+         item->channel == first->channel;
+         item++)
+        end += item->selection.row_bytes;
+    uint64_t whole_end = round_down(smaller(end, block_end), plan->write_grain);
+    return whole_end > start ? whole_end : end;
+}
+
+static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer *transfer) {
+    struct range_plan *plan = (struct range_plan *)base;
+    const struct item *first = &plan->items[plan->item];
+    transfer->range = (struct range_end){first->object, next_offset(plan), 0};
+    transfer->memory.channel = first->channel;
+    transfer->memory.count = 0;
+    uint64_t block_end = round_down(transfer->range.offset, block_bytes) + block_bytes;
+    if (plan->write_grain)
+        block_end = smaller(block_end, write_end(plan, transfer->range.offset, block_end));
+    do {
+        uint64_t offset = next_offset(plan);
+        struct piece piece = take_piece(plan, block_end - offset);
+        piece.offset = offset - transfer->range.offset;
+        transfer->range.length =
+            piece.offset + (piece.rows - 1) * piece.row_stride + piece.row_bytes;
+        transfer->memory.pieces[transfer->memory.count++] = piece;
+    } while (can_extend(plan, transfer, block_end));
+    return plan->item < plan->count;
+}
+
+static void announce(const struct range_plan *plan, const struct item *item) {
+    if (plan->on_tensor)
+        plan->on_tensor(plan->user, item->index, &item->tensor->info);
+}
+
+static void note_arrival(struct plan *base, const struct transfer *transfer) {
+    for (size_t index = 0; index < transfer->memory.count; index++) {
+        const struct piece *piece = &transfer->memory.pieces[index];
+        struct item *item = piece->owner;
+        if ((item->missing_bytes -= piece->rows * piece->row_bytes) == 0)
+            announce((struct range_plan *)base, item);
+    }
+}
+
+static void destroy_plan(struct plan *base) {
+    arena_free(&((struct range_plan *)base)->arena);
+    free(base);
+}
+
+struct range_plan *range_plan_create(size_t capacity, duct_tensor_callback *on_tensor, void *user) {
+    uint64_t item_bytes;
+    if (!checked_multiply(capacity, sizeof(struct item), &item_bytes) || item_bytes > PTRDIFF_MAX)
+        return NULL;
+    struct range_plan *plan = calloc(1, sizeof *plan + item_bytes);
+    if (plan) {
+        plan->base = (struct plan){next_transfer, note_arrival, destroy_plan, 0};
+        plan->on_tensor = on_tensor;
+        plan->user = user;
+    }
+    return plan;
+}
+
+struct plan *range_plan_base(struct range_plan *plan) {
+    return &plan->base;
+}
+
+duct_status range_plan_add(struct range_plan *plan, const struct catalog_tensor *tensor,
+                           const duct_request *request, size_t index, struct channel *channel,
+                           duct_error *error) {
+    struct selection selection;
+    duct_status status = selection_make(tensor, request->slices, request->slice_count, &plan->arena,
+                                        &selection, error);
+    if (status)
+        return status;
+    uint64_t nbytes = selection.rows * selection.row_bytes;
+    if (request->nbytes != nbytes)
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "it needs %" PRIu64 " bytes, but the destination has %" PRIu64, nbytes,
+                    request->nbytes);
+    plan->items[plan->count++] = (struct item){tensor->chunk.object, tensor,  index, selection,
+                                               request->data,        channel, nbytes};
+    plan->base.nbytes += nbytes;
+    return DUCT_OK;
+}
+
+void range_plan_add_raw(struct range_plan *plan, struct store_object *object, uint64_t offset,
+                        uint64_t nbytes, void *data, struct channel *channel) {
+    struct selection whole = {.offset = offset, .row_bytes = nbytes, .rows = 1};
+    plan->items[plan->count++] = (struct item){object, NULL, 0, whole, data, channel, nbytes};
+    plan->base.nbytes += nbytes;
+}
+
+/* A catalog's tensors lie in storage order, so their addresses sort them. */
+static int compare_items(const void *left, const void *right) {
+    const struct item *first = left, *second = right;
+    int order = compare_numbers((uintptr_t)first->tensor, (uintptr_t)second->tensor);
+    return order ? order : compare_numbers(first->selection.offset, second->selection.offset);
+}
+
+void range_plan_seal(struct range_plan *plan) {
+    size_t kept = 0;
+    for (size_t index = 0; index < plan->count; index++) {
+        if (plan->items[index].missing_bytes)
+            plan->items[kept++] = plan->items[index];
+        else
+            announce(plan, &plan->items[index]);
+    }
+    plan->count = kept;
+    qsort(plan->items, plan->count, sizeof *plan->items, compare_items);
+}
+
+duct_status range_plan_seal_for_writing(struct range_plan *plan, size_t grain, duct_error *error) {
+    range_plan_seal(plan);
+    plan->write_grain = grain;
+    for (size_t index = 1; index < plan->count; index++) {
+        const struct selection *before = &plan->items[index - 1].selection;
+        uint64_t offset = plan->items[index].selection.offset;
+        if (offset < before->offset + before->row_bytes)
+            return FAIL(error, DUCT_ERROR_ARGUMENT, "two ranges overlap at offset %" PRIu64,
+                        offset);
+    }
+    return DUCT_OK;
+}
+
+uint64_t range_plan_run_count(const struct range_plan *plan) {
+    uint64_t count = plan->count > 0;
+    for (size_t index = 1; index < plan->count; index++) {
+        const struct selection *before = &plan->items[index - 1].selection;
+        count +=
+            plan->items[index].selection.offset > before->offset + before->row_bytes + LONGEST_GAP;
+    }
+    return count;
+}

@@ -1,0 +1,221 @@
+#include "store/local_io.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static duct_status compare_with_opening(struct local_file *file, const struct stat *now,
+                                        duct_error *error) {
+    if ((uint64_t)now->st_size < file->object.size)
+        return FAIL(error, DUCT_ERROR_IO,
+                    "%s: the file shrank from %" PRIu64 " to %jd bytes after it was opened",
+                    file->object.path, file->object.size, (intmax_t)now->st_size);
+    if ((uint64_t)now->st_size != file->object.size ||
+        now->st_mtim.tv_sec != file->modified.tv_sec ||
+        now->st_mtim.tv_nsec != file->modified.tv_nsec)
+        return FAIL(error, DUCT_ERROR_IO, "%s: the file was written to after it was opened",
+                    file->object.path);
+    return DUCT_OK;
+}
+
+duct_status local_explain_read(struct local_file *file, uint64_t end, duct_error *error) {
+    int descriptor;
+    duct_status status = local_borrow(file, LOCAL_BUFFERED, &descriptor, error);
+    if (status)
+        return status;
+    struct stat now;
+    if (fstat(descriptor, &now) != 0)
+        status = fail_errno(error, errno, file->object.path, "cannot read");
+    else if (!file->is_raw)
+        status = compare_with_opening(file, &now, error);
+    else if ((uint64_t)now.st_size < end)
+        status = FAIL(error, DUCT_ERROR_IO, "%s: the file shrank to %jd bytes during the read",
+                      file->object.path, (intmax_t)now.st_size);
+    local_give_back(file, descriptor);
+    return status;
+}
+
+duct_status local_check_unchanged(struct store_object *object, duct_error *error) {
+    struct local_file *file = local_file_of(object);
+    return file->is_raw ? DUCT_OK : local_explain_read(file, object->size, error);
+}
+
+/* `number` is 0 for an early end. O_DIRECT answers EINVAL at the odd offset where a shrunken file
+ * now ends, so a change is looked for in either case. */
+static duct_status fail_read(struct local_file *file, uint64_t offset, int number,
+                             duct_error *error) {
+    duct_status status = local_explain_read(file, offset + 1, error);
+    if (status)
+        return status;
+    if (number)
+        return fail_errno(error, number, file->object.path, "cannot read");
+    return FAIL(error, DUCT_ERROR_IO, "%s: the data ends early, at byte %" PRIu64,
+                file->object.path, offset);
+}
+
+static void skip_moved(struct iovec **parts, size_t *count, size_t moved) {
+    for (; *count && moved >= (*parts)->iov_len; ++*parts, --*count)
+        moved -= (*parts)->iov_len;
+    if (*count) {
+        (*parts)->iov_base = (char *)(*parts)->iov_base + moved;
+        (*parts)->iov_len -= moved;
+    }
+}
+
+/* Reads until the parts are full or `needed_end` is reached. */
+static duct_status read_parts(struct local_file *file, enum local_access access, uint64_t offset,
+                              uint64_t needed_end, struct iovec *parts, size_t count,
+                              duct_error *error) {
+    int descriptor;
+    duct_status status = local_borrow(file, access, &descriptor, error);
+    if (status)
+        return status;
+    skip_moved(&parts, &count, 0);
+    while (!status && count && offset < needed_end) {
+        ssize_t filled = preadv(descriptor, parts, (int)smaller(count, IOV_MAX), (off_t)offset);
+        if (filled > 0) {
+            offset += (uint64_t)filled;
+            skip_moved(&parts, &count, (size_t)filled);
+        } else if (filled == 0 || errno != EINTR) {
+            status = fail_read(file, offset, filled ? errno : 0, error);
+        }
+    }
+    local_give_back(file, descriptor);
+    return status;
+}
+
+duct_status local_read(struct store_object *object, uint64_t offset, struct iovec *parts,
+                       size_t count, duct_error *error) {
+    return read_parts(local_file_of(object), LOCAL_BUFFERED, offset, UINT64_MAX, parts, count,
+                      error);
+}
+
+duct_status local_read_direct(struct local_file *file, uint64_t offset, void *data, size_t length,
+                              size_t needed, duct_error *error) {
+    return read_parts(file, LOCAL_DIRECT, offset, offset + needed, &(struct iovec){data, length}, 1,
+                      error);
+}
+
+static bool refuses_direct(int number) {
+    return number == EINVAL || number == EOPNOTSUPP;
+}
+
+/* Some file systems accept the flag and refuse the read, so only a read proves it. */
+size_t local_direct_alignment(struct local_file *file) {
+    int alignment = file->direct_alignment;
+    for (int trial = LEAST_DIRECT_ALIGNMENT; !alignment; trial *= 2) {
+        duct_error error;
+        void *block = aligned_alloc((size_t)trial, (size_t)trial);
+        if (!block)
+            return MOST_DIRECT_ALIGNMENT;
+        duct_status status = local_read_direct(file, 0, block, (size_t)trial, 1, &error);
+        free(block);
+        if (!status)
+            file->direct_alignment = alignment = trial;
+        else if (!refuses_direct(error.system_error))
+            return MOST_DIRECT_ALIGNMENT; /* no verdict: the real read will report what is wrong */
+        else if (trial == MOST_DIRECT_ALIGNMENT)
+            file->direct_alignment = alignment = -1;
+    }
+    return alignment < 0 ? 0 : (size_t)alignment;
+}
+
+size_t local_alignment(struct local_file *file, bool is_write) {
+    return is_write ? file->write_grain
+                    : larger(local_direct_alignment(file), LEAST_DIRECT_ALIGNMENT);
+}
+
+bool local_may_write_direct(struct local_file *file) {
+    int descriptor;
+    duct_error error;
+    if (file->direct_alignment < 0)
+        return false;
+    if (!local_borrow(file, LOCAL_DIRECT, &descriptor, &error))
+        local_give_back(file, descriptor);
+    else if (refuses_direct(error.system_error))
+        file->direct_alignment = -1;
+    return file->direct_alignment >= 0;
+}
+
+static duct_status fail_write(struct local_file *file, enum local_access access, int number,
+                              duct_error *error) {
+    if (access != LOCAL_DIRECT || !refuses_direct(number))
+        return fail_errno(error, number, file->object.path, "cannot write");
+    file->direct_alignment = -1;
+    return FAIL(error, DUCT_ERROR_UNSUPPORTED, "%s: the file system refuses O_DIRECT",
+                file->object.path);
+}
+
+duct_status local_write(struct local_file *file, enum local_access access, uint64_t offset,
+                        struct iovec *parts, size_t count, duct_error *error) {
+    int descriptor;
+    duct_status status = local_borrow(file, access, &descriptor, error);
+    if (status)
+        return status;
+    skip_moved(&parts, &count, 0);
+    while (!status && count) {
+        /* What stops a direct write within a grain is named by the buffered write of the rest. */
+        bool is_aligned = offset % file->write_grain == 0;
+        ssize_t written = pwritev(is_aligned ? descriptor : file->buffered, parts,
+                                  (int)smaller(count, IOV_MAX), (off_t)offset);
+        if (written > 0) {
+            offset += (uint64_t)written;
+            skip_moved(&parts, &count, (size_t)written);
+        } else if (written == 0 || errno != EINTR) {
+            status = fail_write(file, access, written ? errno : ENOSPC, error);
+        }
+    }
+    local_give_back(file, descriptor);
+    return status;
+}
+
+duct_status local_size(struct local_file *file, uint64_t *size, duct_error *error) {
+    struct stat now;
+    if (fstat(file->buffered, &now) != 0)
+        return fail_errno(error, errno, file->object.path, "cannot find the size");
+    *size = (uint64_t)now.st_size;
+    return DUCT_OK;
+}
+
+duct_status local_truncate(struct local_file *file, uint64_t size, duct_error *error) {
+    while (ftruncate(file->buffered, (off_t)size) != 0)
+        if (errno != EINTR)
+            return fail_errno(error, errno, file->object.path, "cannot change the size");
+    return DUCT_OK;
+}
+
+/* Not posix_fallocate, whose stand-in for a file system without it writes zeros over a neighbour's
+ * data. A failure is left for the write to meet. */
+void local_reserve(struct local_file *file, uint64_t offset, uint64_t length) {
+    fallocate(file->buffered, 0, (off_t)offset, (off_t)length);
+}
+
+/* A folder that may not be read cannot be synced, and some file systems have no such thing. */
+static int sync_name(const struct local_file *file) {
+    char *path = store_path_beside(file->absolute_path, ".");
+    if (!path)
+        return ENOMEM;
+    int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int number = folder < 0 || fsync(folder) != 0 ? errno : 0;
+    if (folder >= 0)
+        close(folder);
+    free(path);
+    return number == EACCES || number == ENOENT || number == EINVAL ? 0 : number;
+}
+
+duct_status local_sync(struct local_file *file, duct_error *error) {
+    while (!file->sync_errno && fdatasync(file->buffered) != 0)
+        if (errno != EINTR)
+            file->sync_errno = errno;
+    int number = file->sync_errno;
+    if (!number && file->has_unsynced_name && !(number = sync_name(file)))
+        file->has_unsynced_name = false;
+    return number ? fail_errno(error, number, file->object.path, "cannot sync") : DUCT_OK;
+}

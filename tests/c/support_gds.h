@@ -1,0 +1,48 @@
+/* The GPUDirect Storage routes for tests: real, or on the doubles. */
+#pragma once
+
+#include "doubles/gds_controls.h"
+#include "support.h"
+
+/* Skips the test if this memory or route cannot work here, unless TENSORDUCT_TEST_NEED_ROUTES lists
+ * the route. */
+void need_way(duct_memory memory, duct_route route);
+
+struct gds_double_controls *double_of(duct_route route);
+
+/* Features, as tests/doubles/machine.c lists them. */
+void pretend(const char *features);
+#define GDS_MACHINE "modules,nvidia-fs,nodes,udev,pci,fgds,mount,"
+
+/* Runs the test that is its state in a child, where no library has been loaded or opened. */
+void run_in_fresh_process(void **state);
+#define FRESH_TEST(name)                                                                           \
+    {                                                                                              \
+        #name, run_in_fresh_process, NULL, NULL, &(struct fresh_test) {                            \
+            name                                                                                   \
+        }                                                                                          \
+    }
+struct fresh_test {
+    void (*body)(void);
+};
+
+/* A file of random bytes, out of the page cache. Returns them; the caller frees them. */
+unsigned char *write_random(const char *path, size_t nbytes);
+unsigned char *random_bytes(size_t nbytes);
+void assert_file_holds(const char *path, const unsigned char *expected, size_t nbytes);
+void assert_buffer_holds(const duct_buffer *holder, size_t offset, const unsigned char *expected,
+                         size_t nbytes);
+
+duct_file *file_on(duct_engine *runner, const char *path, unsigned flags);
+duct_range range_of(uint64_t offset, void *data, uint64_t nbytes);
+
+/* Moves one range and waits. On success the future is kept until the next call, for the functions
+ * below. */
+duct_status read_range(duct_file *file, duct_range range, duct_route route);
+duct_status write_range(duct_file *file, duct_range range, duct_route route);
+
+/* The last transfer's first entry with this route, reason code or `via`. Fails if there is none. */
+const duct_reason *last_reason(const char *word);
+
+/* Its bytes in all such entries. */
+uint64_t last_bytes(const char *word);

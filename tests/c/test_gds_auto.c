@@ -1,0 +1,189 @@
+/* When route `auto` turns to GPUDirect Storage, on pretended machines. */
+#include "support_gds.h"
+#include "support_gpu.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#define NBYTES MIB
+
+static unsigned char *bytes;
+static duct_file *file;
+
+static void start_with(const char *machine, duct_gds gds, uint64_t threshold) {
+    pretend(machine);
+    duct_file_close(file);
+    duct_engine_destroy(engine);
+    duct_engine_options options = small_blocks(2, 16);
+    options.cache = DUCT_CACHE_BYPASS;
+    options.gds = gds;
+    options.gds_threshold_bytes = threshold;
+    engine = engine_with(options);
+    free(bytes);
+    bytes = write_random("raw", NBYTES);
+    file = file_on(engine, "raw", DUCT_FILE_READ | DUCT_FILE_WRITE);
+}
+
+static void read_and_check(void) {
+    duct_buffer *holder = buffer_of(DUCT_MEMORY_CUDA, NBYTES);
+    assert_ok(read_range(file, range_of(0, duct_buffer_data(holder), NBYTES), 0));
+    assert_buffer_holds(holder, 0, bytes, NBYTES);
+    duct_buffer_destroy(holder);
+}
+
+static void expect_all(const char *word) {
+    read_and_check();
+    assert_int_equal(last_bytes(word), NBYTES);
+}
+
+static void expect_refusal(const char *code) {
+    expect_all("gds_refused");
+    const duct_reason *reason = last_reason("gds_refused");
+    assert_int_equal(reason->route, DUCT_ROUTE_UNCACHED);
+    if (!strstr(reason->text, "raw: route") || !strstr(reason->text, code))
+        fail_msg("\"%s\" lacks %s", reason->text, code);
+}
+
+static void a_machine_without_gds_never_loads_a_library(void) {
+    start_with("modules,udev,mount,ext4,nvme", 0, 1);
+    expect_all("bypass_requested");
+    assert_int_equal(last_bytes("uncached"), NBYTES);
+    start_with("modules,udev,mount,ext4,nvme", DUCT_GDS_CUFILE, 1);
+    expect_refusal("(no_kernel_support)");
+    start_with("modules,udev,mount,ext4,nvme", DUCT_GDS_FGDS, 1);
+    expect_refusal("(no_fgds_device)");
+    start_with(GDS_MACHINE "ext4,nvme", DUCT_GDS_OFF, 1);
+    expect_all("uncached");
+    assert_null(dlopen("libcufile.so.0", RTLD_LAZY | RTLD_NOLOAD));
+    assert_null(dlopen("libfgds.so", RTLD_LAZY | RTLD_NOLOAD));
+}
+
+static void capable_machines_get_dma(void) {
+    const char *machines[] = {GDS_MACHINE "ext4,nvme", GDS_MACHINE "xfs,raid",
+                              GDS_MACHINE "nfs-rdma"};
+    for (size_t index = 0; index < COUNT_OF(machines); index++) {
+        start_with(machines[index], 0, 1);
+        expect_all("cufile");
+        assert_int_equal(last_reason("bypass_requested")->dma, DUCT_DMA_UNKNOWN);
+    }
+    double_of(DUCT_ROUTE_CUFILE)->forbids_compatibility = true;
+    start_with(GDS_MACHINE "ext4,nvme", 0, 1);
+    expect_all("cufile");
+    assert_int_equal(last_reason("cufile")->dma, DUCT_DMA_YES);
+    assert_int_equal(double_of(DUCT_ROUTE_FGDS)->calls, 0); /* it must be asked for */
+    start_with(GDS_MACHINE "ext4,nvme", DUCT_GDS_FGDS, 1);
+    expect_all("fgds");
+    assert_int_equal(last_reason("fgds")->dma, DUCT_DMA_YES);
+}
+
+static void p2pdma_needs_no_module(void) {
+    setenv("CUFILE_USE_PCIP2PDMA", "true", 1);
+    start_with("modules,udev,mount,xfs,nvme", 0, 1);
+    expect_all("cufile");
+    start_with("modules,udev,mount,xfs,raid", 0, 1); /* which only the open driver can tell */
+    expect_refusal("md0 is RAID over nvme (drive)");
+}
+
+static void p2pdma_turned_on_in_vain_is_compatibility_mode(void) {
+    write_text("user.json", "{ // a comment\n\"properties\": {\"use_pci_p2pdma\": true}}");
+    setenv("CUFILE_ENV_PATH_JSON", "user.json", 1);
+    start_with("modules,udev,mount,xfs,nvme", 0, 1);
+    expect_refusal("(drive)");
+    assert_int_equal(double_of(DUCT_ROUTE_CUFILE)->openings, 1);
+    assert_int_equal(double_of(DUCT_ROUTE_CUFILE)->moves, 0);
+}
+
+static void hopeless_machines_are_told_without_opening_the_driver(void) {
+    static const char *const cases[][2] = {
+        {GDS_MACHINE "overlay", "/mnt/fast data is overlay (file_system)"},
+        {GDS_MACHINE "nfs", "is nfs4 (file_system)"},
+        {GDS_MACHINE "plain-ext4,nvme", "(ext4_data_mode)"},
+        {GDS_MACHINE "xfs,virtio", "vda is virtio (drive)"},
+        {GDS_MACHINE "xfs,lvm", "dm-0 is device-mapper over nvme (drive)"},
+        {"modules,nvidia-fs,nodes,mount,xfs,nvme", "(no_udev)"},
+        {"modules,nvidia-fs,udev,mount,xfs,nvme", "(no_device_nodes)"},
+        {"nvidia-fs,nodes,udev,mount,xfs,nvme", "(no_proc_modules)"},
+    };
+    for (size_t index = 0; index < COUNT_OF(cases); index++) {
+        start_with(cases[index][0], DUCT_GDS_CUFILE, 1);
+        expect_refusal(cases[index][1]);
+    }
+    setenv("CUFILE_FORCE_COMPAT_MODE", "true", 1);
+    start_with(GDS_MACHINE "xfs,nvme", DUCT_GDS_CUFILE, 1);
+    expect_refusal("(compatibility_forced)");
+    assert_int_equal(double_of(DUCT_ROUTE_CUFILE)->calls, 0);
+}
+
+static void the_driver_opens_once_enough_work_has_come(void) {
+    start_with(GDS_MACHINE "xfs,nvme", 0, 3 * NBYTES + NBYTES / 2);
+    expect_all("too_small_for_gds");
+    assert_int_equal(double_of(DUCT_ROUTE_CUFILE)->calls, 0);
+    for (int round = 0; round < 3; round++)
+        read_and_check();
+    expect_all("cufile");
+    start_with(GDS_MACHINE "xfs,nvme", 0, NBYTES);
+    expect_all("cufile"); /* from its first block */
+}
+
+static void cached_ranges_and_host_memory_keep_their_routes(void) {
+    start_with(GDS_MACHINE "xfs,nvme", 0, 1);
+    assert_ok(read_range(file, range_of(0, bytes, NBYTES), 0));
+    assert_int_equal(last_bytes("uncached"), NBYTES);
+    assert_file_holds("raw", bytes, NBYTES);
+    expect_all("resident");
+    assert_int_equal(double_of(DUCT_ROUTE_CUFILE)->calls, 0);
+}
+
+static void a_refused_file_falls_back_alone(void) {
+    start_with(GDS_MACHINE "xfs,nvme", 0, 1);
+    struct gds_double_controls *cufile = double_of(DUCT_ROUTE_CUFILE);
+    struct stat about;
+    assert_int_equal(stat("raw", &about), 0);
+    cufile->refused_inode = (long)about.st_ino;
+    expect_refusal("cuFileHandleRegister answers 5027");
+    long calls = cufile->calls;
+    expect_refusal("(file_refused)");
+    assert_int_equal(cufile->calls, calls);
+    free(bytes);
+    bytes = write_random("other", NBYTES);
+    file = file_on(engine, "other", DUCT_FILE_READ);
+    expect_all("cufile");
+}
+
+static void any_call_may_fail_and_the_bytes_still_arrive(void) {
+    for (duct_gds gds = DUCT_GDS_CUFILE; gds <= DUCT_GDS_FGDS; gds++) {
+        struct gds_double_controls *driver =
+            double_of(gds == DUCT_GDS_FGDS ? DUCT_ROUTE_FGDS : DUCT_ROUTE_CUFILE);
+        duct_buffer *holder = buffer_of(DUCT_MEMORY_CUDA, NBYTES);
+        unsigned char *data = duct_buffer_data(holder);
+        int fallbacks = 0;
+        for (long nth = 1; nth < 50; nth++) {
+            start_with(GDS_MACHINE "xfs,nvme", gds, 1);
+            driver->failing_call = driver->calls + nth;
+            assert_ok(read_range(file, range_of(0, data + 1, NBYTES - 1), 0));
+            fallbacks += last_bytes("gds_refused") > 0;
+            assert_ok(duct_file_truncate(file, 0, &last_error));
+            assert_ok(write_range(file, range_of(0, data + 1, NBYTES - 1), 0));
+            fallbacks += last_bytes("gds_refused") > 0;
+            assert_file_holds("raw", bytes, NBYTES - 1);
+        }
+        assert_true(fallbacks > 15);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        FRESH_TEST(a_machine_without_gds_never_loads_a_library),
+        FRESH_TEST(capable_machines_get_dma),
+        FRESH_TEST(p2pdma_needs_no_module),
+        FRESH_TEST(p2pdma_turned_on_in_vain_is_compatibility_mode),
+        FRESH_TEST(hopeless_machines_are_told_without_opening_the_driver),
+        FRESH_TEST(the_driver_opens_once_enough_work_has_come),
+        FRESH_TEST(cached_ranges_and_host_memory_keep_their_routes),
+        FRESH_TEST(a_refused_file_falls_back_alone),
+        FRESH_TEST(any_call_may_fail_and_the_bytes_still_arrive),
+    };
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
+}

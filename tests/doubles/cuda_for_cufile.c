@@ -1,0 +1,80 @@
+/* What only NVIDIA's libcufile asks of the driver, so that the real library can run its
+ * compatibility mode on the double. */
+#include "cuda_double.h"
+
+#include <string.h>
+
+cuda_result cuGetErrorName(cuda_result result, const char **name) {
+    return cuGetErrorString(result, name);
+}
+
+cuda_result cuDeviceGetUuid_v2(unsigned char uuid[16], int device) {
+    memset(uuid, device + 1, 16);
+    return 0;
+}
+
+cuda_result cuDeviceGetUuid(unsigned char uuid[16], int device) {
+    return cuDeviceGetUuid_v2(uuid, device);
+}
+
+cuda_result cuPointerGetAttribute(void *answer, unsigned question, cuda_address address) {
+    enum { IS_MANAGED = 8 };
+    if (cuMemGetAddressRange_v2(NULL, NULL, address))
+        return INVALID_VALUE;
+    if (question != IS_MANAGED)
+        return cuPointerGetAttributes(1, &question, &answer, address);
+    *(bool *)answer = false;
+    return 0;
+}
+
+cuda_result cuPointerSetAttribute(const void *value, unsigned attribute, cuda_address address) {
+    (void)value, (void)attribute;
+    return cuMemGetAddressRange_v2(NULL, NULL, address);
+}
+
+cuda_result cuCtxGetStreamPriorityRange(int *least, int *greatest) {
+    *least = *greatest = 0;
+    return 0;
+}
+
+cuda_result cuStreamCreateWithPriority(cuda_stream *stream, unsigned flags, int priority) {
+    (void)flags, (void)priority;
+    return cuStreamCreate(stream, CUDA_STREAM_NON_BLOCKING);
+}
+
+/* The double tells the direction from the addresses. */
+#define COPY(symbol)                                                                               \
+    cuda_result symbol##_v2(cuda_address to, cuda_address from, size_t length) {                   \
+        return cuMemcpy(to, from, length);                                                         \
+    }                                                                                              \
+    cuda_result symbol##Async_v2(cuda_address to, cuda_address from, size_t length,                \
+                                 cuda_stream stream) {                                             \
+        return cuMemcpyAsync(to, from, length, stream);                                            \
+    }
+COPY(cuMemcpyHtoD)
+COPY(cuMemcpyDtoH)
+COPY(cuMemcpyDtoD)
+
+/* Looked up, but not called in that mode. */
+#define UNCALLED(symbol)                                                                           \
+    cuda_result symbol(void) {                                                                     \
+        misuse(#symbol " is not modelled");                                                        \
+    }
+UNCALLED(cuStreamWaitEvent)
+UNCALLED(cuIpcGetEventHandle)
+UNCALLED(cuIpcOpenEventHandle)
+UNCALLED(cuIpcOpenMemHandle_v2)
+UNCALLED(cuIpcCloseMemHandle)
+UNCALLED(cuIpcGetMemHandle)
+UNCALLED(cuDeviceCanAccessPeer)
+UNCALLED(cuStreamWaitValue32_v2)
+UNCALLED(cuStreamWriteValue32_v2)
+UNCALLED(cuMemcpyPeer)
+UNCALLED(cuMemcpyPeerAsync)
+UNCALLED(cuMemHostGetDevicePointer_v2)
+UNCALLED(cuMemsetD8_v2)
+UNCALLED(cuCtxEnablePeerAccess)
+UNCALLED(cuEventElapsedTime)
+UNCALLED(cuMemAllocHost_v2)
+UNCALLED(cuMemAllocManaged)
+UNCALLED(cuGetExportTable)

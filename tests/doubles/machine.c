@@ -1,0 +1,184 @@
+/* A machine with other hardware: answers for files of /proc, /sys, /dev and /run. Linked in or
+ * preloaded, it does nothing unless TENSORDUCT_TEST_MACHINE lists features, as "modules,udev". */
+#undef _FORTIFY_SOURCE
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define MOUNT(type, options)                                                                       \
+    "5 1 0:5 / /proc rw - proc proc rw\n"                                                          \
+    "7 1 259:2 / /mnt/fast\\040data rw,noatime shared:1 - " type " /dev/nvme0n1p2 " options "\n"
+#define NVME "../../devices/pci0000:00/0000:00:01.0/0000:01:00.0/nvme/nvme0/nvme0n1/nvme0n1p2"
+#define PCI "/sys/bus/pci/devices"
+
+/* The first entry that matches, and whose feature is on, decides. The feature "" is always on, and
+ * no text means no such file. A link's text is its target; a folder's, its names. */
+static const struct entry {
+    const char *pattern, *feature, *text;
+} entries[] = {
+    {"/proc/modules", "modules", "nvidia 1 0 - Live 0x0\n"},
+    {"/proc/modules", "", NULL},
+    {"/proc/driver/nvidia-fs/devcount", "nvidia-fs", "16\n"},
+    {"/proc/driver/nvidia-fs/version", "nvidia-fs", "2.26\n"},
+    {"/proc/driver/nvidia-fs/*", "", NULL},
+    {"/dev/nvidia-fs*", "nodes", ""},
+    {"/dev/nvidia-fs*", "", NULL},
+    {"/dev/fgds_dev[12]", "fgds", ""},
+    {"/dev/fgds_dev[0-7]", "eight-fgds", ""},
+    {"/dev/fgds_dev*", "", NULL},
+    {"/etc/cufile.json", "", NULL},
+    {"/run/udev/data/b*", "udev", "I:1\nE:ID_FS_USAGE=filesystem\nE:ID_FS_TYPE=ext4\nV:1\n"},
+    {"/run/udev/data/*", "", NULL},
+
+    {"/proc/self/fdinfo/*", "mount", "pos:\t0\nmnt_id:\t7\n"},
+    {"/proc/self/mountinfo", "ext4", MOUNT("ext4", "rw,data=ordered")},
+    {"/proc/self/mountinfo", "plain-ext4", MOUNT("ext4", "rw")},
+    {"/proc/self/mountinfo", "xfs", MOUNT("xfs", "rw,attr2")},
+    {"/proc/self/mountinfo", "overlay", MOUNT("overlay", "rw,lowerdir=/a")},
+    {"/proc/self/mountinfo", "nfs", MOUNT("nfs4", "rw,proto=tcp")},
+    {"/proc/self/mountinfo", "nfs-rdma", MOUNT("nfs4", "rw,proto=rdma,port=20049")},
+    {"/sys/dev/block/*", "nvme", NVME},
+    {"/sys/dev/block/*", "raid", "../../devices/virtual/block/md0"},
+    {"/sys/dev/block/*", "lvm", "../../devices/virtual/block/dm-0"},
+    {"/sys/dev/block/*", "virtio", "../../devices/pci0000:00/0000:00:04.0/virtio1/block/vda"},
+    {"/sys/dev/block/*", "mount", NULL},
+    {"/sys/class/block/nvme0n1p2", "mount", NVME},
+    {"/sys/class/block/vda", "mount", "../../devices/pci0000:00/0000:00:04.0/virtio1/block/vda"},
+    {"/sys/class/block/md0", "mount", "../../devices/virtual/block/md0"},
+    {"/sys/class/block/md0/slaves", "mount", "nvme0n1p2"},
+    {"/sys/class/block/dm-0", "mount", "../../devices/virtual/block/dm-0"},
+    {"/sys/class/block/dm-0/slaves", "mount", "md0"},
+    {"/sys/class/block/*", "mount", NULL},
+
+    /* The CUDA double's GPUs come after one that it does not show, its audio, and a network card.
+     */
+    {PCI, "pci", "ffff:01:00.0 fffe:00:00.0 fffe:00:00.1 ffff:00:00.0 fffe:01:00.0"},
+    {PCI "/fffe:01:00.0/vendor", "pci", "0x15b3\n"},
+    {PCI "/fff*/vendor", "pci", "0x10de\n"},
+    {PCI "/fffe:00:00.1/class", "pci", "0x040300\n"},
+    {PCI "/fff*/class", "pci", "0x030200\n"},
+    {PCI "/fff*/current_link_speed", "pci", "16.0 GT/s PCIe\n"},
+    {PCI "/fff*/current_link_width", "pci", "8\n"},
+    {PCI "/fff*/max_link_speed", "pci", "32.0 GT/s PCIe\n"},
+    {PCI "/fff*/max_link_width", "pci", "16\n"},
+    {PCI "/fff*/resource", "pci",
+     "0x00000000f0000000 0x00000000f0ffffff 0x0000000000040200\n"
+     "0x0000200000000000 0x0000201fffffffff 0x000000000014220c\n"},
+    {PCI "/fff*/iommu_group/type", "iommu", "DMA-FQ\n"},
+};
+
+static bool is_on(const char *features, const char *feature) {
+    size_t length = strlen(feature);
+    for (const char *at = features; length && (at = strstr(at, feature)); at++)
+        if ((at == features || at[-1] == ',') && (at[length] == ',' || !at[length]))
+            return true;
+    return !length;
+}
+
+/* Leaves ENOENT in errno, for an entry without text. */
+static const struct entry *entry_for(const char *path) {
+    const char *features = getenv("TENSORDUCT_TEST_MACHINE");
+    for (size_t index = 0; features && index < sizeof entries / sizeof *entries; index++) {
+        if (!fnmatch(entries[index].pattern, path, 0) && is_on(features, entries[index].feature)) {
+            errno = ENOENT;
+            return &entries[index];
+        }
+    }
+    return NULL;
+}
+
+/* What the call would have reached without us. */
+#define NEXT(function) (__extension__(__typeof__(&(function))) dlsym(RTLD_NEXT, #function))
+
+static int open_entry(const struct entry *entry) {
+    int descriptor = entry->text ? memfd_create("entry", MFD_CLOEXEC) : -1;
+    if (descriptor >= 0 && pwrite(descriptor, entry->text, strlen(entry->text), 0) < 0)
+        abort();
+    return descriptor;
+}
+
+int open(const char *path, int flags, ...) {
+    va_list arguments;
+    va_start(arguments, flags);
+    unsigned mode =
+        flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(arguments, unsigned) : 0;
+    va_end(arguments);
+    const struct entry *entry = entry_for(path);
+    return entry ? open_entry(entry) : NEXT(open)(path, flags, mode);
+}
+
+FILE *fopen(const char *path, const char *mode) {
+    const struct entry *entry = entry_for(path);
+    if (!entry)
+        return NEXT(fopen)(path, mode);
+    return entry->text ? fdopen(open_entry(entry), "r") : NULL;
+}
+
+FILE *fopen64(const char *path, const char *mode) {
+    return fopen(path, mode);
+}
+
+int access(const char *path, int mode) {
+    const struct entry *entry = entry_for(path);
+    return !entry ? NEXT(access)(path, mode) : entry->text ? 0 : -1;
+}
+
+ssize_t readlink(const char *path, char *target, size_t capacity) {
+    const struct entry *entry = entry_for(path);
+    if (!entry)
+        return NEXT(readlink)(path, target, capacity);
+    return entry->text ? snprintf(target, capacity, "%s", entry->text) : -1;
+}
+
+/* A pretended folder is an open root folder, whose names come from here. */
+static _Thread_local struct listing {
+    DIR *folder;
+    const char *names;
+    struct dirent current;
+} listings[8];
+
+static struct listing *listing_of(const DIR *folder) {
+    for (size_t index = 0; index < sizeof listings / sizeof *listings; index++)
+        if (listings[index].folder == folder)
+            return &listings[index];
+    return NULL;
+}
+
+DIR *opendir(const char *path) {
+    const struct entry *entry = entry_for(path);
+    if (!entry || !entry->text)
+        return entry ? NULL : NEXT(opendir)(path);
+    struct listing *listing = listing_of(NULL);
+    if (!listing)
+        abort();
+    listing->names = entry->text;
+    return listing->folder = NEXT(opendir)("/");
+}
+
+struct dirent *readdir(DIR *folder) {
+    struct listing *listing = listing_of(folder);
+    if (!listing)
+        return NEXT(readdir)(folder);
+    int length = (int)strcspn(listing->names, " ");
+    snprintf(listing->current.d_name, sizeof listing->current.d_name, "%.*s", length,
+             listing->names);
+    listing->names += length + (listing->names[length] == ' ');
+    return length ? &listing->current : NULL;
+}
+
+int closedir(DIR *folder) {
+    struct listing *listing = listing_of(folder);
+    if (listing)
+        listing->folder = NULL;
+    return NEXT(closedir)(folder);
+}
