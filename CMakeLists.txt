@@ -29,9 +29,10 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 add_subdirectory(src)
 
-add_executable(program cli/inspect.c cli/load.c cli/main.c cli/output.c cli/sweep.c)
+file(GLOB program_sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(program ${program_sources})
 set_target_properties(program PROPERTIES OUTPUT_NAME tensorduct)
-target_link_libraries(program PRIVATE tensorduct::static)
+target_link_libraries(program PRIVATE tensorduct::static PkgConfig::DUCT_DEPENDENCIES)
 
 if(SKBUILD)
   add_subdirectory(python)

@@ -11,8 +11,8 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python test-models bench wheel lint format install clean \
-	packages package
+.PHONY: all demo test test-c test-python test-models test-cufile bench bench-files wheel lint format install clean \
+	packages package test-build
 
 all:
 	@cmake -S . -B $(BUILD) --log-level=NOTICE -DCMAKE_RULE_MESSAGES=OFF $(CMAKE_FLAGS)
@@ -42,13 +42,22 @@ $(VENV)/%.installed: requirements/%.txt $(VENV)/pyvenv.cfg
 package: packages $(VENV)/test.installed
 	$(PIP) --force-reinstall --no-deps .
 
-test-python: package
+test-build: package
 	@$(NEED) libcmocka-dev git
 	@$(MAKE) all CMAKE_FLAGS="$(CMAKE_FLAGS) -DDUCT_TESTS=ON"
+
+test-python: test-build
 	TENSORDUCT_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/python -m pytest $(PYTEST_FLAGS)
 
 test-models: package
 	$(VENV)/bin/python -m pytest -m models
+
+test-cufile: test-build
+	scripts/test-cufile $(abspath $(BUILD)) $(VENV)/bin/python $(PYTEST_FLAGS)
+
+bench-files: package
+	@$(NEED) fio
+	$(VENV)/bin/python bench/files.py $(BENCH_FLAGS)
 
 bench: package
 	$(VENV)/bin/python bench/run.py $(BENCH_FLAGS)

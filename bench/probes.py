@@ -31,7 +31,7 @@ def gpu_name() -> str | None:
     return torch.cuda.get_device_name(0) if torch.cuda.is_available() else None
 
 
-def _settle(device: str) -> float:
+def settle(device: str) -> float:
     if device != "cpu":
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -43,10 +43,10 @@ def link_rates(repeats: int) -> list[float]:
     source = torch.empty(target.shape, dtype=torch.uint8, pin_memory=True).copy_(target)
     rates = []
     for _ in range(repeats):
-        start = _settle("cuda")
+        start = settle("cuda")
         for _ in range(4):
             target.copy_(source, non_blocking=True)
-        rates.append(4 * source.nbytes / (_settle("cuda") - start) / 1e9)
+        rates.append(4 * source.nbytes / (settle("cuda") - start) / 1e9)
     return rates
 
 
@@ -87,9 +87,9 @@ def load_rates(
     torch.zeros(1, device=device)
     rates = []
     for _ in range(calls):
-        start = _settle(device)
+        start = settle(device)
         tensors = load(checkpoint, device)
-        rates.append(checkpoint.nbytes / (_settle(device) - start) / 1e9)
+        rates.append(checkpoint.nbytes / (settle(device) - start) / 1e9)
         checkpoint.check(tensors)
         del tensors
         gc.collect()

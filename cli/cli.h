@@ -10,12 +10,18 @@ struct invocation {
     bool json;
     int device; /* a GPU's number, or one of the above */
     duct_load_options load;
+    unsigned required_routes; /* a bit for each */
+    double timeout_seconds;
+    uint64_t nbytes;
+    bool tune;
 };
 
 duct_status command_inspect(const struct invocation *invocation, duct_error *error);
 duct_status command_cat(const struct invocation *invocation, duct_error *error);
 duct_status command_load(const struct invocation *invocation, duct_error *error);
 duct_status command_verify(const struct invocation *invocation, duct_error *error);
+duct_status command_doctor(const struct invocation *invocation, duct_error *error);
+duct_status command_bench(const struct invocation *invocation, duct_error *error);
 
 /* Puts the path before the message, and returns the status. */
 duct_status fail_for(const char *path, duct_status status, const char *message, duct_error *error);

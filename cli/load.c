@@ -83,10 +83,6 @@ static duct_status wait_with_bar(duct_future *future, duct_error *error) {
     return duct_future_wait(future, error);
 }
 
-static const char *dma_name(duct_dma dma) {
-    return dma == DUCT_DMA_YES ? "yes" : dma == DUCT_DMA_NO ? "no" : "unknown";
-}
-
 static void print_as_json(const struct load *load, const duct_report *report, double seconds) {
     printf("{\"bytes\": %" PRIu64
            ", \"seconds\": %.6f, \"device\": \"%s\", \"pinned_bytes\": %" PRIu64 ", \"routes\": {",
@@ -107,7 +103,7 @@ static void print_as_json(const struct load *load, const duct_report *report, do
         printf("%s{\"route\": \"%s\", \"bytes\": %" PRIu64
                ", \"dma\": \"%s\", \"via\": \"%s\", \"code\": \"%s\", \"text\": ",
                index ? ", " : "", duct_route_name(reason->route), reason->nbytes,
-               dma_name(reason->dma), reason->via, reason->code);
+               duct_dma_name(reason->dma), reason->via, reason->code);
         print_json_string(reason->text);
         putchar('}');
     }
@@ -124,7 +120,7 @@ static void print_as_text(const struct load *load, const duct_report *report, do
         const duct_reason *reason = report->reasons[index];
         printf("  %9s  %-8s  %s (via: %s, storage-to-GPU DMA: %s)\n",
                human_bytes((double)reason->nbytes).text, duct_route_name(reason->route),
-               reason->text, reason->via, dma_name(reason->dma));
+               reason->text, reason->via, duct_dma_name(reason->dma));
     }
 }
 

@@ -16,32 +16,48 @@ static const struct flag {
     const char *help;
 } flags[] = {
     {{"device", required_argument, NULL, 'd'},
-     "--device D  cpu, cuda or cuda:N; by default the first GPU, or cpu if there is none"},
+     "--device D   cpu, cuda or cuda:N; by default the first GPU, or cpu if there is none"},
     {{"route", required_argument, NULL, 'r'},
-     "--route R   auto, cached (through the page cache) or uncached (O_DIRECT)"},
+     "--route R    auto, cached (the page cache), uncached (O_DIRECT), cufile or fgds"},
     {{"cache", required_argument, NULL, 'c'},
-     "--cache C   what route auto does with uncached data: auto, keep or bypass"},
-    {{"json", no_argument, NULL, 'j'}, "--json      print JSON"},
-    {{"help", no_argument, NULL, 'h'}, "--help      print this"},
+     "--cache C    what route auto does with uncached data: auto, keep or bypass"},
+    {{"require", required_argument, NULL, 'q'},
+     "--require R  exit with 1 unless this route works, and cufile or fgds by DMA"},
+    {{"size", required_argument, NULL, 's'},
+     "--size S     of the test file, such as 4G; by default 1G"},
+    {{"tune", no_argument, NULL, 'u'},
+     "--tune       sweep the block size, the depth and the threads, and print the best"},
+    {{"timeout", required_argument, NULL, 't'},
+     "--timeout T  the seconds that a route's trial may take; by default 30"},
+    {{"json", no_argument, NULL, 'j'}, "--json       print JSON"},
+    {{"help", no_argument, NULL, 'h'}, "--help       print this"},
 };
 enum { FLAG_COUNT = sizeof flags / sizeof *flags };
 
+static const char path_help[] = "PATH is a safetensors file, an index file or a model folder.";
+
 static const struct command {
     const char *name, *operands;
-    int operand_count;
-    const char *flags, *summary;
+    int least_operands, most_operands;
+    const char *flags, *summary, *operand_help;
     duct_status (*run)(const struct invocation *invocation, duct_error *error);
 } commands[] = {
-    {"inspect", "PATH", 1, "jh", "list the tensors", command_inspect},
-    {"cat", "PATH NAME", 2, "rch",
-     "write a tensor's elements to standard output, in C order, little-endian", command_cat},
-    {"load", "PATH", 1, "drcjh", "load everything, and report the speed and the routes",
-     command_load},
-    {"verify", "PATH", 1, "rch", "check the structure and read every byte", command_verify},
+    {"inspect", "PATH", 1, 1, "jh", "list the tensors", path_help, command_inspect},
+    {"cat", "PATH NAME", 2, 2, "rch",
+     "write a tensor's elements to standard output, in C order, little-endian", path_help,
+     command_cat},
+    {"load", "PATH", 1, 1, "drcjh", "load everything, and report the speed and the routes",
+     path_help, command_load},
+    {"verify", "PATH", 1, 1, "rch", "check the structure and read every byte", path_help,
+     command_verify},
+    {"doctor", "[DIR]", 0, 1, "qtjh",
+     "say whether GPUDirect Storage works here, and what to change",
+     "DIR is a folder, by default this one, or a file, which is only read.", command_doctor},
+    {"bench", "DIR", 1, 1, "dsutjh",
+     "measure the disk, the GPU's link, and every route against them",
+     "DIR is a folder with room for the test file, which is removed.", command_bench},
 };
 enum { COMMAND_COUNT = sizeof commands / sizeof *commands };
-
-static const char path_help[] = "PATH is a safetensors file, an index file or a model folder.";
 
 duct_status fail_for(const char *path, duct_status status, const char *message, duct_error *error) {
     duct_error named = {.status = status};
@@ -66,7 +82,8 @@ static void print_help(FILE *out) {
 
 static void print_command_help(const struct command *command) {
     printf("usage: tensorduct %s [OPTIONS] %s\n\n%c%s.\n%s\n\n", command->name, command->operands,
-           toupper((unsigned char)command->summary[0]), command->summary + 1, path_help);
+           toupper((unsigned char)command->summary[0]), command->summary + 1,
+           command->operand_help);
     for (const struct flag *flag = flags; flag < flags + FLAG_COUNT; flag++)
         if (strchr(command->flags, flag->option.val))
             printf("  %s\n", flag->help);
@@ -92,7 +109,24 @@ static bool parse_device(const char *text, int *device) {
     return *digits && strlen(digits) < 6 && !digits[strspn(digits, "0123456789")];
 }
 
-/* Both return an exit status, or KEEP_GOING. */
+/* These return an exit status, or KEEP_GOING. */
+static int take_diagnosis_flag(int flag, const char *value, struct invocation *invocation) {
+    duct_error error;
+    duct_route route = DUCT_ROUTE_DEFAULT;
+    char *end = NULL;
+    invocation->tune |= flag == 'u';
+    if ((flag == 'q' && duct_route_parse(value, &route, &error)) ||
+        (flag == 's' && duct_size_parse(value, &invocation->nbytes, &error)))
+        return wrong_call("%s", error.message);
+    if (flag == 's' && invocation->nbytes < 1 << 20)
+        return wrong_call("size is '%s', but must be 1M or more", value);
+    if (flag == 'q') /* `auto` works wherever `cached` does */
+        invocation->required_routes |= 1U << (route == DUCT_ROUTE_AUTO ? DUCT_ROUTE_CACHED : route);
+    if (flag == 't' && (!((invocation->timeout_seconds = strtod(value, &end)) > 0) || *end))
+        return wrong_call("timeout is '%s', but must be a positive number of seconds", value);
+    return KEEP_GOING;
+}
+
 static int take_flag(int flag, const char *value, struct invocation *invocation) {
     duct_error error;
     invocation->json |= flag == 'j';
@@ -101,7 +135,7 @@ static int take_flag(int flag, const char *value, struct invocation *invocation)
     if ((flag == 'r' && duct_route_parse(value, &invocation->load.route, &error)) ||
         (flag == 'c' && duct_cache_parse(value, &invocation->load.cache, &error)))
         return wrong_call("%s", error.message);
-    return KEEP_GOING;
+    return take_diagnosis_flag(flag, value, invocation);
 }
 
 static int parse(const struct command *command, int count, char **words,
@@ -123,10 +157,10 @@ static int parse(const struct command *command, int count, char **words,
         if (outcome != KEEP_GOING)
             return outcome;
     }
-    if (count - optind != command->operand_count)
+    if (count - optind < command->least_operands || count - optind > command->most_operands)
         return wrong_call("%s takes %s", command->name, command->operands);
-    invocation->path = words[optind];
-    invocation->name = words[optind + 1];
+    invocation->path = count > optind ? words[optind] : ".";
+    invocation->name = count > optind + 1 ? words[optind + 1] : NULL;
     return KEEP_GOING;
 }
 
@@ -140,6 +174,7 @@ static int run_command(const struct command *command, int count, char **words) {
     duct_engine_trim(NULL);
     if (!status && (fflush(stdout) != 0 || ferror(stdout)))
         status = fail_for("standard output", DUCT_ERROR_IO, strerror(errno), &error);
+    fflush(stdout); /* so that on one terminal the message comes last */
     if (status)
         fprintf(stderr, "tensorduct: %s\n", error.message);
     return status ? EXIT_FAILURE : EXIT_SUCCESS;

@@ -115,13 +115,20 @@ typedef enum duct_gds {
     DUCT_GDS_OFF = 4
 } duct_gds;
 
+/* Whether storage reached GPU memory directly. */
+typedef enum duct_dma { DUCT_DMA_NO = 0, DUCT_DMA_YES = 1, DUCT_DMA_UNKNOWN = 2 } duct_dma;
+
 /* Names are in lower case: "auto", "cached", "bypass". NULL for DEFAULT and unknown values. */
 const char *duct_route_name(duct_route route);
 const char *duct_cache_name(duct_cache cache);
 const char *duct_gds_name(duct_gds gds);
+const char *duct_dma_name(duct_dma dma);
 duct_status duct_route_parse(const char *name, duct_route *route, duct_error *error);
 duct_status duct_cache_parse(const char *name, duct_cache *cache, duct_error *error);
 duct_status duct_gds_parse(const char *name, duct_gds *gds, duct_error *error);
+
+/* Digits, then perhaps K, M or G, alone or as KB or KiB; all are powers of 1024. */
+duct_status duct_size_parse(const char *text, uint64_t *nbytes, duct_error *error);
 
 /* ---- Engines --------------------------------------------------------------------------------- */
 
@@ -296,12 +303,10 @@ duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *
  * bytes, and nothing will touch them again. */
 typedef struct duct_future duct_future;
 
-typedef enum duct_dma { DUCT_DMA_NO = 0, DUCT_DMA_YES = 1, DUCT_DMA_UNKNOWN = 2 } duct_dma;
-
 /* The bytes that took one route for one reason. */
 typedef struct duct_reason {
     duct_route route;
-    duct_dma dma; /* whether storage reached GPU memory directly */
+    duct_dma dma;
     uint64_t nbytes;
     const char *code; /* stable, for scripts: see docs/settings.md */
     const char *text; /* for people */
@@ -488,6 +493,45 @@ duct_status duct_file_write(duct_file *file, const duct_range *ranges, size_t co
 duct_status duct_file_write_async(duct_file *file, const duct_range *ranges, size_t count,
                                   const duct_transfer_options *options, duct_future **future,
                                   duct_error *error);
+
+/* ---- Diagnosis ------------------------------------------------------------------------------- */
+
+/* Both calls return the JSON that docs/command-line.md describes, which you give to free(). They
+ * try each route in a forked child, so call them before the process has started CUDA, or no GPU is
+ * found. They leave no file behind, also if the process is killed. */
+
+typedef struct duct_doctor_options {
+    size_t size;
+    double timeout_seconds; /* for each trial; 0 means 30 */
+} duct_doctor_options;
+
+#define DUCT_DOCTOR_OPTIONS_INIT {sizeof(duct_doctor_options), 0}
+
+/* Says which routes work at `path`, and what to change. It is a folder, or a file that is only
+ * read. A route that does not work is an answer, not a failure. */
+duct_status duct_doctor(const char *path, const duct_doctor_options *options, char **json,
+                        duct_error *error);
+
+/* Names the measurement that is starting. Runs on the calling thread. */
+typedef void duct_step_callback(void *user, const char *step);
+
+typedef struct duct_bench_options {
+    size_t size;
+    double timeout_seconds;
+    uint64_t nbytes;    /* of the file; 0 means 1 GiB, or less where room is short */
+    duct_memory memory; /* HOST, CUDA, or AUTO for the GPU if there is one */
+    int gpu;
+    duct_switch tune; /* ON: also sweep the block size, the depth and the threads */
+    duct_step_callback *on_step;
+    void *user;
+} duct_bench_options;
+
+#define DUCT_BENCH_OPTIONS_INIT                                                                    \
+    {sizeof(duct_bench_options), 0, 0, DUCT_MEMORY_AUTO, 0, DUCT_SWITCH_DEFAULT, NULL, NULL}
+
+/* Measures the disk under `folder`, the GPU's link, and every route that works against them. */
+duct_status duct_bench(const char *folder, const duct_bench_options *options, char **json,
+                       duct_error *error);
 
 #pragma GCC visibility pop
 

@@ -1,6 +1,8 @@
-/* A load in progress. Its capsule holds the destinations' owners, and does not let them go while a
- * transfer might still write to them, whatever exception interrupts the Python above. */
+/* A load, read or write in progress. Its capsule holds the memory's owners, and does not let them
+ * go while a transfer might still touch it, whatever exception interrupts the Python above. */
 #include "native.h"
+
+#include <string.h>
 
 static const char capsule_name[] = "tensorduct.job";
 
@@ -17,7 +19,7 @@ static duct_future *future_of_job(struct job *job) {
     return job->future;
 }
 
-static duct_future *future_of(PyObject *capsule) {
+duct_future *future_of(PyObject *capsule) {
     struct job *job = PyCapsule_GetPointer(capsule, capsule_name);
     return job ? future_of_job(job) : NULL;
 }
@@ -41,6 +43,20 @@ static void free_job(struct job *job) {
 
 static void destroy_capsule(PyObject *capsule) {
     free_job(PyCapsule_GetPointer(capsule, capsule_name));
+}
+
+PyObject *job_of_future(duct_future *future, PyObject *owners) {
+    struct job *job = PyMem_Calloc(1, sizeof *job);
+    if (!job) {
+        stop_job(&(struct job){.future = future});
+        duct_future_release(future);
+        return PyErr_NoMemory();
+    }
+    *job = (struct job){.future = future, .owners = Py_NewRef(owners)};
+    PyObject *capsule = PyCapsule_New(job, capsule_name, destroy_capsule);
+    if (!capsule)
+        free_job(job);
+    return capsule;
 }
 
 static PyObject *job_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -142,8 +158,6 @@ static PyObject *job_check(PyObject *Py_UNUSED(module), PyObject *capsule) {
 }
 
 static PyObject *job_report(PyObject *Py_UNUSED(module), PyObject *capsule) {
-    static const char *const dma_names[] = {
-        [DUCT_DMA_NO] = "no", [DUCT_DMA_YES] = "yes", [DUCT_DMA_UNKNOWN] = "unknown"};
     duct_future *future = future_of(capsule);
     if (!future)
         return NULL;
@@ -153,9 +167,10 @@ static PyObject *job_report(PyObject *Py_UNUSED(module), PyObject *capsule) {
     PyObject *reasons = PyList_New(0);
     for (size_t index = 0; reasons && index < report->reason_count; index++) {
         const duct_reason *reason = report->reasons[index];
-        PyObject *row =
-            Py_BuildValue("skssss", duct_route_name(reason->route), reason->nbytes,
-                          dma_names[reason->dma], reason->via, reason->code, reason->text);
+        PyObject *text = PyUnicode_DecodeUTF8(reason->text, (Py_ssize_t)strlen(reason->text),
+                                              "backslashreplace"); /* it may name a file */
+        PyObject *row = Py_BuildValue("sksssN", duct_route_name(reason->route), reason->nbytes,
+                                      duct_dma_name(reason->dma), reason->via, reason->code, text);
         if (!row || PyList_Append(reasons, row) != 0)
             Py_CLEAR(reasons);
         Py_XDECREF(row);

@@ -1,4 +1,4 @@
-/* What the framework adapters cannot do in Python. */
+/* What the framework adapters and the buffers cannot do in Python. */
 #include "native.h"
 
 #include "dlpack.h"
@@ -40,7 +40,51 @@ static PyObject *advise_huge_pages(PyObject *Py_UNUSED(module), PyObject *argume
     Py_RETURN_NONE;
 }
 
+static const char buffer_name[] = "tensorduct.buffer";
+
+static void destroy_buffer(PyObject *capsule) {
+    duct_buffer *buffer = PyCapsule_GetPointer(capsule, buffer_name);
+    PyThreadState *thread = PyEval_SaveThread(); /* freeing pinned memory waits for the GPU */
+    duct_buffer_destroy(buffer);
+    PyEval_RestoreThread(thread);
+}
+
+static PyObject *pinned_allocate(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    uint64_t nbytes;
+    if (!PyArg_ParseTuple(arguments, "k", &nbytes))
+        return NULL;
+    duct_buffer *buffer = NULL;
+    duct_error error;
+    char name[64];
+    PyThreadState *thread = PyEval_SaveThread();
+    duct_memory memory =
+        duct_gpu_name(0, name, sizeof name, NULL) ? DUCT_MEMORY_HOST : DUCT_MEMORY_PINNED;
+    duct_status status = duct_buffer_create(memory, DUCT_GPU_CURRENT, nbytes, &buffer, &error);
+    PyEval_RestoreThread(thread);
+    PyObject *capsule =
+        status ? raise_error(&error) : PyCapsule_New(buffer, buffer_name, destroy_buffer);
+    if (capsule)
+        return Py_BuildValue("Nk", capsule, (uintptr_t)duct_buffer_data(buffer));
+    duct_buffer_destroy(buffer);
+    return NULL;
+}
+
+static PyObject *set_registered(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    unsigned long data, nbytes;
+    int is_registered;
+    if (!PyArg_ParseTuple(arguments, "kkp", &data, &nbytes, &is_registered))
+        return NULL;
+    duct_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    duct_status status = is_registered ? duct_memory_register((void *)data, nbytes, &error)
+                                       : duct_memory_unregister((void *)data, &error);
+    PyEval_RestoreThread(thread);
+    return status ? raise_error(&error) : Py_BuildValue("");
+}
+
 PyMethodDef memory_functions[] = {
+    {"pinned_allocate", pinned_allocate, METH_VARARGS, NULL},
+    {"set_registered", set_registered, METH_VARARGS, NULL},
     {"dlpack_view", dlpack_view, METH_O, NULL},
     {"advise_huge_pages", advise_huge_pages, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

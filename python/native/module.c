@@ -35,15 +35,25 @@ bool parse_route_and_cache(const char *route_name, const char *cache_name, duct_
     return true;
 }
 
+static PyObject *check_route(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *route, *cache;
+    if (!PyArg_ParseTuple(arguments, "zz", &route, &cache) ||
+        !parse_route_and_cache(route, cache, &(duct_route){0}, &(duct_cache){0}))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *arguments) {
     duct_engine_options options = DUCT_ENGINE_OPTIONS_INIT;
-    const char *route, *cache;
-    if (!PyArg_ParseTuple(arguments, "kkIIzzII", &options.staging_bytes, &options.block_bytes,
+    const char *route, *cache, *gds;
+    if (!PyArg_ParseTuple(arguments, "kkIIzzIIzk", &options.staging_bytes, &options.block_bytes,
                           &options.threads, &options.queue_depth, &route, &cache, &options.io_uring,
-                          &options.log) ||
+                          &options.log, &gds, &options.gds_threshold_bytes) ||
         !parse_route_and_cache(route, cache, &options.route, &options.cache))
         return NULL;
     duct_error error;
+    if (gds && duct_gds_parse(gds, &options.gds, &error))
+        return raise_error(&error);
     PyThreadState *thread = PyEval_SaveThread();
     duct_status status = duct_engine_configure(NULL, &options, &error);
     PyEval_RestoreThread(thread);
@@ -55,9 +65,10 @@ static PyObject *settings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argum
     duct_error error;
     if (duct_engine_settings(NULL, &options, &error))
         return raise_error(&error);
-    return Py_BuildValue("kkIIssII", options.staging_bytes, options.block_bytes, options.threads,
+    return Py_BuildValue("kkIIssIIsk", options.staging_bytes, options.block_bytes, options.threads,
                          options.queue_depth, duct_route_name(options.route),
-                         duct_cache_name(options.cache), options.io_uring, options.log);
+                         duct_cache_name(options.cache), options.io_uring, options.log,
+                         duct_gds_name(options.gds), options.gds_threshold_bytes);
 }
 
 static PyObject *trim(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
@@ -68,6 +79,7 @@ static PyObject *trim(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments
 }
 
 static PyMethodDef engine_functions[] = {
+    {"check_route", check_route, METH_VARARGS, NULL},
     {"configure", configure, METH_VARARGS, NULL},
     {"settings", settings, METH_NOARGS, NULL},
     {"trim", trim, METH_NOARGS, NULL},
@@ -79,7 +91,9 @@ PyMODINIT_FUNC PyInit__native(void) {
                                      .m_size = -1, .m_methods = engine_functions};
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, checkpoint_functions) ||
+                   PyModule_AddFunctions(module, file_functions) ||
                    PyModule_AddFunctions(module, job_functions) ||
+                   PyModule_AddFunctions(module, notice_functions) ||
                    PyModule_AddFunctions(module, memory_functions) ||
                    PyModule_AddStringConstant(module, "version", duct_version())))
         Py_CLEAR(module);

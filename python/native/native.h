@@ -14,9 +14,14 @@ PyObject *tuple_of_numbers(const uint64_t *numbers, size_t count);
 
 /* NULL, with an exception, for another object. */
 duct_checkpoint *checkpoint_of(PyObject *capsule);
+duct_future *future_of(PyObject *job);
+
+/* Takes the future, also if it fails, and keeps `owners` until nothing is in flight. */
+PyObject *job_of_future(duct_future *future, PyObject *owners);
 
 /* None is DEFAULT. */
 bool parse_route_and_cache(const char *route_name, const char *cache_name, duct_route *route,
                            duct_cache *cache);
 
-extern PyMethodDef checkpoint_functions[], job_functions[], memory_functions[];
+extern PyMethodDef checkpoint_functions[], file_functions[], job_functions[], notice_functions[],
+    memory_functions[];

@@ -1,6 +1,10 @@
 """Move tensors between storage and GPU memory at the speed of the hardware."""
 
+import importlib
+from types import ModuleType
+
 from . import _native, safetensors
+from ._buffers import pinned_buffer, register_buffer, unregister_buffer
 from ._checkpoint import Checkpoint, StoredTensor, open
 from ._errors import (
     AccessError,
@@ -8,6 +12,7 @@ from ._errors import (
     CancelledError,
     DeviceError,
     Error,
+    ExistingFileError,
     FormatError,
     LimitError,
     MissingFileError,
@@ -17,6 +22,7 @@ from ._errors import (
     StorageError,
     UnsupportedError,
 )
+from ._file import File
 from ._future import Future
 from ._load import load, load_async
 from ._load_into import UnmatchedNames, load_into, load_into_async
@@ -32,6 +38,8 @@ __all__ = [
     "Checkpoint",
     "DeviceError",
     "Error",
+    "ExistingFileError",
+    "File",
     "FormatError",
     "Future",
     "LimitError",
@@ -53,7 +61,16 @@ __all__ = [
     "load_into",
     "load_into_async",
     "open",
+    "pinned_buffer",
+    "register_buffer",
     "safetensors",
     "settings",
     "trim",
+    "unregister_buffer",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":  # on first use, since it imports PyTorch
+        return importlib.import_module(".torch", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -24,12 +24,16 @@ class MissingFileError(Error, FileNotFoundError):
     """A file or shard is missing."""
 
 
+class ExistingFileError(Error, FileExistsError):
+    """A file that was to be made is there already."""
+
+
 class MissingTensorError(Error, KeyError):
     """The checkpoint has no tensor of that name."""
 
 
 class AccessError(Error, PermissionError):
-    """The file may not be read."""
+    """The file may not be read, or written."""
 
 
 class FormatError(Error, ValueError):
@@ -57,7 +61,7 @@ class UnsupportedError(Error, NotImplementedError):
 
 
 class CancelledError(Error, concurrent.futures.CancelledError):
-    """The load was cancelled."""
+    """The transfer was cancelled."""
 
 
 # By duct_status.
@@ -78,7 +82,7 @@ _CLASSES: dict[int, type[Error]] = {
 
 def from_status(status: int, number: int, message: bytes) -> Error:
     """Called by the extension with the fields of a duct_error."""
-    kind = _CLASSES.get(status, Error)
+    kind = ExistingFileError if number == errno.EEXIST else _CLASSES.get(status, Error)
     text = message.decode(errors="backslashreplace")
     number = number or (errno.ENOENT if kind is MissingFileError else errno.EIO)
     return kind(number, text) if issubclass(kind, OSError) else kind(text)

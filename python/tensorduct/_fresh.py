@@ -79,7 +79,7 @@ def start(
     with (
         collector_paused(),
         allocator.active(),
-        Job(checkpoint, tensors.copy, route, cache, progress) as job,
+        Job(_native.job_begin(checkpoint, route, cache), tensors.copy, progress) as job,
     ):
         _feed(job, allocator, wanted, slices, tensors, path)
     return job

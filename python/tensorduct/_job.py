@@ -1,4 +1,4 @@
-"""One load on the engine: fed in batches, then waited for."""
+"""One load, read or write on the engine. A load is fed in batches."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Generic, TypeVar
 
 from . import _native
-from ._report import Reason, Report, latest
+from ._report import Report, latest, report_of
 
 Result = TypeVar("Result")
 
@@ -19,7 +19,7 @@ Request = tuple[str, int, int, bool, int, bytes, object]
 """Name, address, bytes, whether on a GPU, stream, packed slices, and the memory's owner."""
 
 # How long Ctrl-C and a progress callback wait for their turn.
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 
 
 def _draw_bar(done: int, total: int) -> None:
@@ -33,17 +33,15 @@ class Job(Generic[Result]):
 
     def __init__(
         self,
-        checkpoint: _native.CheckpointHandle,
+        handle: _native.JobHandle,
         conclude: Callable[[], Result],
-        route: str | None,
-        cache: str | None,
         progress: Progress,
     ) -> None:
         if isinstance(progress, bool):
             progress = _draw_bar if progress and sys.stderr and sys.stderr.isatty() else None
-        self._progress = progress
+        self.progress = progress
         self._conclude: Callable[[], Result] | None = conclude
-        self._handle = _native.job_begin(checkpoint, route, cache)
+        self.handle = handle
 
     def __enter__(self) -> Job[Result]:
         return self
@@ -65,31 +63,36 @@ class Job(Generic[Result]):
         self._conclude = None
 
     def add(self, requests: list[Request]) -> None:
-        _native.job_add(self._handle, tuple(requests))
+        _native.job_add(self.handle, tuple(requests))
 
     def poll(self, seconds: float) -> tuple[bool, int, int]:
         """Whether it has resolved, the bytes done, and the bytes in all."""
-        return _native.job_poll(self._handle, seconds)
+        return _native.job_poll(self.handle, seconds)
 
     def stop(self) -> None:
         """Cancel, and wait until nothing is in flight."""
-        _native.job_stop(self._handle)
+        _native.job_stop(self.handle)
 
     def report(self) -> Report | None:
-        fields = _native.job_report(self._handle)
-        return fields and Report(*fields[:3], tuple(Reason(*reason) for reason in fields[3]))
+        return report_of(self.handle)
 
     def wait(self) -> Result:
+        """`outcome`, for a blocking call."""
+        try:
+            return self.outcome()
+        finally:
+            latest.job = self.handle
+
+    def outcome(self) -> Result:
         """Wait, once, for the result."""
         try:
             resolved = False
             while not resolved:
-                resolved, done, total = self.poll(_POLL_SECONDS)
-                if self._progress is not None:
-                    self._progress(done, total)
-            _native.job_check(self._handle)
+                resolved, done, total = self.poll(POLL_SECONDS)
+                if self.progress is not None:
+                    self.progress(done, total)
+            _native.job_check(self.handle)
             assert self._conclude is not None
             return self._conclude()
         finally:
             self._let_go()
-            latest.report = self.report()

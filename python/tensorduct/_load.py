@@ -58,7 +58,7 @@ def load(
         framework: "torch" (the default), "numpy", "cupy" or "jax".
         stream: The CUDA stream to allocate on; by default the current one. The tensors are ready
             on every stream.
-        route: "auto", "cached" or "uncached".
+        route: "auto", "cached", "uncached", "cufile" or "fgds".
         cache: What "auto" does with data outside the page cache: "auto", "keep" or "bypass".
         progress: Called with the bytes done and the bytes in all; True draws a bar.
     """

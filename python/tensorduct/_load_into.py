@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from . import _frameworks
+from . import _frameworks, _native
 from ._checkpoint import Checkpoint, Path, opened
 from ._errors import ArgumentError, Error, UnsupportedError
 from ._frameworks.base import Destination
@@ -157,7 +157,8 @@ def _start(
                 assign()
             return UnmatchedNames(missing, unexpected)
 
-        with Job(checkpoint._open_handle(), conclude, route, cache, progress) as job:
+        handle = _native.job_begin(checkpoint._open_handle(), route, cache)
+        with Job(handle, conclude, progress) as job:
             job.add(requests)
             for destination in destinations.values():
                 if destination.note_write is not None:

@@ -1,7 +1,9 @@
-"""Which way the bytes of a load went, and why."""
+"""Which way the bytes of a transfer went, and why."""
 
 import threading
 from dataclasses import dataclass
+
+from . import _native
 
 
 @dataclass(frozen=True)
@@ -11,9 +13,9 @@ class Reason:
     route: str
     bytes: int
     dma: str
-    """Whether storage wrote GPU memory directly: "yes", "no" or "unknown"."""
-    reader: str
-    """Who read the bytes: "worker", "io_uring" or "threads"."""
+    """Whether storage reached GPU memory directly: "yes", "no" or "unknown"."""
+    via: str
+    """Who asked the storage: "worker", "io_uring", "threads" or "gpu_ring"."""
     code: str
     """Stable, for scripts."""
     text: str
@@ -21,7 +23,7 @@ class Reason:
 
 @dataclass(frozen=True)
 class Report:
-    """What a load delivered. The time includes allocation, but not opening the checkpoint."""
+    """What a load, read or write moved. A load's time includes allocation, but not opening."""
 
     bytes: int
     seconds: float
@@ -43,13 +45,18 @@ class Report:
         return "; ".join(parts)
 
 
+def report_of(job: "_native.JobHandle") -> Report | None:
+    fields = _native.job_report(job)
+    return fields and Report(*fields[:3], tuple(Reason(*reason) for reason in fields[3]))
+
+
 class _Latest(threading.local):
-    report: Report | None = None
+    job: "_native.JobHandle | None" = None
 
 
 latest = _Latest()
 
 
 def last_report() -> Report | None:
-    """The report of this thread's latest blocking load. A future has its own."""
-    return latest.report
+    """The report of this thread's latest blocking load, read or write. A future has its own."""
+    return None if latest.job is None else report_of(latest.job)

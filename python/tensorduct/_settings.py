@@ -26,6 +26,8 @@ class Settings:
     cache: str
     io_uring: bool
     log: str
+    gds: str
+    gds_threshold_bytes: int
 
 
 class _Keep(enum.Enum):
@@ -62,8 +64,10 @@ def configure(
     cache: str | _Keep | None = _Keep.KEEP,
     io_uring: bool | _Keep | None = _Keep.KEEP,
     log: str | _Keep | None = _Keep.KEEP,
+    gds: str | _Keep | None = _Keep.KEEP,
+    gds_threshold_bytes: int | _Keep | None = _Keep.KEEP,
 ) -> None:
-    """Change the named settings for later loads, after waiting for those in progress.
+    """Change the named settings for later transfers, after waiting for those in progress.
 
     None returns a setting to its environment variable, or else to its default.
     """
@@ -79,6 +83,8 @@ def configure(
             values.get("cache"),
             _choice(values, "io_uring", _SWITCHES),
             _choice(values, "log", _LEVELS),
+            values.get("gds"),
+            _amount(values, "gds_threshold_bytes", 63),
         )
         _chosen.update(given)
 
@@ -86,9 +92,9 @@ def configure(
 def settings() -> Settings:
     """The values in force."""
     values = _native.settings()
-    return Settings(*values[:6], io_uring=bool(_SWITCHES[values[6]]), log=str(_LEVELS[values[7]]))
+    return Settings(*values[:6], bool(_SWITCHES[values[6]]), str(_LEVELS[values[7]]), *values[8:])
 
 
 def trim() -> None:
-    """Wait for the loads in progress, then give back the threads and the pinned memory."""
+    """Wait for the transfers in progress, then give back the threads and the staging memory."""
     _native.trim()

@@ -70,6 +70,12 @@ const char *duct_gds_name(duct_gds gds) {
     return choice_name(&drivers, gds);
 }
 
+const char *duct_dma_name(duct_dma dma) {
+    static const char *const names[] = {
+        [DUCT_DMA_NO] = "no", [DUCT_DMA_YES] = "yes", [DUCT_DMA_UNKNOWN] = "unknown"};
+    return dma < COUNT_OF(names) ? names[dma] : NULL;
+}
+
 /* GCC and Clang give an enum without negative values the type unsigned, so these pointers agree. */
 duct_status duct_route_parse(const char *name, duct_route *route, duct_error *error) {
     return choice_parse(&routes, name, route, error);
@@ -107,7 +113,6 @@ static duct_status resolve_choice(const struct choice *choice, const char *varia
     return status;
 }
 
-/* Digits, then perhaps K, M or G, alone or as KB or KiB; all are powers of 1024. */
 static bool parse_amount(const char *text, uint64_t *amount) {
     static const char units[] = "KMG";
     char *rest;
@@ -119,6 +124,15 @@ static bool parse_amount(const char *text, uint64_t *amount) {
     const char *unit = strchr(units, toupper((unsigned char)*rest++));
     return unit && (!*rest || !strcasecmp(rest, "B") || !strcasecmp(rest, "iB")) &&
            checked_multiply(*amount, KIB << (10 * (unit - units)), amount);
+}
+
+duct_status duct_size_parse(const char *text, uint64_t *nbytes, duct_error *error) {
+    uint64_t amount;
+    if (!text || !parse_amount(text, &amount))
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "size is '%s', but must be a number such as 4096 or 4M", text ? text : "");
+    *nbytes = amount;
+    return DUCT_OK;
 }
 
 struct amount {

@@ -108,7 +108,7 @@ void volume_describe(int descriptor, struct volume *volume) {
     if (readlink(link, place, sizeof place - 1) > 0) {
         snprintf(volume->device, sizeof volume->device, "%.63s", basename(place));
         descend(&(struct descent){volume, 0}, volume->device);
-    } else if (major(about.st_dev)) { /* a container that hides /sys */
+    } else if (list_has("ext4,xfs", volume->file_system)) { /* a container that hides /sys */
         volume->transport = TRANSPORT_OTHER;
     }
 }

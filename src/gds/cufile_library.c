@@ -44,8 +44,12 @@ static void *search(void) {
     if (!library && dladdr(&cufile, &ours) && ours.dli_fname[0] == '/')
         library = open_beside_package(ours.dli_fname);
     char program[PATH_MAX] = "";
-    if (!library && readlink("/proc/self/exe", program, sizeof program - 1) > 0)
+    char *folder =
+        readlink("/proc/self/exe", program, sizeof program - 1) > 0 ? strrchr(program, '/') : NULL;
+    if (!library && folder) { /* the package keeps the program in a folder of its own */
+        *folder = '\0';
         library = open_beside_package(program);
+    }
     return library;
 }
 
@@ -88,6 +92,7 @@ bool cufile_refuse(struct refusal *refusal, enum obstacle obstacle, const char *
         {CUFILE_INVALID_VALUE, "invalid argument"},
         {CUFILE_ALREADY_REGISTERED, "registered already"},
         {CUFILE_FILE_NOT_REGISTERED, "the file could not be registered"},
+        {CUFILE_CANNOT_REOPEN, "it cannot open the file by its name"},
         {CUFILE_DISABLED_BY_CONFIG, "cufile.json denies this file"},
         {CUFILE_PINNING_FAILED, "GPU memory could not be pinned"},
     };

@@ -108,6 +108,8 @@ struct cufile_outcome cuFileHandleRegister(void **handle, struct cufile_descript
     if (begin_gds_call() || access("/run/udev/data/b", F_OK) != 0 ||
         (long)about.st_ino == gds_double_controls.refused_inode)
         return ANSWER(CUFILE_FILE_NOT_REGISTERED);
+    if (!about.st_nlink)
+        return ANSWER(CUFILE_CANNOT_REOPEN);
     if (atomic_exchange(&files[described->descriptor], about.st_ino))
         return ANSWER(FILE_ALREADY_REGISTERED);
     gds_double_controls.files++;

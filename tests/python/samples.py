@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy
@@ -108,3 +109,34 @@ def driver_environment(driver):
         return {}
     assert (DOUBLES / "libcuda.so.1").exists(), "run `make test`, which builds the CUDA double"
     return {"LD_LIBRARY_PATH": f"{DOUBLES}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
+
+
+GDS_MACHINE = "modules,nvidia-fs,nodes,udev,pci,fgds,mount,xfs,nvme"
+
+
+def machine_environment(features):
+    """For a child process that is to see the features that tests/doubles/machine.c lists."""
+    return {
+        "LD_PRELOAD": str(DOUBLES / "machine" / "libmachine.so"),
+        "TENSORDUCT_TEST_MACHINE": features,
+    }
+
+
+def gds_environment(features=GDS_MACHINE):
+    """With the doubles of CUDA, cuFile and FGDS too."""
+    libraries = {
+        "LD_LIBRARY_PATH": f"{DOUBLES}:{DOUBLES / 'gds'}",
+        "TENSORDUCT_CUFILE_LIBRARY": "",
+        "TENSORDUCT_ROUTE": "",
+    }
+    return machine_environment(features) | libraries
+
+
+def libcufile_environment(features):
+    """With NVIDIA's own libcufile, which PyTorch's wheel brings along, on the CUDA double."""
+    packages = Path(sysconfig.get_path("platlib"))
+    library = next(packages.glob("nvidia/*/lib/libcufile.so.0"), None)
+    if library is None:
+        pytest.skip("needs the nvidia-cufile wheel")
+    chosen = {"TENSORDUCT_CUFILE_LIBRARY": str(library)}
+    return machine_environment(features) | driver_environment("double") | chosen

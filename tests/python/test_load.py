@@ -235,7 +235,7 @@ def test_settings(model, configure, capfd):
     configure(log="info", io_uring=False, block_bytes=1 << 16)
     assert (tensorduct.settings().threads, tensorduct.settings().log) == (3, "info")
     assert contents_of(tensorduct.load(model[0])) == model[1]
-    assert {each.reader for each in tensorduct.last_report().reasons} == {"threads"}
+    assert {each.via for each in tensorduct.last_report().reasons} == {"threads"}
     assert capfd.readouterr().err.count("tensorduct: loaded") == 1
     for wrong in {"threads": 0}, {"threads": 2**32 + 1}, {"route": "fast"}, {"log": "loud"}:
         with pytest.raises(tensorduct.ArgumentError, match=next(iter(wrong))):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import BUILD, DOUBLES, ROOT, driver_environment, run, run_python
+from samples import BUILD, DOUBLES, ROOT, driver_environment, libcufile_environment, run, run_python
 
 import tensorduct
 
@@ -42,7 +42,7 @@ def cuda_include():
     headers = [*toolkit.glob("include/cuda.h"), *wheels.glob("*/include/cuda.h")]
     if not headers:
         pytest.skip("cuda.h is not installed")
-    return ["-isystem", headers[0].parent]
+    return [f"-isystem{each.parent}" for each in [headers[0], *wheels.glob("*/include/cufile.h")]]
 
 
 def test_exactly_the_headers_functions_are_exported(library_folder):
@@ -118,6 +118,7 @@ def test_our_declarations_match_the_real_headers(cuda_include):
     ]
     torch_include = Path(torch.__file__).parent / "include"
     assert not run(*check, *cuda_include, ROOT / "tests/c/cuda_declarations.c").stderr
+    assert not run(*check, *cuda_include, ROOT / "tests/c/cufile_declarations.c").stderr
     assert not run(*check, "-isystem", torch_include, ROOT / "tests/c/dlpack_declarations.c").stderr
 
 
@@ -140,6 +141,27 @@ def test_the_benchmark_runs_and_cleans_up(tmp_path):
     said = run(sys.executable, ROOT / "bench/run.py", *options).stdout
     assert said.count("\n### ") >= 8
     assert not list(tmp_path.iterdir())
+
+
+def test_the_file_benchmark_runs_and_cleans_up(tmp_path):
+    options = ["--gibibytes", 0.02, "--rounds", 1, "--dir", tmp_path]
+    said = run(sys.executable, ROOT / "bench/files.py", *options).stdout
+    assert said.count("\n| tensorduct") >= 6
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_benchmarks_bare_loop_reads_through_the_real_libcufile(model):
+    code = """
+import os, sys
+sys.path.append(sys.argv[1])
+import bare_cufile, driver_arrays
+array = driver_arrays.Array(2 << 20)
+with bare_cufile.reader(os.environ["TENSORDUCT_CUFILE_LIBRARY"], sys.argv[2], True) as read:
+    read(array.address, array.nbytes, 1 << 19)
+print(array.read() == open(sys.argv[2], "rb").read(2 << 20))
+"""
+    environment = libcufile_environment("modules,udev")
+    assert run_python(code, ROOT / "bench", model[0], **environment).stdout == "True\n"
 
 
 def test_the_benchmark_notices_a_wrong_byte(tmp_path, monkeypatch):

@@ -1,17 +1,24 @@
 """One small adapter for each framework, imported when first needed.
 
-An adapter has `Allocator(device, stream)`, and `describe(tensor, stream)` for its own tensors.
+An adapter has `Allocator(device, stream)`, and for its own tensors `describe(tensor, stream)` and
+`span(tensor, stream, is_filled)`.
 """
 
+import functools
 import importlib
 import sys
 from typing import Any
 
 from .._errors import ArgumentError, UnsupportedError
-from .base import Allocator, Destination
+from .base import Allocator, Destination, Span
 
-# Each framework's class of tensors.
-_TENSOR_CLASSES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}
+# Each framework's classes of tensors.
+_TENSOR_CLASSES = {
+    "torch": ["Tensor", "UntypedStorage", "TypedStorage"],
+    "numpy": ["ndarray"],
+    "cupy": ["ndarray"],
+    "jax": ["Array"],
+}
 
 
 def _adapter(name: str) -> Any:
@@ -32,11 +39,20 @@ def allocator_for(framework: str, device: Any, stream: Any) -> Allocator:
     return allocator
 
 
+@functools.lru_cache(maxsize=256)
+def _adapter_of(kind: type) -> Any:
+    for framework, names in _TENSOR_CLASSES.items():
+        if any(issubclass(kind, getattr(sys.modules.get(framework), name, ())) for name in names):
+            return _adapter(framework)
+    return _adapter("protocol")
+
+
 def describe(tensor: Any, stream: Any) -> Destination:
-    owners = (
-        framework
-        for framework, name in _TENSOR_CLASSES.items()
-        if isinstance(tensor, getattr(sys.modules.get(framework), name, ()))
-    )
-    destination: Destination = _adapter(next(owners, "protocol")).describe(tensor, stream)
+    destination: Destination = _adapter_of(type(tensor)).describe(tensor, stream)
     return destination
+
+
+def span(buffer: Any, stream: Any, is_filled: bool) -> Span:
+    """The bytes of a contiguous buffer, which a transfer will fill, or else only read."""
+    found: Span = _adapter_of(type(buffer)).span(buffer, stream, is_filled)
+    return found

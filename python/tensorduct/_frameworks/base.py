@@ -6,11 +6,38 @@ import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import ArgumentError, DeviceError, Error, OutOfMemoryError
 from .._job import Request
 from .._selection import Shape
+
+# As duct_memory.
+HOST_MEMORY, PINNED_MEMORY, CUDA_MEMORY = 1, 2, 3
+
+
+class Span(NamedTuple):
+    """A contiguous buffer as plain bytes."""
+
+    address: int
+    nbytes: int
+    memory: int
+    stream: int
+    owner: object
+
+
+def host_span(address: int, nbytes: int, stream: Any, owner: object) -> Span:
+    """Host memory waits for a stream only if one is named, and the memory is pinned."""
+    if stream is None:
+        return Span(address, nbytes, HOST_MEMORY, 0, owner)
+    return Span(address, nbytes, PINNED_MEMORY, stream_handle(stream), owner)
+
+
+def check_buffer(is_contiguous: bool, is_read_only: bool, is_filled: bool) -> None:
+    if not is_contiguous:
+        raise ArgumentError("the buffer is not contiguous in C order")
+    if is_read_only and is_filled:
+        raise ArgumentError("the buffer is read-only")
 
 
 def storage_dtype(dtype: str) -> str:

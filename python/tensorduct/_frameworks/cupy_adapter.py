@@ -83,3 +83,9 @@ def describe(array: Any, stream: Any) -> base.Destination:
         held_as=_held_as,
         stand_in=stand_in,
     )
+
+
+def span(array: Any, stream: Any, is_filled: bool) -> base.Span:
+    base.check_buffer(array.flags.c_contiguous, False, is_filled)
+    queue = _stream_for(array.device, stream)
+    return base.Span(array.data.ptr, array.nbytes, base.CUDA_MEMORY, queue.ptr, array)

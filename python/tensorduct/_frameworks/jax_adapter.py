@@ -7,7 +7,7 @@ import jax.experimental
 
 from .._errors import DeviceError, UnsupportedError
 from .._selection import Shape
-from . import base
+from . import base, protocol_adapter
 from .numpy_adapter import numpy_dtype
 
 
@@ -56,3 +56,12 @@ class Allocator(base.Allocator):
 
 def describe(array: Any, stream: Any) -> NoReturn:
     raise UnsupportedError('JAX arrays are immutable; use load(..., framework="jax")')
+
+
+def span(array: Any, stream: Any, is_filled: bool) -> base.Span:
+    if is_filled:
+        raise UnsupportedError("JAX arrays are immutable")
+    if len(array.devices()) != 1:
+        raise UnsupportedError("the buffer is spread over several devices")
+    # By DLPack, which tells a transposed layout, and keeps the array from being donated.
+    return protocol_adapter.span(array.block_until_ready(), stream, is_filled)

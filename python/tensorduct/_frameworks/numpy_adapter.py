@@ -44,3 +44,10 @@ def describe(array: "numpy.ndarray[Any, Any]", stream: Any) -> base.Destination:
         is_plain=array.dtype.isnative,
         stand_in=stand_in,
     )
+
+
+def span(array: "numpy.ndarray[Any, Any]", stream: Any, is_filled: bool) -> base.Span:
+    base.check_buffer(array.flags.c_contiguous, not array.flags.writeable, is_filled)
+    if array.dtype.hasobject:
+        raise ArgumentError("the buffer holds Python objects")
+    return base.host_span(array.ctypes.data, array.nbytes, stream, array)

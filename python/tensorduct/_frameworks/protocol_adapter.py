@@ -27,10 +27,10 @@ _WHOLE_NAMES = {
 _PACKED_FLOAT4 = (17, 4, 2)
 
 
-def _from_cuda_interface(tensor: Any, stream: Any) -> base.Destination:
+def _from_cuda_interface(tensor: Any, stream: Any, is_filled: bool) -> base.Destination:
     interface = tensor.__cuda_array_interface__
     address, read_only = interface["data"]
-    if read_only:
+    if read_only and is_filled:
         raise ArgumentError("the destination is read-only")
     dtype = numpy.dtype(interface["typestr"])
     strides = interface.get("strides")
@@ -57,7 +57,7 @@ def _dlpack_dtype(code: int, bits: int, lanes: int) -> str:
     raise UnsupportedError(f"the destination has DLPack type {code}, {bits} bits, {lanes} lanes")
 
 
-def _from_dlpack(tensor: Any, stream: Any) -> base.Destination:
+def _from_dlpack(tensor: Any, stream: Any, is_filled: bool) -> base.Destination:
     device_type = tensor.__dlpack_device__()[0]
     if device_type not in _HOST_DEVICES + _GPU_DEVICES:
         raise UnsupportedError(f"the destination is on DLPack device type {device_type}")
@@ -69,7 +69,7 @@ def _from_dlpack(tensor: Any, stream: Any) -> base.Destination:
     except TypeError:
         capsule = tensor.__dlpack__(stream=handle if on_gpu else None)
     address, (code, bits, lanes), shape, strides, writable = _native.dlpack_view(capsule)
-    if not writable:
+    if is_filled and not writable:
         raise ArgumentError("the destination is read-only")
     item_bytes = bits * lanes // 8
     return base.Destination(
@@ -84,14 +84,33 @@ def _from_dlpack(tensor: Any, stream: Any) -> base.Destination:
     )
 
 
-def describe(tensor: Any, stream: Any) -> base.Destination:
+def _from_protocols(tensor: Any, stream: Any, is_filled: bool) -> base.Destination | None:
     # DLPack first, since only it can name bfloat16.
     if hasattr(tensor, "__dlpack__"):
-        return _from_dlpack(tensor, stream)
+        return _from_dlpack(tensor, stream, is_filled)
     if hasattr(tensor, "__cuda_array_interface__"):
-        return _from_cuda_interface(tensor, stream)
+        return _from_cuda_interface(tensor, stream, is_filled)
+    return None
+
+
+def _view_of(role: str, tensor: Any) -> "numpy.ndarray[Any, Any]":
     try:
-        view = memoryview(tensor)
+        return numpy.asarray(memoryview(tensor))
     except TypeError:
-        raise ArgumentError(f"the destination is a {type(tensor).__name__}, not a tensor") from None
-    return numpy_adapter.describe(numpy.asarray(view), stream)
+        raise ArgumentError(f"the {role} is a {type(tensor).__name__}, not a tensor") from None
+
+
+def describe(tensor: Any, stream: Any) -> base.Destination:
+    found = _from_protocols(tensor, stream, True)
+    return found or numpy_adapter.describe(_view_of("destination", tensor), stream)
+
+
+def span(buffer: Any, stream: Any, is_filled: bool) -> base.Span:
+    found = _from_protocols(buffer, stream, is_filled)
+    if found is None:
+        return numpy_adapter.span(_view_of("buffer", buffer), stream, is_filled)
+    found.is_plain = True  # bytes have no order
+    base.check_buffer(found.is_dense or not found.nbytes, False, is_filled)
+    if found.on_gpu:
+        return base.Span(found.address, found.nbytes, base.CUDA_MEMORY, found.stream, found.owner)
+    return base.host_span(found.address, found.nbytes, stream, found.owner)

@@ -110,13 +110,26 @@ def _assign(tensor: torch.Tensor, dense: torch.Tensor, stream: torch.cuda.Stream
         stream.synchronize()
 
 
-def describe(tensor: torch.Tensor, stream: Any) -> base.Destination:
-    _check_device_type(tensor.device)
+def _check_plain(role: str, tensor: torch.Tensor) -> None:
+    if not (tensor.is_cuda or tensor.is_cpu):
+        _check_device_type(tensor.device)
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized:
-        raise UnsupportedError(f"the destination is a {type(tensor).__name__} of no plain layout")
+        raise UnsupportedError(f"the {role} is a {type(tensor).__name__} of no plain layout")
     if torch.nn.parameter.is_lazy(tensor):
-        raise UnsupportedError("the destination is a lazy parameter, which has no memory yet")
+        raise UnsupportedError(f"the {role} is a lazy parameter, which has no memory yet")
+
+
+def _note_write(tensor: torch.Tensor) -> None:
+    """So that autograd refuses a backward pass through the old values."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
+def describe(tensor: torch.Tensor, stream: Any) -> base.Destination:
+    if not isinstance(tensor, torch.Tensor):
+        raise ArgumentError("the destination is a storage, not a tensor")
+    _check_plain("destination", tensor)
     queue = _stream_for(tensor.device, stream) if tensor.is_cuda else None
     item_bytes = tensor.element_size()
 
@@ -124,11 +137,6 @@ def describe(tensor: torch.Tensor, stream: Any) -> base.Destination:
         with nullcontext() if queue is None else torch.cuda.stream(queue):
             dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         return describe(dense, queue), lambda: _assign(tensor, dense, queue)
-
-    def note_write() -> None:
-        # So that autograd refuses a backward pass through the old values.
-        if not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)
 
     return base.Destination(
         tensor.data_ptr(),
@@ -141,5 +149,42 @@ def describe(tensor: torch.Tensor, stream: Any) -> base.Destination:
         stream=0 if queue is None else queue.cuda_stream,
         is_plain=not (tensor.is_conj() or tensor.is_neg()),
         stand_in=stand_in,
-        note_write=note_write,
+        note_write=lambda: _note_write(tensor),
     )
+
+
+def _current_stream(gpu: int) -> int:
+    # The public call builds a Stream object, which takes longer than submitting a transfer.
+    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    handle: int = quick(gpu) if quick else torch.cuda.current_stream(gpu).cuda_stream
+    return handle
+
+
+def span(buffer: Any, stream: Any, is_filled: bool) -> base.Span:
+    if isinstance(buffer, torch.Tensor):
+        _check_plain("buffer", buffer)
+        base.check_buffer(buffer.is_contiguous(), False, is_filled)
+        if buffer.is_conj() or buffer.is_neg():
+            raise ArgumentError("the buffer is a lazy conjugate or negation; resolve it first")
+        if is_filled:
+            _note_write(buffer)
+        storage = buffer.untyped_storage()
+        address, nbytes = buffer.data_ptr(), buffer.nbytes
+        # As FSDP leaves the tensors whose storage it has freed.
+        if nbytes and buffer.storage_offset() * buffer.element_size() + nbytes > storage.nbytes():
+            raise ArgumentError("the buffer is larger than its storage")
+    else:
+        storage = buffer.untyped()
+        _check_device_type(storage.device)
+        address, nbytes = storage.data_ptr(), storage.nbytes()
+    gpu = storage.device.index if storage.device.type == "cuda" else None
+    if gpu is not None:
+        handle = (
+            _current_stream(gpu)
+            if stream is None
+            else _stream_for(storage.device, stream).cuda_stream
+        )
+        return base.Span(address, nbytes, base.CUDA_MEMORY, handle, storage)
+    if stream is None and torch.cuda.is_initialized():  # a pinned tensor may be awaiting a copy
+        stream = _current_stream(torch.cuda.current_device())
+    return base.host_span(address, nbytes, stream, storage)

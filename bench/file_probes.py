@@ -1,0 +1,177 @@
+"""The measurements of raw files. Each runs in a process of its own, and returns a rate in GB/s."""
+
+import collections
+import json
+import mmap
+import os
+import random
+import subprocess
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import bare_cufile
+import torch
+from probes import READ_BYTES, settle
+
+import tensorduct
+
+SMALL_BYTES = 64 << 10
+IN_FLIGHT = 256
+_ODD_FACTOR = 0x2545F4914F6CDD1D
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A file in which each 8-byte word follows from its place."""
+
+    path: str
+    nbytes: int
+    device: str
+
+    def contents(self) -> torch.Tensor:
+        return torch.arange(self.nbytes // 8, device=self.device).mul_(_ODD_FACTOR)
+
+    def blank(self) -> torch.Tensor:
+        return torch.zeros(self.nbytes // 8, dtype=torch.int64, device=self.device)
+
+    def check(self, tensor: torch.Tensor) -> None:
+        assert tensor.equal(self.contents()), "wrong bytes"
+
+    def generate(self) -> None:
+        with open(self.path, "wb") as file:
+            for piece in self.contents().split(1 << 23):
+                file.write(piece.cpu().numpy())
+
+    def set_cached(self, is_cached: bool) -> None:
+        with open(self.path, "rb", buffering=0) as file:
+            os.fsync(file.fileno())
+            if not is_cached:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            piece = bytearray(READ_BYTES)
+            while is_cached and file.readinto(piece):
+                pass
+
+    def rate_of(self, work: Callable[[], object]) -> float:
+        start = settle(self.device)
+        work()
+        return self.nbytes / (settle(self.device) - start) / 1e9
+
+    def read_rate(self, read: Callable[[torch.Tensor], object], is_warm: bool) -> float:
+        """After one small read, which pays for opening a driver and starting threads."""
+        tensor = self.blank()
+        self.set_cached(is_warm)
+        read(tensor[: 1 << 25])
+        tensor.zero_()
+        self.set_cached(is_warm)
+        rate = self.rate_of(lambda: read(tensor))
+        self.check(tensor)
+        return rate
+
+
+def plain_rate(sample: Sample, is_write: bool, direct: bool) -> float:
+    """16 threads of pread or pwrite, each on a stretch of its own. A write is to a new file."""
+    threads, path = 16, sample.path + (".plain" if is_write else "")
+    flags = (os.O_WRONLY | os.O_CREAT if is_write else os.O_RDONLY) | (os.O_DIRECT if direct else 0)
+    stretch = -(-sample.nbytes // threads // READ_BYTES) * READ_BYTES
+    noise = os.urandom(READ_BYTES)
+    buffers = [mmap.mmap(-1, READ_BYTES, mmap.MAP_PRIVATE) for _ in range(threads)]
+    for buffer in buffers:
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        buffer.write(noise)
+
+    def move(thread: int) -> int:
+        descriptor = os.open(path, flags)
+        offsets = range(thread * stretch, min(sample.nbytes, (thread + 1) * stretch), READ_BYTES)
+        call = os.pwritev if is_write else os.preadv
+        count = sum(call(descriptor, [buffers[thread]], offset) for offset in offsets)
+        os.close(descriptor)
+        return count
+
+    def work() -> None:
+        descriptor = os.open(path, flags)
+        if is_write:
+            os.posix_fallocate(descriptor, 0, sample.nbytes)
+        with ThreadPoolExecutor(threads) as pool:
+            assert sum(pool.map(move, range(threads))) == sample.nbytes
+        os.fdatasync(descriptor)
+        os.close(descriptor)
+
+    sample.set_cached(False)
+    rate = sample.rate_of(work)
+    if is_write:
+        os.unlink(path)
+    return rate
+
+
+def our_read_rate(sample: Sample, is_warm: bool, route: str | None = None) -> float:
+    with tensorduct.File(sample.path, route=route) as file:
+        return sample.read_rate(file.read, is_warm)
+
+
+def our_write_rate(sample: Sample) -> float:
+    tensor, path = sample.contents(), sample.path + ".ours"
+    with tensorduct.File(path, "w+") as file:
+        rate = sample.rate_of(lambda: file.write(tensor, durable=True))
+        file.read(tensor.zero_())
+    sample.check(tensor)
+    os.unlink(path)
+    return rate
+
+
+def kvikio_rate(sample: Sample, threads: int) -> float:
+    """Warm, on its own POSIX path, which is its fastest without GPUDirect Storage."""
+    os.environ.update(
+        KVIKIO_NTHREADS=str(threads), KVIKIO_COMPAT_MODE="ON", KVIKIO_AUTO_DIRECT_IO_READ="OFF"
+    )
+    import kvikio
+
+    with kvikio.CuFile(sample.path, "r") as file:
+        return sample.read_rate(file.read, True)
+
+
+def cufile_rate(sample: Sample, library: str, is_warm: bool, request_bytes: int) -> float:
+    torch.zeros(1, device=sample.device)
+    with bare_cufile.reader(library, sample.path, direct=not is_warm) as read:
+
+        def read_tensor(tensor: torch.Tensor) -> None:
+            settle(sample.device)  # cuFile waits for no stream
+            read(tensor.data_ptr(), tensor.nbytes, request_bytes)
+
+        return sample.read_rate(read_tensor, is_warm)
+
+
+def fio_rate(sample: Sample, engine: str) -> float:
+    """Every small block once, in random order."""
+    sample.set_cached(False)
+    options = (
+        f"--name=random --rw=randread --direct=1 --readonly --output-format=json --bs={SMALL_BYTES}"
+    )
+    command = [
+        "fio",
+        *options.split(),
+        f"--iodepth={IN_FLIGHT}",
+        f"--ioengine={engine}",
+        "--filename=" + sample.path.replace(":", r"\:"),
+    ]
+    return json.loads(subprocess.check_output(command))["jobs"][0]["read"]["bw_bytes"] / 1e9
+
+
+def our_random_rate(sample: Sample, batch: int) -> float:
+    """The same, in futures of `batch` blocks each."""
+    tensor = sample.blank()
+    ranges = [(row, at * SMALL_BYTES) for at, row in enumerate(tensor.split(SMALL_BYTES // 8))]
+    random.Random(1).shuffle(ranges)
+    pending: collections.deque[tensorduct.Future[list[int]]] = collections.deque()
+
+    def work() -> None:
+        with tensorduct.File(sample.path) as file:
+            for first in range(0, len(ranges), batch):
+                if len(pending) == IN_FLIGHT // batch:
+                    pending.popleft().result()
+                pending.append(file.read_batch_async(ranges[first : first + batch]))
+
+    sample.set_cached(False)
+    rate = sample.rate_of(work)
+    sample.check(tensor)
+    return rate

@@ -1,0 +1,50 @@
+"""Gathering rates, and printing them as Markdown."""
+
+import math
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from probes import isolated
+
+
+class Table:
+    """Rates by row, gathered in turns so that a drifting machine treats all rows alike."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.rates: dict[str, list[float]] = defaultdict(list)
+        self.failures: dict[str, str] = {}
+
+    def attempt(self, row: str, probe: Callable[..., Any], *arguments: Any) -> Any:
+        """None if a rival or a ceiling cannot run here. Our own failure ends the benchmark."""
+        if row in self.failures:
+            return None
+        try:
+            return isolated(probe, *arguments)
+        except Exception as error:
+            if row.startswith("tensorduct"):
+                raise
+            self.failures[row] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            return None
+
+    def median(self, row: str) -> float:
+        return statistics.median(self.rates[row])
+
+    def print(self, *baselines: str) -> None:
+        """Each row is compared with the best of `baselines`."""
+        measured = [row for row in baselines if self.rates[row]]
+        baseline = max(measured, key=self.median, default=None)
+        print(
+            f"\n### {self.title}\n\n| | median GB/s | range | runs | ratio |\n|---|--:|--:|--:|--:|"
+        )
+        for row, rates in self.rates.items():
+            if rates:
+                ratio = self.median(row) / self.median(baseline) if baseline else math.nan
+                spread = f"{min(rates):.2f} to {max(rates):.2f}"
+                print(f"| {row} | {self.median(row):.2f} | {spread} | {len(rates)} | {ratio:.2f} |")
+        for row, failure in self.failures.items():
+            print(f"| {row} | failed: {failure} | | | |")
+        sys.stdout.flush()

@@ -1,0 +1,20 @@
+/* Child processes, for what may hang or crash. */
+#pragma once
+
+#include "gds/refusal.h"
+
+#include <sys/types.h>
+
+/* Calls `work` on a copy of `state` in a child whose output is discarded, and copies the state
+ * back. It is unchanged if the child crashes, or takes longer than `seconds`. */
+bool child_run(void (*work)(void *state), void *state, size_t size, double seconds,
+               struct refusal *refusal);
+
+/* A child that removes a file if this process dies, by whatever signal. */
+struct janitor {
+    pid_t process; /* 0 if there is none */
+    int lifeline;
+};
+
+struct janitor janitor_hire(const char *path);
+void janitor_dismiss(struct janitor janitor);

@@ -1,0 +1,6 @@
+/* Which routes work here, and what to change. */
+#pragma once
+
+#include "diagnose/trial.h"
+
+void doctor_examine(const struct site *site, json_object *document);

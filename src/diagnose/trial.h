@@ -1,0 +1,35 @@
+/* Proving a route by a small real transfer, in a child process. */
+#pragma once
+
+#include "diagnose/document.h"
+#include "diagnose/probe_file.h"
+#include "diagnose/survey.h"
+#include "gds/cufile_counters.h"
+
+enum { TRIAL_ON_HOST = -1, ROUTE_LIMIT = DUCT_ROUTE_FGDS + 1 };
+
+struct verdict {
+    bool is_available;
+    duct_dma dma;
+    struct refusal refusal; /* also of an available route, if it should be DMA and is not */
+    struct refusal doubt;   /* why `auto` would not take it, if it would not */
+    bool has_counts;
+    struct cufile_counts counts;
+};
+
+/* All that trials need to know. */
+struct site {
+    struct probe_file probe;
+    struct survey survey;
+    double timeout_seconds;
+};
+
+/* The caller closes the site also after a failure. */
+duct_status site_open(const char *path, double timeout_seconds, struct site **site,
+                      duct_error *error);
+void site_close(struct site *site);
+
+void trial_run(const struct site *site, duct_route route, int gpu, struct verdict *verdict);
+
+/* Adds a member named after the route, and returns it. */
+json_object *verdict_put(json_object *routes, duct_route route, const struct verdict *verdict);
