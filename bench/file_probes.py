@@ -141,7 +141,7 @@ def cufile_rate(sample: Sample, library: str, is_warm: bool, request_bytes: int)
         return sample.read_rate(read_tensor, is_warm)
 
 
-def fio_rate(sample: Sample, engine: str) -> float:
+def fio_rate(sample: Sample, engine: str, batch: int) -> float:
     """Every small block once, in random order."""
     sample.set_cached(False)
     options = (
@@ -152,6 +152,8 @@ def fio_rate(sample: Sample, engine: str) -> float:
         *options.split(),
         f"--iodepth={IN_FLIGHT}",
         f"--ioengine={engine}",
+        f"--iodepth_batch_submit={batch}",
+        f"--iodepth_batch_complete_max={batch}",
         "--filename=" + sample.path.replace(":", r"\:"),
     ]
     return json.loads(subprocess.check_output(command))["jobs"][0]["read"]["bw_bytes"] / 1e9

@@ -84,7 +84,11 @@ class Benchmark:
         engines = ["io_uring", "libaio"] if shutil.which("fio") else []
         self.compare(
             "Random 64 KiB reads, 256 in flight, cold",
-            {f"fio, {engine}": (rates.fio_rate, self.sample, engine) for engine in engines},
+            {
+                f"fio, {engine}, batches of {batch}": (rates.fio_rate, self.sample, engine, batch)
+                for engine in engines
+                for batch in (32, 1)
+            },
             {
                 f"tensorduct, batches of {batch}": (rates.our_random_rate, self.sample, batch)
                 for batch in (32, 1)

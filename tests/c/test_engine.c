@@ -75,6 +75,9 @@ static void a_small_job_does_not_wait_for_a_large_one(void **state) {
     (void)state;
     struct sample small = sample_of_bytes("small", 1, 200 * KIB);
     duct_buffer *other = buffer_of(DUCT_MEMORY_HOST, sample_bytes(&small));
+    duct_engine_options settings = small_blocks(1, 8);
+    settings.route = DUCT_ROUTE_CACHED; /* where a block is done in one turn */
+    assert_ok(duct_engine_configure(engine, &settings, &last_error));
     int large_tensors_by_then = -1;
     duct_load_options options = {sizeof options, .on_tensor = note_progress_of_large,
                                  .user = &large_tensors_by_then};
@@ -235,8 +238,8 @@ static void keep_line(void *user, duct_log_level level, const char *message) {
 static void a_load_logs_one_line(void **state) {
     (void)state;
     char *line = NULL;
-    duct_engine_options options = {sizeof options, .log = DUCT_LOG_INFO, .on_log = keep_line,
-                                   .user = &line};
+    duct_engine_options options = {sizeof options, .route = DUCT_ROUTE_AUTO, .log = DUCT_LOG_INFO,
+                                   .on_log = keep_line, .user = &line};
     assert_ok(duct_engine_configure(engine, &options, &last_error));
     assert_ok(finish(sample_start(&model, engine, duct_buffer_data(buffer), NULL)));
     assert_true(line && strstr(line, "loaded model: 0.007 GB in ") &&

@@ -14,6 +14,14 @@ static int set_up(void **state) {
     return fixture_begin(40, 20000, small_blocks(1, 4), DUCT_MEMORY_CUDA);
 }
 
+/* For tests of staging and of `auto` itself, whatever route the environment forces. */
+static int set_up_auto(void **state) {
+    (void)state;
+    duct_engine_options options = small_blocks(1, 4);
+    options.route = DUCT_ROUTE_AUTO;
+    return fixture_begin(40, 20000, options, DUCT_MEMORY_CUDA);
+}
+
 static int tear_down(void **state) {
     fixture_end(state);
     return controls && (controls->streams || controls->events || controls->pinned_bytes);
@@ -253,6 +261,23 @@ static void count_warning(void *user, duct_log_level level, const char *message)
     *(int *)user += level == DUCT_LOG_WARNING && strstr(message, "cannot pin");
 }
 
+static void pinned_memory_waits_for_its_stream_too(void **state) {
+    (void)state;
+    enter_primary(0);
+    sem_t go;
+    sem_init(&go, 0, 0);
+    duct_buffer *pinned = buffer_of(DUCT_MEMORY_PINNED, total);
+    assert_cuda(caller.launch_host(NULL, wait_for_post, &go));
+    duct_future *future = NULL;
+    assert_ok(start_on(duct_buffer_data(pinned), NULL, &future));
+    assert_false(duct_future_poll(future, 0.05));
+    sem_post(&go);
+    assert_ok(finish(future));
+    assert_holds_sample(pinned, &model);
+    duct_buffer_destroy(pinned);
+    cuda_leave();
+}
+
 static void loads_work_without_pinning_or_batches(void **state) {
     (void)state;
     if (!controls) {
@@ -260,7 +285,8 @@ static void loads_work_without_pinning_or_batches(void **state) {
         return;
     }
     int warnings = 0;
-    duct_engine_options options = {sizeof options, .log = DUCT_LOG_WARNING, .on_log = count_warning,
+    duct_engine_options options = {sizeof options, .route = DUCT_ROUTE_AUTO,
+                                   .log = DUCT_LOG_WARNING, .on_log = count_warning,
                                    .user = &warnings};
     assert_ok(duct_engine_configure(engine, &options, &last_error));
     static atomic_bool nothing;
@@ -301,6 +327,7 @@ static void any_driver_call_may_fail(void **state) {
         return;
     }
     duct_engine_options options = small_blocks(3, 8);
+    options.route = DUCT_ROUTE_AUTO;
     int failures = 0;
     for (long nth = 1, reached = 1; reached; nth++) {
         assert_ok(duct_engine_configure(engine, &options, &last_error));
@@ -325,6 +352,7 @@ static void any_driver_call_may_fail(void **state) {
 }
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+#define AUTO_TEST(name) cmocka_unit_test_setup_teardown(name, set_up_auto, tear_down)
 
 int main(void) {
     if (!has_gpu()) {
@@ -333,15 +361,16 @@ int main(void) {
     }
     const struct CMUnitTest tests[] = {
         TEST(a_load_waits_for_its_stream_without_holding_a_worker),
+        TEST(pinned_memory_waits_for_its_stream_too),
         TEST(stream_ordered_memory_works_on_every_gpu),
         TEST(one_batch_goes_to_the_host_and_every_gpu),
-        TEST(a_gpu_load_does_not_wait_for_a_long_host_load),
+        AUTO_TEST(a_gpu_load_does_not_wait_for_a_long_host_load),
         TEST(contexts_may_be_made_and_destroyed_between_loads),
-        TEST(pinned_memory_stays_within_its_bound),
+        AUTO_TEST(pinned_memory_stays_within_its_bound),
         TEST(a_missing_or_full_gpu_is_named),
         TEST(a_forked_child_of_a_gpu_user_loads_into_host_memory),
         TEST(loads_work_without_pinning_or_batches),
-        TEST(a_gpu_that_shares_host_memory_bypasses_the_cache),
+        AUTO_TEST(a_gpu_that_shares_host_memory_bypasses_the_cache),
         TEST(any_driver_call_may_fail),
     };
     return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);

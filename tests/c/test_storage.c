@@ -25,7 +25,8 @@ static int set_up(void **state) {
 
 /* Loads the sample, checks it, and returns the bytes for which the report has this word. */
 static uint64_t load_counting(duct_route route, duct_cache cache, const char *word) {
-    duct_load_options options = {sizeof options, .route = route, .cache = cache};
+    duct_load_options options = {sizeof options, .route = route ? route : DUCT_ROUTE_AUTO,
+                                 .cache = cache};
     memset(duct_buffer_data(buffer), 0, total);
     duct_future *future = sample_start(&model, engine, duct_buffer_data(buffer), &options);
     assert_ok(duct_future_wait(future, &last_error));
@@ -155,8 +156,9 @@ static void load_from_failing_disk(void *context) {
     duct_checkpoint *checkpoint = open_on(engine, "model");
     duct_request *requests = sample_requests(&model, duct_buffer_data(buffer));
     block_system_call(SYS_preadv, 0, EIO);
-    assert_failure(duct_load(checkpoint, requests, model.count, NULL, &last_error), DUCT_ERROR_IO,
-                   "model", "Input/output error");
+    duct_load_options options = {sizeof options, .route = DUCT_ROUTE_CACHED};
+    assert_failure(duct_load(checkpoint, requests, model.count, &options, &last_error),
+                   DUCT_ERROR_IO, "model", "Input/output error");
     assert_int_equal(last_error.system_error, EIO);
     free(requests);
 }

@@ -210,7 +210,7 @@ def test_reports_and_progress(model, device):
     path, contents = model
     total = sum(map(len, contents.values()))
     seen = []
-    tensorduct.load(path, device, progress=lambda *counts: seen.append(counts))
+    tensorduct.load(path, device, route="auto", progress=lambda *counts: seen.append(counts))
     report = tensorduct.last_report()
     assert (report.bytes, report.routes, seen[-1]) == (total, {"cached": total}, (total, total))
     assert [(each.code, each.dma) for each in report.reasons] == [("resident", "no")]
