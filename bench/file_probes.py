@@ -30,9 +30,11 @@ class Sample:
     device: str
 
     def contents(self) -> torch.Tensor:
-        return torch.arange(self.nbytes // 8, device=self.device).mul_(_ODD_FACTOR)
+        return torch.arange(self.nbytes // 8, out=self.blank()).mul_(_ODD_FACTOR)
 
     def blank(self) -> torch.Tensor:
+        if self.device == "cpu":  # aligned and in huge pages, like the plain probes' buffers
+            return torch.from_numpy(tensorduct.pinned_buffer(self.nbytes)).view(torch.int64).zero_()
         return torch.zeros(self.nbytes // 8, dtype=torch.int64, device=self.device)
 
     def check(self, tensor: torch.Tensor) -> None:
@@ -156,7 +158,12 @@ def fio_rate(sample: Sample, engine: str, batch: int) -> float:
         f"--iodepth_batch_complete_max={batch}",
         "--filename=" + sample.path.replace(":", r"\:"),
     ]
-    return json.loads(subprocess.check_output(command))["jobs"][0]["read"]["bw_bytes"] / 1e9
+    # Buffers in huge pages, as ours are. On a virtual disk that nearly triples its rate.
+    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    return (
+        json.loads(subprocess.check_output(command, env=environment))["jobs"][0]["read"]["bw_bytes"]
+        / 1e9
+    )
 
 
 def our_random_rate(sample: Sample, batch: int) -> float:

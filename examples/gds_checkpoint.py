@@ -1,7 +1,7 @@
 """Save and load a torch.save checkpoint in place, a storage at a time.
 
-This is the flow that PyTorch has for GPUDirect Storage. With `import torch.cuda.gds as gds` it needs
-a machine that is set up for that; with the import below it runs on any, with or without a GPU.
+This is PyTorch's flow for GPUDirect Storage. With `import torch.cuda.gds as gds` it needs a machine
+that is set up for that; with the import below it runs on any, with or without a GPU.
 
 usage: python gds_checkpoint.py FILE
 """

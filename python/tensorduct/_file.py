@@ -47,7 +47,7 @@ def _name_of(descriptor: int) -> str:
 class File:
     """A local file, read and written at any offset, size and alignment.
 
-    A buffer is a contiguous tensor or array in host or GPU memory, a torch storage, or any bytes-like
+    A buffer is a contiguous tensor or array in host or GPU memory, a torch storage, or a bytes-like
     object. All of it is moved, so slice it for less. Transfers that run at the same time are not
     ordered. Threads and processes may write ranges that do not overlap, even within one disk block.
 

@@ -1,5 +1,6 @@
-"""One thread that hears of every resolved job, since a thread for each costs more than a small read."""
+"""One thread that hears of every resolved job: a thread for each costs more than a small read."""
 
+import contextlib
 import itertools
 import os
 import threading
@@ -16,8 +17,10 @@ _starting = threading.Lock()
 def _serve(doorbell: int) -> None:
     while os.eventfd_read(doorbell):
         for token in reversed(_native.take_notices()):
-            if token in _calls:  # or else it is the parent process's
-                _calls.pop(token)()
+            # A token may be the parent process's. An exit in a callback would end only this thread.
+            if token in _calls:
+                with contextlib.suppress(SystemExit):
+                    _calls.pop(token)()
 
 
 def _start() -> int:

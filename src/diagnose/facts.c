@@ -102,21 +102,27 @@ static void put_system(json_object *facts) {
     put_flag(facts, "iommu", system_list(NULL, NULL, "/sys/class/iommu"));
 }
 
+/* NVIDIA writes 12.8 as 12080. */
+static void put_version(json_object *facts, const char *key, int version) {
+    if (version)
+        put_format(facts, key, "%d.%d", version / 1000, version % 1000 / 10);
+    else
+        put_text(facts, key, NULL);
+}
+
 static void put_driver(json_object *facts, int cuda_version) {
     char text[SYSTEM_TEXT_BYTES];
     put_text(facts, "version", system_line(text, "/sys/module/nvidia/version"));
     put_flag(facts, "open_modules",
              strstr(system_line(text, "/proc/driver/nvidia/version"), "Open Kernel"));
-    put_format(facts, "cuda", cuda_version ? "%d.%d" : "", cuda_version / 1000,
-               cuda_version % 1000 / 10);
+    put_version(facts, "cuda", cuda_version);
 }
 
 static void put_cufile(json_object *facts, const struct library_survey *library) {
     struct cufile_config config;
     cufile_config_read(&config);
     put_text(facts, "library", library->path);
-    put_format(facts, "version", library->version ? "%d.%d" : "", library->version / 1000,
-               library->version % 1000 / 10);
+    put_version(facts, "version", library->version);
     put_text(facts, "config", config.path);
     put_flag(facts, "config_is_malformed", config.is_malformed);
     put_flag(facts, "compatibility_forced", config.forces_compatibility);

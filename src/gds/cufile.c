@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 /* What cuFileSetParameterSizeT takes. */
 enum { MOST_QUEUE_DEPTH = 256, MOST_THREADS = 32, MOST_DIRECT_IO_KIB = 16384 };
@@ -28,14 +29,32 @@ static void set_parameters(const struct cufile_config *config,
                         smaller(settings->block_bytes / KIB, MOST_DIRECT_IO_KIB));
 }
 
-/* Only this variable keeps every version from leaving cufile.log in the working directory. */
+/* Not setenv, which may free the list that another thread's getenv is walking. No list made here is
+ * ever freed, and each points to the one before. */
+static void extend_environment(char *entry) {
+    static char **newest;
+    size_t count = 0;
+    while (environ && environ[count])
+        count++;
+    char **list = calloc(count + 3, sizeof *list);
+    if (!list)
+        return;
+    list[0] = (char *)newest;
+    for (size_t index = 0; index < count; index++)
+        list[1 + index] = environ[index];
+    list[1 + count] = entry;
+    newest = list;
+    __atomic_store_n(&environ, list + 1, __ATOMIC_RELEASE);
+}
+
+/* Only this variable keeps cufile.log out of the working directory: in version 1.17, the parameter
+ * of the same name does not. */
 static struct cufile_outcome open_quietly(const struct cufile_config *config) {
-    static const char variable[] = "CUFILE_LOGFILE_PATH";
     if (!config->sets_log)
-        setenv(variable, "/dev/null", 0);
+        extend_environment("CUFILE_LOGFILE_PATH=/dev/null");
     struct cufile_outcome outcome = cufile.open();
     if (!config->sets_log)
-        unsetenv(variable);
+        unsetenv("CUFILE_LOGFILE_PATH");
     return outcome;
 }
 

@@ -248,7 +248,9 @@ static void a_transfer_outlives_its_file_and_calls_back_once(void **state) {
             assert_ok(duct_future_wait(future, &last_error));
         assert_ok(duct_future_notify(future, post_and_release, &done, &last_error));
         duct_engine_trim(engine);
-        assert_true(sem_trywait(&done) == 0 && sem_trywait(&done) != 0);
+        int calls = 0;
+        sem_getvalue(&done, &calls);
+        assert_int_equal(calls, 1);
         assert_file_holds("raw", bytes, NBYTES);
     }
 }

@@ -103,7 +103,7 @@ static void read_batch(struct trial *trial) {
 }
 
 static void run_trial(const struct way *way, duct_engine *runner) {
-    struct trial trial = {.options = {sizeof trial.options, way->route, way->cache},
+    struct trial trial = {.options = {sizeof trial.options, way->route, way->cache, DUCT_OFF},
                           .holder = buffer_of(way->memory, SPAN),
                           .in_memory = random_bytes(SPAN),
                           .file_bytes = random_below(2) ? random_below(MIB) : 0};

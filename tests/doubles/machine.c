@@ -121,7 +121,8 @@ FILE *fopen(const char *path, const char *mode) {
     const struct entry *entry = entry_for(path);
     if (!entry)
         return NEXT(fopen)(path, mode);
-    return entry->text ? fdopen(open_entry(entry), "r") : NULL;
+    int descriptor = open_entry(entry);
+    return descriptor < 0 ? NULL : fdopen(descriptor, "r");
 }
 
 FILE *fopen64(const char *path, const char *mode) {

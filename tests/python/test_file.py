@@ -255,7 +255,7 @@ file.write_async(b"c" * 50_000_000, 2)
 
 
 ON_GPU = """
-import gc, os, sys, weakref, pytest, tensorduct
+import concurrent.futures, gc, os, sys, weakref, pytest, tensorduct
 from driver_arrays import Array, HeldStream, call
 path, route = sys.argv[1:]
 os.chdir(os.path.dirname(path))
@@ -266,7 +266,7 @@ assert pinned.ctypes.data % 4096 == 0
 tensorduct.register_buffer(array)
 with tensorduct.File(path, "r+", route=route) as file:
     futures = [file.read_async(array), file.read_async(pinned, stream=stream)]
-    assert pytest.raises(__import__("concurrent.futures").futures.TimeoutError, futures[0].result, 0.05)
+    pytest.raises(concurrent.futures.TimeoutError, futures[0].result, 0.05)
     assert not futures[1].done()
     stream.release()
     assert [each.result() for each in futures] == [len(expected), 9]

@@ -40,19 +40,24 @@ def allocator_for(framework: str, device: Any, stream: Any) -> Allocator:
 
 
 @functools.lru_cache(maxsize=256)
-def _adapter_of(kind: type) -> Any:
+def _adapter_of_class(kind: type) -> Any:
     for framework, names in _TENSOR_CLASSES.items():
         if any(issubclass(kind, getattr(sys.modules.get(framework), name, ())) for name in names):
             return _adapter(framework)
     return _adapter("protocol")
 
 
+def _adapter_of(tensor: object) -> Any:
+    kind: type = type(tensor)
+    return _adapter_of_class(kind)
+
+
 def describe(tensor: Any, stream: Any) -> Destination:
-    destination: Destination = _adapter_of(type(tensor)).describe(tensor, stream)
+    destination: Destination = _adapter_of(tensor).describe(tensor, stream)
     return destination
 
 
 def span(buffer: Any, stream: Any, is_filled: bool) -> Span:
     """The bytes of a contiguous buffer, which a transfer will fill, or else only read."""
-    found: Span = _adapter_of(type(buffer)).span(buffer, stream, is_filled)
+    found: Span = _adapter_of(buffer).span(buffer, stream, is_filled)
     return found

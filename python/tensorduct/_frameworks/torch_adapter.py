@@ -185,6 +185,7 @@ def span(buffer: Any, stream: Any, is_filled: bool) -> base.Span:
             else _stream_for(storage.device, stream).cuda_stream
         )
         return base.Span(address, nbytes, base.CUDA_MEMORY, handle, storage)
-    if stream is None and torch.cuda.is_initialized():  # a pinned tensor may be awaiting a copy
+    # A pinned tensor may be awaiting a copy.
+    if stream is None and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         stream = _current_stream(torch.cuda.current_device())
     return base.host_span(address, nbytes, stream, storage)
