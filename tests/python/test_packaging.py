@@ -111,6 +111,7 @@ def test_our_declarations_match_the_real_headers(cuda_include):
     check = [
         "cc",
         "-std=c11",
+        "-D_GNU_SOURCE",
         "-fsyntax-only",
         f"-I{ROOT}/include",
         f"-I{ROOT}/src",
