@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -144,6 +145,14 @@ bool local_may_write_direct(struct local_file *file) {
     return file->direct_alignment >= 0;
 }
 
+/* The kernel cuts a write at the limit on file sizes, and O_DIRECT then refuses the odd length. */
+static bool passes_size_limit(uint64_t offset, const struct iovec *parts, size_t count) {
+    struct rlimit limit;
+    while (count--)
+        offset += parts[count].iov_len;
+    return getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset > limit.rlim_cur;
+}
+
 static duct_status fail_write(struct local_file *file, enum local_access access, int number,
                               duct_error *error) {
     if (access != LOCAL_DIRECT || !refuses_direct(number))
@@ -169,7 +178,10 @@ duct_status local_write(struct local_file *file, enum local_access access, uint6
             offset += (uint64_t)written;
             skip_moved(&parts, &count, (size_t)written);
         } else if (written == 0 || errno != EINTR) {
-            status = fail_write(file, access, written ? errno : ENOSPC, error);
+            int number = written ? errno : ENOSPC;
+            if (number == EINVAL && passes_size_limit(offset, parts, count))
+                number = EFBIG;
+            status = fail_write(file, access, number, error);
         }
     }
     local_give_back(file, descriptor);
