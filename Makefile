@@ -43,7 +43,7 @@ package: packages $(VENV)/test.installed
 	$(PIP) --force-reinstall --no-deps .
 
 test-build: package
-	@$(NEED) libcmocka-dev git
+	@$(NEED) libcmocka-dev git libnuma1 libudev1
 	@$(MAKE) all CMAKE_FLAGS="$(CMAKE_FLAGS) -DDUCT_TESTS=ON"
 
 test-python: test-build

@@ -108,7 +108,8 @@ def driver_environment(driver):
         need_gpu()
         return {}
     assert (DOUBLES / "libcuda.so.1").exists(), "run `make test`, which builds the CUDA double"
-    return {"LD_LIBRARY_PATH": f"{DOUBLES}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
+    libraries = {"LD_LIBRARY_PATH": f"{DOUBLES}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
+    return libraries | machine_environment("modules,udev")  # all that a forced `cufile` needs
 
 
 GDS_MACHINE = "modules,nvidia-fs,nodes,udev,pci,fgds,mount,xfs,nvme"
@@ -138,5 +139,7 @@ def libcufile_environment(features):
     library = next(packages.glob("nvidia/*/lib/libcufile.so.0"), None)
     if library is None:
         pytest.skip("needs the nvidia-cufile wheel")
+    if run("findmnt", "-no", "FSTYPE", "-T", BUILD).stdout.split()[-1] != "ext4":
+        pytest.skip("libcufile checks the pretended udev record, which says ext4")
     chosen = {"TENSORDUCT_CUFILE_LIBRARY": str(library)}
-    return machine_environment(features) | driver_environment("double") | chosen
+    return driver_environment("double") | machine_environment(features) | chosen

@@ -127,11 +127,14 @@ def test_load_onto_a_gpu_that_is_full_or_absent(tmp_path, model, driver):
         file.truncate(file.tell() + (1 << 40))
     said = program("load", tmp_path / "huge", status=1, env=env).stderr
     assert b"huge: cannot allocate 1099511627776 bytes on GPU 0: out of memory" in said
-    assert b"no GPU 99" in program("load", model[0], "--device=cuda:99", status=1, env=env).stderr
+    assert (
+        b"no GPU 99"
+        in program("load", "--route=auto", model[0], "--device=cuda:99", status=1, env=env).stderr
+    )
 
 
 def test_load_says_when_it_falls_back_to_the_host(model):
-    done = program("load", model[0], env={"CUDA_VISIBLE_DEVICES": ""})
+    done = program("load", "--route=auto", model[0], env={"CUDA_VISIBLE_DEVICES": ""})
     assert b"loading into host memory: " in done.stderr
     assert b"already in the page cache" in done.stdout
 
