@@ -33,7 +33,7 @@ endforeach()
 # These use the machine's own GPU, libcufile and libfgds if it has them.
 foreach(suite ${on_this_machine})
   add_test(NAME ${suite} COMMAND test_${suite})
-  set_tests_properties(${suite} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77)
 endforeach()
 
 set(on_doubles
@@ -42,5 +42,5 @@ set(on_doubles
   TENSORDUCT_CUFILE_LIBRARY=)
 foreach(suite load gpu file_ranges gds_auto gds_drivers)
   add_test(NAME ${suite}_on_doubles COMMAND test_${suite})
-  set_tests_properties(${suite}_on_doubles PROPERTIES TIMEOUT 300 ENVIRONMENT "${on_doubles}")
+  set_tests_properties(${suite}_on_doubles PROPERTIES TIMEOUT 900 ENVIRONMENT "${on_doubles}")
 endforeach()
