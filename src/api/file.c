@@ -3,13 +3,13 @@
 
 #include "api/sized.h"
 #include "base/error.h"
+#include "base/system_file.h"
 #include "engine/engine.h"
 #include "store/local_io.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -59,8 +59,8 @@ duct_status duct_file_open(const char *path, unsigned flags, const duct_open_opt
 duct_status duct_file_open_descriptor(int descriptor, const char *name,
                                       const duct_open_options *options, duct_file **file,
                                       duct_error *error) {
-    char link[64], target[PATH_MAX] = "";
-    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
+    char link[DESCRIPTOR_LINK_BYTES], target[PATH_MAX] = "";
+    descriptor_link(link, descriptor);
     if (!name)
         name = readlink(link, target, sizeof target - 1) > 0 ? target : link;
     int flags = fcntl(descriptor, F_GETFL);

@@ -94,7 +94,7 @@ duct_status settings_check_route(duct_route route, duct_cache cache, duct_error 
     return status ? status : choice_check(&caches, cache, error);
 }
 
-static const char *from_environment(const char *variable) {
+const char *from_environment(const char *variable) {
     const char *text = getenv(variable);
     return text && *text ? text : NULL;
 }

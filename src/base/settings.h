@@ -2,6 +2,9 @@
 
 #include <tensorduct.h>
 
+/* NULL if the variable is unset or empty. */
+const char *from_environment(const char *variable);
+
 /* Checks the options, and fills each 0 from the environment or with its default. */
 duct_status settings_resolve(duct_engine_options *settings, duct_error *error);
 

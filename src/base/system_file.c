@@ -67,6 +67,11 @@ unsigned system_list(void (*visit)(void *context, const char *name), void *conte
     return count;
 }
 
+char *descriptor_link(char link[DESCRIPTOR_LINK_BYTES], int descriptor) {
+    snprintf(link, DESCRIPTOR_LINK_BYTES, "/proc/self/fd/%d", descriptor);
+    return link;
+}
+
 uint64_t number_or(const char *text, uint64_t fallback) {
     text += strspn(text, " \t");
     return isdigit((unsigned char)*text) ? strtoull(text, NULL, 10) : fallback;

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { SYSTEM_TEXT_BYTES = 8192 };
+enum { SYSTEM_TEXT_BYTES = 8192, DESCRIPTOR_LINK_BYTES = 32 };
 
 /* Returns `text`, which is empty if the file cannot be read. */
 __attribute__((format(printf, 2, 3))) char *system_text(char text[SYSTEM_TEXT_BYTES],
@@ -23,6 +23,9 @@ __attribute__((format(printf, 1, 2))) bool system_has(const char *path, ...);
  * `visit` may be NULL. */
 __attribute__((format(printf, 3, 4))) unsigned
 system_list(void (*visit)(void *context, const char *name), void *context, const char *path, ...);
+
+/* Returns `link`: a path that reaches an open file even after a rename or an unlink. */
+char *descriptor_link(char link[DESCRIPTOR_LINK_BYTES], int descriptor);
 
 /* "max" and "-1" are no numbers. */
 uint64_t number_or(const char *text, uint64_t fallback);

@@ -12,6 +12,14 @@
 
 enum { DEEPEST_STACK = 8 };
 
+bool volume_is_ext4_or_xfs(const struct volume *volume) {
+    return list_has("ext4,xfs", volume->file_system);
+}
+
+bool volume_lacks_udev_record(const struct volume *volume) {
+    return volume->transport && !volume->has_udev_record;
+}
+
 const char *transport_name(enum transport transport) {
     static const char *const names[] = {
         [TRANSPORT_NONE] = "none",           [TRANSPORT_NVME] = "nvme",
@@ -108,7 +116,7 @@ void volume_describe(int descriptor, struct volume *volume) {
     if (readlink(link, place, sizeof place - 1) > 0) {
         snprintf(volume->device, sizeof volume->device, "%.63s", basename(place));
         descend(&(struct descent){volume, 0}, volume->device);
-    } else if (list_has("ext4,xfs", volume->file_system)) { /* a container that hides /sys */
+    } else if (volume_is_ext4_or_xfs(volume)) { /* a container that hides /sys */
         volume->transport = TRANSPORT_OTHER;
     }
 }

@@ -23,4 +23,9 @@ struct volume {
 
 void volume_describe(int descriptor, struct volume *volume);
 
+bool volume_is_ext4_or_xfs(const struct volume *volume);
+
+/* A volume with no block device needs no record. */
+bool volume_lacks_udev_record(const struct volume *volume);
+
 const char *transport_name(enum transport transport);

@@ -58,7 +58,7 @@ static void advise_on_cufile(struct steps *steps, const struct site *site,
     cufile_foresee(&seen[1]);
     cufile_is_safe_to_open(&seen[2]);
     cufile_foresee_volume(volume, &seen[3]);
-    if (volume->transport && !volume->has_udev_record)
+    if (volume_lacks_udev_record(volume))
         refusal_set(&seen[4], OBSTACLE_NO_UDEV, NULL);
     for (size_t index = 0; index < COUNT_OF(seen); index++)
         add_obstacle(steps, &seen[index]);

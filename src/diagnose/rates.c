@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/system_file.h"
 #include "base/thread.h"
 
 #include <errno.h>
@@ -111,8 +112,8 @@ static duct_status time_plain(struct plain_run *run, double *seconds, duct_error
 
 duct_status rate_of_disk(const struct rig *rig, bool is_write, bool is_direct, double *rate,
                          duct_error *error) {
-    char link[64];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", rig->probe->descriptor);
+    char link[DESCRIPTOR_LINK_BYTES];
+    descriptor_link(link, rig->probe->descriptor);
     struct plain_run run = {
         rig, is_write, .descriptor = open(link, O_RDWR | O_CLOEXEC | (is_direct ? O_DIRECT : 0))};
     if (run.descriptor < 0)
@@ -185,8 +186,9 @@ duct_status rate_of_route(const struct rig *rig, const duct_engine_options *sett
                           enum exercise exercise, double *rate, duct_error *error) {
     duct_open_options options = DUCT_OPEN_OPTIONS_INIT;
     duct_file *file = NULL;
-    char link[64]; /* a reader opens it as readers do, which decides how the page cache is filled */
-    snprintf(link, sizeof link, "/proc/self/fd/%d", rig->probe->descriptor);
+    /* A reader opens it as readers do, which decides how the page cache is filled. */
+    char link[DESCRIPTOR_LINK_BYTES];
+    descriptor_link(link, rig->probe->descriptor);
     int descriptor = open(link, (exercise == DURABLE_WRITE ? O_RDWR : O_RDONLY) | O_CLOEXEC);
     if (descriptor < 0)
         return fail_errno(error, errno, rig->probe->path, "cannot open");

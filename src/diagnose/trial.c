@@ -1,13 +1,13 @@
 #include "diagnose/trial.h"
 
 #include "base/error.h"
+#include "base/system_file.h"
 #include "diagnose/child.h"
 #include "engine/dma_file.h"
 #include "memory/cuda_place.h"
 #include "store/local_io.h"
 
 #include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -59,8 +59,8 @@ static bool passes(struct trial *trial, duct_status status, const duct_error *er
 static bool prepare(struct trial *trial) {
     duct_memory memory = trial->gpu == TRIAL_ON_HOST ? DUCT_MEMORY_HOST : DUCT_MEMORY_CUDA;
     duct_error error;
-    char link[64];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", trial->probe->descriptor);
+    char link[DESCRIPTOR_LINK_BYTES];
+    descriptor_link(link, trial->probe->descriptor);
     if (duct_buffer_create(memory, trial->gpu, PROBE_BYTES, &trial->buffer, &error))
         return REFUSE(&trial->verdict.refusal, OBSTACLE_NO_GPU, "%s", error.message);
     if (!passes(trial, duct_engine_settings(NULL, &trial->settings, &error), &error) ||

@@ -91,8 +91,7 @@ static void run_errand(struct task *task) {
     struct dma_use use = use_of(task);
     duct_error error;
     if (cuda_enter(task->transfer.memory.channel->place.context, &error)) {
-        error_prefix(&error, "%s", use.file->object.path);
-        task_fail(task, &error);
+        task_fail_naming_file(task, &error);
         return;
     }
     struct refusal refusal;

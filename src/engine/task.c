@@ -25,7 +25,7 @@ enum task_state task_fail(struct task *task, const duct_error *error) {
     return TASK_DONE;
 }
 
-static enum task_state fail_naming_file(struct task *task, duct_error *error) {
+enum task_state task_fail_naming_file(struct task *task, duct_error *error) {
     error_prefix(error, "%s", task->transfer.range.object->path);
     return task_fail(task, error);
 }
@@ -83,7 +83,7 @@ static enum task_state start_copies(struct task *task, const struct copy *copies
     const struct memory *memory = channel->place.memory;
     duct_error error;
     if (memory->send(channel, copies, count, memory->pin && pin_slot(task), &task->fence, &error))
-        return fail_naming_file(task, &error);
+        return task_fail_naming_file(task, &error);
     if (!task->fence)
         return then ? then(task) : TASK_DONE;
     task->step = then;
@@ -114,7 +114,7 @@ static void await_copies(struct task *task) {
     const struct memory *memory = task->fence->channel->place.memory;
     duct_error error;
     if (memory->wait(task->fence, &error))
-        fail_naming_file(task, &error);
+        task_fail_naming_file(task, &error);
     memory->release(task->fence);
     task->fence = NULL;
 }

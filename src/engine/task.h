@@ -64,6 +64,9 @@ unsigned char *task_staged(const struct task *task);
 /* Fails the task's job. */
 enum task_state task_fail(struct task *task, const duct_error *error);
 
+/* The same, for an error that does not name the file yet. */
+enum task_state task_fail_naming_file(struct task *task, duct_error *error);
+
 /* Runs `errand`, which may set the next step, on a thread that is free to wait for the disk. */
 enum task_state task_send_away(struct task *task, void (*errand)(struct task *task));
 

@@ -113,7 +113,7 @@ static bool cufile_attach(struct gds_handle *handle, const struct volume *volume
         handle->dma = judge(volume, &handle->doubt);
         return true;
     }
-    if (code == CUFILE_FILE_NOT_REGISTERED && volume->transport && !volume->has_udev_record)
+    if (code == CUFILE_FILE_NOT_REGISTERED && volume_lacks_udev_record(volume))
         return cufile_refuse(refusal, OBSTACLE_NO_UDEV, "cuFileHandleRegister", code);
     if (!volume->transport && !cufile_foresee_volume(volume, refusal))
         return false;

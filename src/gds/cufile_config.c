@@ -1,5 +1,6 @@
 #include "gds/cufile_config.h"
 
+#include "base/settings.h"
 #include "base/system_file.h"
 
 #include <json.h>
@@ -12,8 +13,8 @@ static json_object *member(json_object *root, const char *section, const char *k
 
 /* The environment wins, as it does for cuFile. */
 static bool is_on(const char *variable, json_object *value) {
-    const char *text = getenv(variable);
-    if (text && *text)
+    const char *text = from_environment(variable);
+    if (text)
         return !strcasecmp(text, "true") || !strcasecmp(text, "1");
     return json_object_get_boolean(value);
 }

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/library.h"
+#include "base/settings.h"
 
 #include <dlfcn.h>
 #include <limits.h>
@@ -33,6 +34,17 @@ static void *open_beside_package(const char *our_file) {
     return library;
 }
 
+/* The package keeps the program in a folder of its own. */
+static void *open_beside_program(void) {
+    char program[PATH_MAX] = "";
+    char *slash =
+        readlink("/proc/self/exe", program, sizeof program - 1) > 0 ? strrchr(program, '/') : NULL;
+    if (!slash)
+        return NULL;
+    *slash = '\0';
+    return open_beside_package(program);
+}
+
 /* By its bare name first, which finds the copy that the process has already. */
 static void *search(void) {
     void *library = dlopen(library_name, RTLD_NOW | RTLD_LOCAL);
@@ -43,14 +55,7 @@ static void *search(void) {
     Dl_info ours;
     if (!library && dladdr(&cufile, &ours) && ours.dli_fname[0] == '/')
         library = open_beside_package(ours.dli_fname);
-    char program[PATH_MAX] = "";
-    char *folder =
-        readlink("/proc/self/exe", program, sizeof program - 1) > 0 ? strrchr(program, '/') : NULL;
-    if (!library && folder) { /* the package keeps the program in a folder of its own */
-        *folder = '\0';
-        library = open_beside_package(program);
-    }
-    return library;
+    return library ? library : open_beside_program();
 }
 
 bool cufile_load(struct refusal *refusal) {
@@ -60,12 +65,11 @@ bool cufile_load(struct refusal *refusal) {
     {#symbol, offsetof(struct cufile_library, name), false},
     static const struct library_function functions[] = {CUFILE_REQUIRED_FUNCTIONS(REQUIRED)
                                                             CUFILE_OPTIONAL_FUNCTIONS(OPTIONAL)};
-    const char *chosen = getenv("TENSORDUCT_CUFILE_LIBRARY");
-    bool is_chosen = chosen && *chosen;
-    void *library = is_chosen ? dlopen(chosen, RTLD_NOW | RTLD_LOCAL) : search();
+    const char *chosen = from_environment("TENSORDUCT_CUFILE_LIBRARY");
+    void *library = chosen ? dlopen(chosen, RTLD_NOW | RTLD_LOCAL) : search();
     if (!library)
-        return is_chosen ? REFUSE(refusal, OBSTACLE_NO_CUFILE, "%s", dlerror())
-                         : REFUSE(refusal, OBSTACLE_NO_CUFILE, NULL);
+        return chosen ? REFUSE(refusal, OBSTACLE_NO_CUFILE, "%s", dlerror())
+                      : REFUSE(refusal, OBSTACLE_NO_CUFILE, NULL);
     struct link_map *map = NULL;
     cufile.path = dlinfo(library, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : library_name;
     const char *missing = library_bind(library, functions, COUNT_OF(functions), &cufile);

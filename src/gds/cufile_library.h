@@ -107,6 +107,6 @@ bool cufile_load(struct refusal *refusal);
 /* Such as 1150 for 1.15, or 0 if it does not say. */
 int cufile_version(void);
 
-/* Refuses with "<call> answers <code> (<meaning>)". */
+/* Refuses with "<call> answers <code>, <meaning>". */
 bool cufile_refuse(struct refusal *refusal, enum obstacle obstacle, const char *call,
                    unsigned code);

@@ -61,7 +61,7 @@ static unsigned flags_for_drive(const struct volume *volume) {
 }
 
 static bool reaches_with(unsigned flags, const struct volume *volume, struct refusal *refusal) {
-    if (!list_has("ext4,xfs", volume->file_system))
+    if (!volume_is_ext4_or_xfs(volume))
         return flags & flags_for_file_system(volume) ||
                REFUSE(refusal, OBSTACLE_FILE_SYSTEM, "%s is %s", volume->mount_point,
                       *volume->file_system ? volume->file_system : "of an unknown kind");
@@ -80,7 +80,7 @@ static bool reaches_with(unsigned flags, const struct volume *volume, struct ref
 bool cufile_foresee_volume(const struct volume *volume, struct refusal *refusal) {
     if (!reaches_with(~0U, volume, refusal))
         return false;
-    return !volume->transport || volume->has_udev_record || REFUSE(refusal, OBSTACLE_NO_UDEV, NULL);
+    return !volume_lacks_udev_record(volume) || REFUSE(refusal, OBSTACLE_NO_UDEV, NULL);
 }
 
 bool cufile_reaches(const struct cufile_properties *properties, const struct volume *volume,

@@ -1,7 +1,7 @@
 /* Route `fgds`: GPU memory mapped into the process, which O_DIRECT then reads into. */
 #include "base/arithmetic.h"
 #include "base/library.h"
-#include "base/system_file.h"
+#include "base/settings.h"
 #include "gds/driver.h"
 #include "gds/fgds_device.h"
 #include "gds/fgds_library.h"
@@ -29,7 +29,7 @@ static bool fgds_foresee(struct refusal *refusal) {
 
 /* Elsewhere the kernel would reach the mapping with the CPU, slowly or not at all. */
 static bool fgds_foresee_volume(const struct volume *volume, struct refusal *refusal) {
-    if (!list_has("ext4,xfs", volume->file_system))
+    if (!volume_is_ext4_or_xfs(volume))
         return REFUSE(refusal, OBSTACLE_FILE_SYSTEM, "%s is %s", volume->mount_point,
                       volume->file_system);
     if (volume->transport != TRANSPORT_NVME || volume->is_mapped)
@@ -41,12 +41,11 @@ static bool fgds_load(struct refusal *refusal) {
 #define REQUIRED(result, name, symbol, arguments)                                                  \
     {#symbol, offsetof(struct fgds_library, name), true},
     static const struct library_function functions[] = {FGDS_FUNCTIONS(REQUIRED)};
-    const char *chosen = getenv("TENSORDUCT_FGDS_LIBRARY");
-    bool is_chosen = chosen && *chosen;
-    void *library = dlopen(is_chosen ? chosen : "libfgds.so", RTLD_NOW | RTLD_LOCAL);
+    const char *chosen = from_environment("TENSORDUCT_FGDS_LIBRARY");
+    void *library = dlopen(chosen ? chosen : "libfgds.so", RTLD_NOW | RTLD_LOCAL);
     if (!library)
-        return is_chosen ? REFUSE(refusal, OBSTACLE_NO_FGDS, "%s", dlerror())
-                         : REFUSE(refusal, OBSTACLE_NO_FGDS, NULL);
+        return chosen ? REFUSE(refusal, OBSTACLE_NO_FGDS, "%s", dlerror())
+                      : REFUSE(refusal, OBSTACLE_NO_FGDS, NULL);
     const char *missing = library_bind(library, functions, COUNT_OF(functions), &fgds);
     return !missing || REFUSE(refusal, OBSTACLE_OLD_LIBRARY, "libfgds lacks %s", missing);
 }

@@ -165,10 +165,12 @@ static cuda_result enqueue(struct convoy *convoy, cuda_stream stream) {
 }
 
 static cuda_result open_stream(struct cuda_channel *channel) {
-    cuda_stream stream = channel->stream;
+    if (channel->stream)
+        return 0;
+    cuda_stream stream = NULL;
     /* Non-blocking, or the legacy default stream's kernels and our copies would take turns. */
-    cuda_result result = stream ? 0 : cuda.stream_create(&stream, CUDA_STREAM_NON_BLOCKING);
-    if (!result && !channel->stream)
+    cuda_result result = cuda.stream_create(&stream, CUDA_STREAM_NON_BLOCKING);
+    if (!result)
         channel->stream = stream;
     return result;
 }

@@ -2,13 +2,13 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/system_file.h"
 #include "store/local_io.h"
 #include "store/page_cache.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -43,10 +43,9 @@ static int open_for(const char *path, int flags, enum local_access access) {
 static duct_status reopen(struct local_file *file, enum local_access access, int *descriptor,
                           duct_error *error) {
     int opened = -1;
-    if (file->buffered >= 0) { /* reaches the same file even after a rename or an unlink */
-        char link[64];
-        snprintf(link, sizeof link, "/proc/self/fd/%d", file->buffered);
-        opened = open_for(link, file->access_mode, access);
+    if (file->buffered >= 0) {
+        char link[DESCRIPTOR_LINK_BYTES];
+        opened = open_for(descriptor_link(link, file->buffered), file->access_mode, access);
     }
     if (opened < 0 && (file->buffered < 0 || errno != EINVAL)) /* which refuses O_DIRECT */
         opened = open_for(file->absolute_path, file->access_mode, access);

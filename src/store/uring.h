@@ -19,9 +19,8 @@ struct uring_request {
     void (*done)(struct uring_request *request, int result);
 };
 
-/* Has the kernel work on at most `depth` requests, and on no more once they reach
- * `most_bytes`. NULL where
- * io_uring is blocked, or liburing was not built in. */
+/* Has the kernel work on at most `depth` requests, and on no more once they reach `most_bytes`.
+ * NULL where io_uring is blocked, or liburing was not built in. */
 struct uring *uring_create(unsigned depth, uint64_t most_bytes);
 
 void uring_submit(struct uring *uring, struct uring_request *request);

@@ -67,6 +67,13 @@ static FILE *create(const char *path) {
     return file;
 }
 
+unsigned char *random_bytes(size_t nbytes) {
+    uint32_t *words = allocate(nbytes / 4, 4);
+    for (size_t index = 0; index <= nbytes / 4; index++)
+        words[index] = (uint32_t)random_below(UINT32_MAX);
+    return (unsigned char *)words;
+}
+
 struct sample sample_write(const char *path, const struct sample_tensor *tensors, size_t count,
                            size_t misalignment) {
     struct sample sample = {path, count, allocate(count, sizeof(uint64_t)),
@@ -86,10 +93,7 @@ struct sample sample_write(const char *path, const struct sample_tensor *tensors
     }
     fprintf(file, "%-*s", (int)(4096 - (size_t)ftell(file) % 4096 + misalignment), "}");
     uint64_t header_bytes = (uint64_t)ftell(file) - 8, nbytes = sample_bytes(&sample);
-    uint32_t *words = allocate(nbytes / 4, 4);
-    for (size_t index = 0; index <= nbytes / 4; index++)
-        words[index] = (uint32_t)random_below(UINT32_MAX);
-    sample.data = (unsigned char *)words;
+    sample.data = random_bytes(nbytes);
     assert_int_equal(fwrite(sample.data, 1, nbytes, file), nbytes);
     assert_int_equal(fseek(file, 0, SEEK_SET), 0);
     assert_int_equal(fwrite(&header_bytes, 8, 1, file), 1);
@@ -139,11 +143,16 @@ duct_status finish(duct_future *future) {
     return status;
 }
 
-void assert_holds_sample(const duct_buffer *holder, const struct sample *sample) {
-    unsigned char *found = allocate(sample_bytes(sample), 1);
-    assert_ok(duct_buffer_read(holder, 0, found, sample_bytes(sample), &last_error));
-    assert_true(memcmp(found, sample->data, sample_bytes(sample)) == 0);
+void assert_buffer_holds(const duct_buffer *holder, size_t offset, const unsigned char *expected,
+                         size_t nbytes) {
+    unsigned char *found = allocate(nbytes, 1);
+    assert_ok(duct_buffer_read(holder, offset, found, nbytes, &last_error));
+    assert_true(memcmp(found, expected, nbytes) == 0);
     free(found);
+}
+
+void assert_holds_sample(const duct_buffer *holder, const struct sample *sample) {
+    assert_buffer_holds(holder, 0, sample->data, sample_bytes(sample));
 }
 
 void sample_free(struct sample *sample) {

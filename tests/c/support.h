@@ -29,6 +29,9 @@ int leave_scratch(void **state);
 /* Seeded, so every run is the same. */
 uint64_t random_below(uint64_t limit);
 
+/* The caller frees them. */
+unsigned char *random_bytes(size_t nbytes);
+
 struct sample_tensor {
     size_t item_bytes; /* 1, 2, 4 or 8 */
     uint64_t shape[3];
@@ -59,6 +62,8 @@ duct_future *sample_start(const struct sample *sample, duct_engine *runner, void
 /* Waits, and releases the future. */
 duct_status finish(duct_future *future);
 
+void assert_buffer_holds(const duct_buffer *holder, size_t offset, const unsigned char *expected,
+                         size_t nbytes);
 void assert_holds_sample(const duct_buffer *holder, const struct sample *sample);
 void sample_free(struct sample *sample);
 

@@ -29,6 +29,22 @@ void need_way(duct_memory memory, duct_route route) {
     assert_ok(status);
 }
 
+int run_in_every_memory(CMUnitTestFunction test, const struct way *routes, size_t route_count) {
+    static const char *const memories[] = {"host", "pinned", "GPU"};
+    size_t count = route_count * COUNT_OF(memories);
+    struct way ways[count];
+    char names[count][64];
+    struct CMUnitTest tests[count];
+    for (size_t index = 0; index < count; index++) {
+        size_t memory = index / route_count;
+        ways[index] = routes[index % route_count];
+        ways[index].memory = (duct_memory)(DUCT_MEMORY_HOST + memory);
+        snprintf(names[index], sizeof *names, "%s, %s", memories[memory], ways[index].name);
+        tests[index] = (struct CMUnitTest){names[index], test, NULL, NULL, &ways[index]};
+    }
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
+}
+
 struct gds_double_controls *double_of(duct_route route) {
     void *library = dlopen(route == DUCT_ROUTE_FGDS ? "libfgds.so" : "libcufile.so.0", RTLD_NOW);
     void *found = library ? dlsym(library, "gds_double_controls") : NULL;
@@ -52,15 +68,6 @@ void run_in_fresh_process(void **state) {
     assert_in_child(run_body, *state);
 }
 
-unsigned char *random_bytes(size_t nbytes) {
-    uint32_t *words = calloc(nbytes / 4 + 1, 4);
-    if (!words)
-        abort();
-    for (size_t index = 0; index <= nbytes / 4; index++)
-        words[index] = (uint32_t)random_below(UINT32_MAX);
-    return (unsigned char *)words;
-}
-
 unsigned char *write_random(const char *path, size_t nbytes) {
     unsigned char *bytes = random_bytes(nbytes);
     FILE *file = fopen(path, "wb");
@@ -82,14 +89,6 @@ void assert_file_holds(const char *path, const unsigned char *expected, size_t n
     free(found);
     assert_int_equal(length, nbytes);
     assert_true(is_same);
-}
-
-void assert_buffer_holds(const duct_buffer *holder, size_t offset, const unsigned char *expected,
-                         size_t nbytes) {
-    unsigned char *found = malloc(nbytes + 1);
-    assert_ok(duct_buffer_read(holder, offset, found, nbytes, &last_error));
-    assert_true(found && memcmp(found, expected, nbytes) == 0);
-    free(found);
 }
 
 duct_file *file_on(duct_engine *runner, const char *path, unsigned flags) {

@@ -8,6 +8,19 @@
  * the route. */
 void need_way(duct_memory memory, duct_route route);
 
+/* One case of a property that holds on every route and in every memory. */
+struct way {
+    const char *name, *via; /* `via`, if set, must carry every byte */
+    duct_route route;
+    duct_cache cache;
+    duct_switch io_uring;
+    bool cold;
+    duct_memory memory;
+};
+
+/* A suite's main: runs `test`, whose state is a way, for each of these in each memory. */
+int run_in_every_memory(CMUnitTestFunction test, const struct way *routes, size_t route_count);
+
 struct gds_double_controls *double_of(duct_route route);
 
 /* Features, as tests/doubles/machine.c lists them. */
@@ -28,10 +41,7 @@ struct fresh_test {
 
 /* A file of random bytes, out of the page cache. Returns them; the caller frees them. */
 unsigned char *write_random(const char *path, size_t nbytes);
-unsigned char *random_bytes(size_t nbytes);
 void assert_file_holds(const char *path, const unsigned char *expected, size_t nbytes);
-void assert_buffer_holds(const duct_buffer *holder, size_t offset, const unsigned char *expected,
-                         size_t nbytes);
 
 duct_file *file_on(duct_engine *runner, const char *path, unsigned flags);
 duct_range range_of(uint64_t offset, void *data, uint64_t nbytes);

@@ -1,6 +1,7 @@
 #include "support_gpu.h"
 
 #include <dlfcn.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,4 +33,15 @@ bool has_gpu(void) {
     find(library, "cuda_double_allocate_pair", &caller.allocate_pair);
     controls = dlsym(library, "cuda_double_controls");
     return true;
+}
+
+cuda_context enter_primary(int gpu) {
+    cuda_context context = NULL;
+    assert_cuda(cuda.primary_retain(&context, gpu));
+    assert_cuda(cuda.context_push(context));
+    return context;
+}
+
+void wait_for_post(void *semaphore) {
+    sem_wait(semaphore);
 }

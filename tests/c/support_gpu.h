@@ -3,6 +3,9 @@
 
 #include "doubles/cuda_controls.h"
 #include "memory/cuda_driver.h"
+#include "support.h"
+
+#define assert_cuda(call) assert_int_equal(call, 0)
 
 /* What a caller might do with the driver, but the library does not. */
 extern struct caller_functions {
@@ -20,3 +23,9 @@ extern struct cuda_double_controls *controls;
 
 /* Fills the above. Exits if there is no GPU although TENSORDUCT_TEST_NEED_GPU is set. */
 bool has_gpu(void);
+
+/* Makes the GPU's primary context current, as PyTorch does. */
+cuda_context enter_primary(int gpu);
+
+/* For `launch_host`: holds a stream up until the test posts to the semaphore. */
+void wait_for_post(void *semaphore);

@@ -2,20 +2,11 @@
  * alignment, the file and the memory are what plain memcpy makes of them. */
 #include "support_gds.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { FILES = 6, ROUNDS = 4, MOST_RANGES = 24 };
 #define SPAN (3 * MIB)
-
-struct way {
-    const char *name;
-    duct_route route;
-    duct_cache cache;
-    duct_switch io_uring;
-    duct_memory memory;
-};
 
 struct trial {
     duct_transfer_options options;
@@ -152,24 +143,12 @@ static void any_range_arrives(void **state) {
 int main(void) {
     static const struct way routes[] = {
         {"default", .route = DUCT_ROUTE_DEFAULT},
-        {"kept", DUCT_ROUTE_AUTO, .cache = DUCT_CACHE_KEEP},
+        {"kept", .route = DUCT_ROUTE_AUTO, .cache = DUCT_CACHE_KEEP},
         {"cached", .route = DUCT_ROUTE_CACHED},
         {"uncached", .route = DUCT_ROUTE_UNCACHED},
-        {"uncached by threads", DUCT_ROUTE_UNCACHED, .io_uring = DUCT_OFF},
+        {"uncached by threads", .route = DUCT_ROUTE_UNCACHED, .io_uring = DUCT_OFF},
         {"cufile", .route = DUCT_ROUTE_CUFILE},
         {"fgds", .route = DUCT_ROUTE_FGDS},
     };
-    static const char *const memories[] = {"host", "pinned", "GPU"};
-    static struct way ways[COUNT_OF(routes) * COUNT_OF(memories)];
-    static char names[COUNT_OF(ways)][64];
-    struct CMUnitTest tests[COUNT_OF(ways)];
-    for (size_t index = 0; index < COUNT_OF(ways); index++) {
-        size_t memory = index / COUNT_OF(routes);
-        ways[index] = routes[index % COUNT_OF(routes)];
-        ways[index].memory = (duct_memory)(DUCT_MEMORY_HOST + memory);
-        snprintf(names[index], sizeof *names, "%s, %s", memories[memory], ways[index].name);
-        tests[index] =
-            (struct CMUnitTest){names[index], any_range_arrives, NULL, NULL, &ways[index]};
-    }
-    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
+    return run_in_every_memory(any_range_arrives, routes, COUNT_OF(routes));
 }

@@ -50,11 +50,6 @@ static duct_status read_all(void) {
     return read_range(file, range_of(0, data, NBYTES), route);
 }
 
-static void enter_primary(int gpu) {
-    cuda_context context = NULL;
-    assert_int_equal(cuda.primary_retain(&context, gpu) || cuda.context_push(context), 0);
-}
-
 static void registered_memory_needs_no_ring(void) {
     start();
     assert_ok(duct_memory_register(data, NBYTES, &last_error));
@@ -139,10 +134,6 @@ static void stream_ordered_and_expandable_memory_goes_through_the_ring(void) {
     assert_ok(duct_memory_register((void *)(uintptr_t)address, NBYTES, &last_error));
     round_trip((unsigned char *)(uintptr_t)address, NBYTES);
     assert_int_equal(last_bytes("gpu_ring"), NBYTES);
-}
-
-static void wait_for_post(void *semaphore) {
-    sem_wait(semaphore);
 }
 
 static void dma_waits_for_the_stream(void) {

@@ -7,8 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define assert_cuda(call) assert_int_equal(call, 0)
-
 static int set_up(void **state) {
     (void)state;
     return fixture_begin(40, 20000, small_blocks(1, 4), DUCT_MEMORY_CUDA);
@@ -25,13 +23,6 @@ static int set_up_auto(void **state) {
 static int tear_down(void **state) {
     fixture_end(state);
     return controls && (controls->streams || controls->events || controls->pinned_bytes);
-}
-
-static cuda_context enter_primary(int gpu) {
-    cuda_context context = NULL;
-    assert_cuda(cuda.primary_retain(&context, gpu));
-    assert_cuda(cuda.context_push(context));
-    return context;
 }
 
 static duct_status start_on(void *destination, cuda_stream stream, duct_future **future) {
@@ -58,10 +49,6 @@ static void assert_sample_at(cuda_address address) {
     assert_cuda(cuda.copy((uintptr_t)found, address, total));
     assert_true(found && memcmp(found, model.data, total) == 0);
     free(found);
-}
-
-static void wait_for_post(void *semaphore) {
-    sem_wait(semaphore);
 }
 
 static void check_order_on(cuda_stream stream) {

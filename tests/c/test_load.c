@@ -2,20 +2,10 @@
  * as a plain loop computes them, and nothing beside them is touched. */
 #include "support_gds.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { FILES = 12, MOST_TENSORS = 40, REQUESTS = 60 };
-
-struct way {
-    const char *name, *via;
-    duct_route route;
-    duct_cache cache;
-    duct_switch io_uring;
-    bool cold;
-    duct_memory memory;
-};
 
 struct trial {
     struct sample_tensor tensors[MOST_TENSORS];
@@ -123,9 +113,7 @@ static void check_outcome(struct trial *trial, duct_future *future, const struct
     assert_int_equal(duct_future_report(future)->nbytes, asked);
     if (way->via)
         assert_int_equal(bytes_with(future, way->via), asked);
-    struct sample whole = {
-        .count = 0, .offsets = &(uint64_t){trial->span + 64}, .data = trial->expected};
-    assert_holds_sample(trial->buffer, &whole);
+    assert_buffer_holds(trial->buffer, 0, trial->expected, trial->span + 64);
 }
 
 static void run_trial(const struct way *way, duct_engine *runner) {
@@ -180,17 +168,5 @@ int main(void) {
         {"cufile", .route = DUCT_ROUTE_CUFILE},
         {"fgds", .route = DUCT_ROUTE_FGDS},
     };
-    static const char *const memories[] = {"host", "pinned", "GPU"};
-    static struct way ways[COUNT_OF(routes) * COUNT_OF(memories)];
-    static char names[COUNT_OF(ways)][64];
-    struct CMUnitTest tests[COUNT_OF(ways)];
-    for (size_t index = 0; index < COUNT_OF(ways); index++) {
-        size_t memory = index / COUNT_OF(routes);
-        ways[index] = routes[index % COUNT_OF(routes)];
-        ways[index].memory = (duct_memory)(DUCT_MEMORY_HOST + memory);
-        snprintf(names[index], sizeof *names, "%s, %s", memories[memory], ways[index].name);
-        tests[index] =
-            (struct CMUnitTest){names[index], any_slice_arrives, NULL, NULL, &ways[index]};
-    }
-    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
+    return run_in_every_memory(any_slice_arrives, routes, COUNT_OF(routes));
 }

@@ -133,13 +133,17 @@ def gds_environment(features=GDS_MACHINE):
     return machine_environment(features) | libraries
 
 
+def file_system_of(path):
+    return run("findmnt", "-no", "FSTYPE", "-T", path).stdout.split()[-1]
+
+
 def libcufile_environment(features):
     """With NVIDIA's own libcufile, which PyTorch's wheel brings along, on the CUDA double."""
     packages = Path(sysconfig.get_path("platlib"))
     library = next(packages.glob("nvidia/*/lib/libcufile.so.0"), None)
     if library is None:
         pytest.skip("needs the nvidia-cufile wheel")
-    if run("findmnt", "-no", "FSTYPE", "-T", BUILD).stdout.split()[-1] != "ext4":
+    if file_system_of(BUILD) != "ext4":
         pytest.skip("libcufile checks the pretended udev record, which says ext4")
     chosen = {"TENSORDUCT_CUFILE_LIBRARY": str(library)}
     return driver_environment("double") | machine_environment(features) | chosen

@@ -16,6 +16,7 @@ from samples import (
     GDS_MACHINE,
     ROOT,
     driver_environment,
+    file_system_of,
     gds_environment,
     libcufile_environment,
 )
@@ -50,8 +51,7 @@ def test_doctor_is_useful_with_no_gpu(tmp_path):
     assert [summary(found["routes"][name]) for name in ROUTES] == [(True, "no", "ok")] * 2 + [
         (False, "no", "no_gpu")
     ] * 2
-    mount = subprocess.check_output(["findmnt", "-no", "FSTYPE", "-T", tmp_path], text=True)
-    assert found["volume"]["file_system"] == mount.split()[-1]
+    assert found["volume"]["file_system"] == file_system_of(tmp_path)
     assert (found["system"]["kernel"], found["gpus"], steps(found)[0]) == (
         os.uname().release,
         [],
