@@ -78,3 +78,6 @@ UNCALLED(cuEventElapsedTime)
 UNCALLED(cuMemAllocHost_v2)
 UNCALLED(cuMemAllocManaged)
 UNCALLED(cuGetExportTable)
+/* Version 1.15 asks for these by their old names. */
+UNCALLED(cuStreamWaitValue32)
+UNCALLED(cuStreamWriteValue32)
