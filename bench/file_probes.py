@@ -59,16 +59,20 @@ class Sample:
         work()
         return self.nbytes / (settle(self.device) - start) / 1e9
 
-    def read_rate(self, read: Callable[[torch.Tensor], object], is_warm: bool) -> float:
-        """After one small read, which pays for opening a driver and starting threads."""
+    def read_rate(self, read: Callable[[torch.Tensor], object], is_warm: bool) -> list[float]:
+        """After one small read, which pays for opening a driver and starting threads. A warm read
+        is so brief that it is repeated."""
         tensor = self.blank()
         self.set_cached(is_warm)
         read(tensor[: 1 << 25])
-        tensor.zero_()
-        self.set_cached(is_warm)
-        rate = self.rate_of(lambda: read(tensor))
-        self.check(tensor)
-        return rate
+        if not is_warm:
+            self.set_cached(False)
+        rates = []
+        for _ in range(3 if is_warm else 1):
+            tensor.zero_()
+            rates.append(self.rate_of(lambda: read(tensor)))
+            self.check(tensor)
+        return rates
 
 
 def plain_rate(sample: Sample, is_write: bool, direct: bool) -> float:
@@ -106,7 +110,7 @@ def plain_rate(sample: Sample, is_write: bool, direct: bool) -> float:
     return rate
 
 
-def our_read_rate(sample: Sample, is_warm: bool, route: str | None = None) -> float:
+def our_read_rate(sample: Sample, is_warm: bool, route: str | None = None) -> list[float]:
     with tensorduct.File(sample.path, route=route) as file:
         return sample.read_rate(file.read, is_warm)
 
@@ -121,7 +125,7 @@ def our_write_rate(sample: Sample) -> float:
     return rate
 
 
-def kvikio_rate(sample: Sample, threads: int) -> float:
+def kvikio_rate(sample: Sample, threads: int) -> list[float]:
     """Warm, on its own POSIX path, which is its fastest without GPUDirect Storage."""
     os.environ.update(
         KVIKIO_NTHREADS=str(threads), KVIKIO_COMPAT_MODE="ON", KVIKIO_AUTO_DIRECT_IO_READ="OFF"
@@ -132,7 +136,7 @@ def kvikio_rate(sample: Sample, threads: int) -> float:
         return sample.read_rate(file.read, True)
 
 
-def cufile_rate(sample: Sample, library: str, is_warm: bool, request_bytes: int) -> float:
+def cufile_rate(sample: Sample, library: str, is_warm: bool, request_bytes: int) -> list[float]:
     torch.zeros(1, device=sample.device)
     with bare_cufile.reader(library, sample.path, direct=not is_warm) as read:
 

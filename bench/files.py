@@ -64,7 +64,7 @@ class Benchmark:
 
     def cold(self) -> None:
         ours = rates.our_read_rate, self.sample, False
-        rows = {"tensorduct": ours, "tensorduct, route uncached": (*ours, "uncached")}
+        rows = {"tensorduct": ours, "tensorduct, route cached": (*ours, "cached")}
         self.compare("Cold read", self.plain(False), rows)
 
     def write(self) -> None:
@@ -73,7 +73,7 @@ class Benchmark:
         )
 
     def warm(self) -> None:
-        link = {"ceiling: pinned memory to GPU": (probes.link_rates, 1)} if self.gpu else {}
+        link = {"ceiling: pinned memory to GPU": (probes.link_rates, 3)} if self.gpu else {}
         rows = {"tensorduct": (rates.our_read_rate, self.sample, True)} | self.bare_cufile(True)
         if self.gpu and importlib.util.find_spec("kvikio"):
             for threads in 4, 8, 16, 32:

@@ -126,7 +126,6 @@ static duct_status start_job(struct call *call, const duct_transfer_options *the
         .path = call->file->local->object.path,
         .route = ours.route,
         .cache = ours.cache,
-        .stored_bytes = call->file_bytes,
         .after = call->is_write && ours.durable == DUCT_ON ? sync_file : NULL,
         .on_end = end_call,
         .context = call,

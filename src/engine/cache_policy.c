@@ -51,6 +51,8 @@ struct cache_verdict cache_policy_judge(struct cache_policy *policy, struct cach
         return (struct cache_verdict){false, REASON_WRITABLE};
     if (question.is_scattered)
         return (struct cache_verdict){false, REASON_SCATTERED};
+    if (question.is_raw)
+        return (struct cache_verdict){false, REASON_RAW_FILE};
     if (question.shares_host_memory)
         return (struct cache_verdict){false, REASON_SHARED_MEMORY};
     pthread_mutex_lock(&policy->mutex);

@@ -24,7 +24,7 @@ struct cache_verdict {
 
 struct cache_question {
     bool is_host, shares_host_memory;
-    bool is_writable, is_scattered; /* the file, and the job's ranges in it */
+    bool is_raw, is_writable, is_scattered; /* the file, and the job's ranges in it */
 };
 
 void cache_policy_init(struct cache_policy *policy, duct_cache cache, uint64_t stored_bytes,

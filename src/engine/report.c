@@ -27,6 +27,7 @@ static const struct {
                               "the GPU shares host memory, which would hold the data twice"},
     [REASON_WRITABLE] = {"writable", "a file open for writing stays out of the page cache"},
     [REASON_SCATTERED] = {"scattered", "small scattered reads need a deep queue, not the cache"},
+    [REASON_RAW_FILE] = {"raw_file", "a raw file is kept in the page cache only on request"},
     [REASON_HOST_MEMORY] = {"host_memory", "GPUDirect Storage serves GPU memory only"},
     [REASON_NEEDS_GATHER] = {"needs_gather", "the rows of a slice are gathered on the host"},
     [REASON_TOO_SMALL_FOR_GDS] = {"too_small_for_gds",

@@ -63,6 +63,7 @@ static enum task_state choose_by_policy(struct task *task) {
     struct cache_question question = {
         .is_host = task_is_on_host(task),
         .shares_host_memory = task->transfer.memory.channel->shares_host_memory,
+        .is_raw = task_file(task)->is_raw,
         .is_writable = task_file(task)->access_mode != O_RDONLY,
         .is_scattered = task->job->options.is_scattered,
     };

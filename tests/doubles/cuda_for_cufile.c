@@ -42,6 +42,12 @@ cuda_result cuStreamCreateWithPriority(cuda_stream *stream, unsigned flags, int 
     return cuStreamCreate(stream, CUDA_STREAM_NON_BLOCKING);
 }
 
+/* Version 1.15 asks for the driver's private tables, and manages without them. */
+cuda_result cuGetExportTable(const void **table, const void *name) {
+    (void)table, (void)name;
+    return INVALID_VALUE;
+}
+
 /* The double tells the direction from the addresses. */
 #define COPY(symbol)                                                                               \
     cuda_result symbol##_v2(cuda_address to, cuda_address from, size_t length) {                   \
@@ -77,7 +83,6 @@ UNCALLED(cuCtxEnablePeerAccess)
 UNCALLED(cuEventElapsedTime)
 UNCALLED(cuMemAllocHost_v2)
 UNCALLED(cuMemAllocManaged)
-UNCALLED(cuGetExportTable)
 /* Version 1.15 asks for these by their old names. */
 UNCALLED(cuStreamWaitValue32)
 UNCALLED(cuStreamWriteValue32)

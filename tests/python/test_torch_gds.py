@@ -27,7 +27,9 @@ def test_signatures_are_the_originals():
 
 
 @pytest.mark.parametrize("folder", [None, "/dev/shm"])
-def test_the_example_runs_on_any_file_system(tmp_path, folder):
+def test_the_example_runs_on_any_file_system(tmp_path, folder, monkeypatch):
+    if folder:  # a forced route may refuse tmpfs
+        monkeypatch.delenv("TENSORDUCT_ROUTE", raising=False)
     with tempfile.TemporaryDirectory(dir=folder or tmp_path) as place:
         said = run(sys.executable, ROOT / "examples" / "gds_checkpoint.py", f"{place}/model.pt")
     assert "torch.load reads it too" in said.stdout
