@@ -19,7 +19,7 @@ all:
 	@cmake --build $(BUILD) --parallel $(JOBS)
 
 packages:
-	@$(NEED) build-essential cmake pkg-config libjson-c-dev liburing-dev
+	@$(NEED) build-essential cmake pkg-config libjson-c-dev liburing-dev libisal-dev
 
 demo: packages all
 	@$(BUILD)/examples/demo $(BUILD)/demo.safetensors

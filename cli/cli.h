@@ -6,7 +6,9 @@
 enum { DEVICE_HOST = -1, DEVICE_ANY = -2 };
 
 struct invocation {
-    const char *path, *name;
+    const char *path, *name; /* the operands */
+    const char *format;
+    uint64_t max_shard_bytes;
     bool json;
     int device; /* a GPU's number, or one of the above */
     duct_load_options load;
@@ -20,10 +22,9 @@ duct_status command_inspect(const struct invocation *invocation, duct_error *err
 duct_status command_cat(const struct invocation *invocation, duct_error *error);
 duct_status command_load(const struct invocation *invocation, duct_error *error);
 duct_status command_verify(const struct invocation *invocation, duct_error *error);
+duct_status command_convert(const struct invocation *invocation, duct_error *error);
 duct_status command_doctor(const struct invocation *invocation, duct_error *error);
 duct_status command_bench(const struct invocation *invocation, duct_error *error);
 
 /* Puts the path before the message, and returns the status. */
 duct_status fail_for(const char *path, duct_status status, const char *message, duct_error *error);
-
-uint64_t checkpoint_bytes(const duct_checkpoint *checkpoint);

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-uint64_t checkpoint_bytes(const duct_checkpoint *checkpoint) {
+static uint64_t checkpoint_bytes(const duct_checkpoint *checkpoint) {
     uint64_t total = 0;
     for (size_t index = 0; index < duct_checkpoint_count(checkpoint); index++)
         total += duct_checkpoint_tensor(checkpoint, index)->nbytes;

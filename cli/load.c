@@ -48,7 +48,10 @@ static duct_status submit(struct load *load, duct_error *error) {
     size_t count = duct_checkpoint_count(load->checkpoint);
     uint64_t total = 0;
     for (size_t index = 0; index < count; index++)
-        total += padded(duct_checkpoint_tensor(load->checkpoint, index)->nbytes);
+        if ((total += padded(duct_checkpoint_tensor(load->checkpoint, index)->nbytes)) >
+            INT64_MAX / 2)
+            return fail_for(path, DUCT_ERROR_MEMORY, "the tensors are too large for any memory",
+                            error);
     duct_memory memory = load->device == DEVICE_HOST ? DUCT_MEMORY_HOST : DUCT_MEMORY_CUDA;
     duct_status status = duct_buffer_create(memory, load->device, total, &load->buffer, error);
     if (status)
@@ -70,17 +73,6 @@ static duct_status submit(struct load *load, duct_error *error) {
                              &load->future, error);
     free(requests);
     return status;
-}
-
-static duct_status wait_with_bar(duct_future *future, duct_error *error) {
-    struct progress_bar bar = progress_start();
-    do {
-        uint64_t done, total;
-        duct_future_progress(future, &done, &total);
-        progress_show(&bar, done, total);
-    } while (!duct_future_poll(future, 0.05));
-    progress_end(&bar);
-    return duct_future_wait(future, error);
 }
 
 static void print_as_json(const struct load *load, const duct_report *report, double seconds) {

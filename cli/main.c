@@ -21,6 +21,11 @@ static const struct flag {
      "--route R    auto, cached (the page cache), uncached (O_DIRECT), cufile or fgds"},
     {{"cache", required_argument, NULL, 'c'},
      "--cache C    what route auto does with uncached data: auto, keep or bypass"},
+    {{"format", required_argument, NULL, 'f'},
+     "--format F   safetensors or torch; by default what DST's ending says"},
+    {{"max-shard-size", required_argument, NULL, 'm'},
+     "--max-shard-size S\n               write a set of files with an index, each with at most "
+     "this, such as 5G"},
     {{"require", required_argument, NULL, 'q'},
      "--require R  exit with 1 unless this route works, and cufile or fgds by DMA"},
     {{"size", required_argument, NULL, 's'},
@@ -34,7 +39,8 @@ static const struct flag {
 };
 enum { FLAG_COUNT = sizeof flags / sizeof *flags };
 
-static const char path_help[] = "PATH is a safetensors file, an index file or a model folder.";
+static const char path_help[] =
+    "PATH is a safetensors or torch.save file, an index file or a model folder.";
 
 static const struct command {
     const char *name, *operands;
@@ -48,8 +54,10 @@ static const struct command {
      command_cat},
     {"load", "PATH", 1, 1, "drcjh", "load everything, and report the speed and the routes",
      path_help, command_load},
-    {"verify", "PATH", 1, 1, "rch", "check the structure and read every byte", path_help,
+    {"verify", "PATH", 1, 1, "rch", "check the structure, every byte and every checksum", path_help,
      command_verify},
+    {"convert", "SRC DST", 2, 2, "fmrch", "write the tensors of SRC in another format, atomically",
+     "DST ends in .safetensors, .pt, .pth, .bin or .ckpt, or is a folder.", command_convert},
     {"doctor", "[DIR]", 0, 1, "qtjh",
      "say whether GPUDirect Storage works here, and what to change",
      "DIR is a folder, by default this one, or a file, which is only read.", command_doctor},
@@ -135,6 +143,11 @@ static int take_flag(int flag, const char *value, struct invocation *invocation)
     if ((flag == 'r' && duct_route_parse(value, &invocation->load.route, &error)) ||
         (flag == 'c' && duct_cache_parse(value, &invocation->load.cache, &error)))
         return wrong_call("%s", error.message);
+    if (flag == 'f')
+        invocation->format = value;
+    if (flag == 'm' && (duct_size_parse(value, &invocation->max_shard_bytes, NULL) ||
+                        !invocation->max_shard_bytes))
+        return wrong_call("max-shard-size is '%s', but must be a size such as 500M or 5G", value);
     return take_diagnosis_flag(flag, value, invocation);
 }
 

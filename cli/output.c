@@ -89,3 +89,14 @@ void progress_end(struct progress_bar *bar) {
         fputs("\r\033[K", stderr);
     bar->drawn = false;
 }
+
+duct_status wait_with_bar(duct_future *future, duct_error *error) {
+    struct progress_bar bar = progress_start();
+    do {
+        uint64_t done, total;
+        duct_future_progress(future, &done, &total);
+        progress_show(&bar, done, total);
+    } while (!duct_future_poll(future, 0.05));
+    progress_end(&bar);
+    return duct_future_wait(future, error);
+}

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <tensorduct.h>
 
 struct amount_text {
     char text[32];
@@ -30,3 +31,6 @@ struct progress_bar {
 struct progress_bar progress_start(void);
 void progress_show(struct progress_bar *bar, uint64_t done, uint64_t total);
 void progress_end(struct progress_bar *bar);
+
+/* duct_future_wait, with such a bar. */
+duct_status wait_with_bar(duct_future *future, duct_error *error);

@@ -78,7 +78,9 @@ typedef enum duct_dtype {
     DUCT_FLOAT8_E5M2 = 17,
     DUCT_FLOAT8_E5M2FNUZ = 18,
     DUCT_FLOAT8_E8M0FNU = 19,
-    DUCT_FLOAT4_E2M1FN_X2 = 20 /* an element is a byte that holds two values */
+    DUCT_FLOAT4_E2M1FN_X2 = 20, /* an element is a byte that holds two values */
+    DUCT_COMPLEX32 = 21,
+    DUCT_COMPLEX128 = 22
 } duct_dtype;
 
 /* PyTorch's name, such as "bfloat16". NULL for a value that is no dtype. */
@@ -142,7 +144,7 @@ typedef enum duct_log_level {
     DUCT_LOG_DEFAULT = 0,
     DUCT_LOG_OFF = 1,
     DUCT_LOG_WARNING = 2, /* something made a transfer slower than it should be */
-    DUCT_LOG_INFO = 3     /* also one line for each load, read or write */
+    DUCT_LOG_INFO = 3     /* also one line for each load, save, read or write */
 } duct_log_level;
 
 /* Runs on the engine's threads, perhaps on several at once. Must not wait for the engine. */
@@ -194,7 +196,8 @@ duct_status duct_engine_settings(duct_engine *engine, duct_engine_options *setti
                                  duct_error *error);
 
 /* Waits for the transfers in progress, so finish your loaders first. Then stops the threads, gives
- * the staging memory back and lets go of cuFile. The next transfer makes them again. */
+ * the staging and snapshot memory back and lets go of cuFile. The next transfer makes them again.
+ */
 void duct_engine_trim(duct_engine *engine);
 
 /* Trims the engine and gives up your handle. Checkpoints and files still open move to the default
@@ -262,8 +265,10 @@ typedef struct duct_tensor {
     const char *stored_dtype;
     uint32_t stored_rank;
     const uint64_t *stored_shape;
-    const char *file; /* the file that holds it */
-    uint64_t offset;  /* where in that file its bytes start */
+    const char *file;   /* the file that holds it */
+    uint64_t offset;    /* where in that file its bytes start */
+    bool is_plain;      /* they lie there as delivered: not strided, compressed or byte-swapped */
+    const char *device; /* what it was saved from, such as "cuda:0"; NULL if that is not stored */
 } duct_tensor;
 
 typedef struct duct_open_options {
@@ -274,14 +279,34 @@ typedef struct duct_open_options {
 #define DUCT_OPEN_OPTIONS_INIT {sizeof(duct_open_options), NULL}
 
 /* Opens a file, an index file or a model folder, and checks its whole structure. Content decides
- * the format, not the ending. */
+ * the format, not the ending. Nothing in a pickle is run. A file that is missing stands for the set
+ * that replaced it: "model.safetensors" for "model.safetensors.index.json". */
 duct_status duct_checkpoint_open(const char *path, const duct_open_options *options,
                                  duct_checkpoint **checkpoint, duct_error *error);
+
+/* What torch.save wrote, alone in a file or among other things, as torch.distributed.checkpoint
+ * stores it. */
+typedef struct duct_part {
+    size_t size;
+    const char *path;
+    uint64_t offset;
+    uint64_t nbytes; /* 0: to the end of the file */
+    /* The first part of its tensors' names, and a lone tensor's whole name. NULL lists its storages
+     * in their place, as bytes named by their keys, for a caller that reads the pickle itself. */
+    const char *name;
+} duct_part;
+
+#define DUCT_PART_INIT {sizeof(duct_part), NULL, 0, 0, ""}
+
+/* Opens one or more parts as one checkpoint. Put those of one file side by side. */
+duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
+                                       const duct_open_options *options,
+                                       duct_checkpoint **checkpoint, duct_error *error);
 
 /* Loads in progress go on; they keep what they need. */
 void duct_checkpoint_close(duct_checkpoint *checkpoint);
 
-/* Such as "safetensors". */
+/* "safetensors" or "torch". */
 const char *duct_checkpoint_format(const duct_checkpoint *checkpoint);
 
 /* The text of a JSON object, or NULL if none is stored. */
@@ -319,6 +344,7 @@ typedef struct duct_report {
     uint64_t pinned_bytes; /* staging memory that the engine held pinned at the end */
     size_t reason_count;
     const duct_reason *const *reasons;
+    uint64_t snapshot_bytes; /* of a save; the rest was written from the caller's memory */
 } duct_report;
 
 /* Waits until the future resolves, and returns the outcome. May be called again. */
@@ -328,7 +354,7 @@ duct_status duct_future_wait(duct_future *future, duct_error *error);
 bool duct_future_poll(duct_future *future, double seconds);
 
 /* Asks the transfer to stop, and returns at once. It resolves with DUCT_ERROR_CANCELLED, unless it
- * completes or fails first. */
+ * completes or fails first. A signal handler may call this. */
 void duct_future_cancel(duct_future *future);
 
 /* Bytes delivered so far, and asked for. Either pointer may be NULL. */
@@ -414,6 +440,118 @@ duct_status duct_loader_add(duct_loader *loader, const duct_request *requests, s
 
 /* Ends the loader, as you always must, and returns the future of all its batches. */
 duct_future *duct_loader_finish(duct_loader *loader);
+
+/* Reads all that is stored, in bounded memory, and fails with DUCT_ERROR_FORMAT at a checksum that
+ * does not match. Only the options' route and cache count. */
+duct_status duct_verify_async(duct_checkpoint *checkpoint, const duct_load_options *options,
+                              duct_future **future, duct_error *error);
+
+/* How many checksums that compares. */
+size_t duct_checkpoint_checksum_count(const duct_checkpoint *checkpoint);
+
+/* ---- Saving ---------------------------------------------------------------------------------- */
+
+/* After a kill, a cancel or any failure, the path holds the whole old checkpoint or the whole new
+ * one. Of two saves to one path in one process, the later call wins. docs/checkpoints.md has the
+ * rules for paths, sets and leftovers. */
+
+/* A tensor to save. `memory` and `stream` are as in duct_request. Sources may overlap. */
+typedef struct duct_source {
+    size_t size;
+    const char *name; /* UTF-8 */
+    duct_dtype dtype;
+    uint32_t rank;
+    const uint64_t *shape;
+    const int64_t *strides; /* in bytes; NULL for C order */
+    const void *data;       /* the first element */
+    duct_memory memory;
+    void *stream;
+} duct_source;
+
+#define DUCT_SOURCE_INIT                                                                           \
+    {sizeof(duct_source), NULL, DUCT_UINT8, 0, NULL, NULL, NULL, DUCT_MEMORY_AUTO, NULL}
+
+/* Runs on the calling thread, every few milliseconds while duct_save_async() holds it. True makes
+ * that call fail with DUCT_ERROR_CANCELLED. */
+typedef bool duct_stop_callback(void *user);
+
+typedef struct duct_save_options {
+    size_t size;
+    duct_engine *engine;
+    duct_route route;         /* DEFAULT: the engine's */
+    duct_cache cache;         /* DEFAULT: the engine's */
+    const char *format;       /* "safetensors" or "torch"; NULL: by the path's ending */
+    const char *metadata;     /* the text of a JSON object whose values are strings, or NULL */
+    uint64_t max_shard_bytes; /* of tensors in one file, unless one alone has more; 0: no limit */
+    duct_switch atomic;       /* OFF: remove the old checkpoint first, for want of room */
+    duct_switch durable;      /* OFF: do not wait for the disk, so that a power cut may lose both */
+    duct_switch follow_link;  /* ON: replace what a symbolic link leads to, and not the link */
+    duct_switch replace_set;  /* OFF: the path is one file, and a set of its name is left alone */
+
+    /* For "torch": your own data.pkl. The sources are then its storages, named by their keys. */
+    const void *pickle;
+    uint64_t pickle_bytes;
+
+    /* The rest are for duct_save_async(). */
+    duct_switch snapshot; /* OFF: return at once, and read the sources until the future resolves */
+    /* The most that the engine's pending saves hold in host memory together. Whatever this is, a
+     * snapshot takes no more than half of what is free. */
+    uint64_t snapshot_bytes;
+    /* GPU memory that you lend until the future resolves. It takes the snapshot of the sources on
+     * its GPU first, and is written only after the work queued on `spare_stream`. */
+    void *spare;
+    uint64_t spare_bytes;
+    void *spare_stream;
+    duct_stop_callback *should_stop;
+    void *user;
+} duct_save_options;
+
+#define DUCT_SAVE_OPTIONS_INIT                                                                     \
+    {sizeof(duct_save_options),                                                                    \
+     NULL,                                                                                         \
+     DUCT_ROUTE_DEFAULT,                                                                           \
+     DUCT_CACHE_DEFAULT,                                                                           \
+     NULL,                                                                                         \
+     NULL,                                                                                         \
+     0,                                                                                            \
+     DUCT_SWITCH_DEFAULT,                                                                          \
+     DUCT_SWITCH_DEFAULT,                                                                          \
+     DUCT_SWITCH_DEFAULT,                                                                          \
+     DUCT_SWITCH_DEFAULT,                                                                          \
+     NULL,                                                                                         \
+     0,                                                                                            \
+     DUCT_SWITCH_DEFAULT,                                                                          \
+     UINT64_MAX,                                                                                   \
+     NULL,                                                                                         \
+     0,                                                                                            \
+     NULL,                                                                                         \
+     NULL,                                                                                         \
+     NULL}
+
+/* The format that a save to this path takes by its ending, or NULL. */
+const char *duct_format_of_path(const char *path);
+
+duct_status duct_save(const char *path, const duct_source *sources, size_t count,
+                      const duct_save_options *options, duct_error *error);
+
+/* Returns once the sources may be changed or freed: it copies them into memory that the engine
+ * keeps for the next save, and waits for the disk only to write what does not fit there. A wrong
+ * argument fails here; a failure of the storage arrives at the future. */
+duct_status duct_save_async(const char *path, const duct_source *sources, size_t count,
+                            const duct_save_options *options, duct_future **future,
+                            duct_error *error);
+
+/* The same for one file in which each source is a duct_part. Part `i` ends at `ends[i]`, where the
+ * next starts. The sources' names serve only messages. */
+duct_status duct_save_parts_async(const char *path, const duct_source *sources, size_t count,
+                                  const duct_save_options *options, uint64_t *ends,
+                                  duct_future **future, duct_error *error);
+
+/* Saves a checkpoint's tensors, from file to file through the staging memory. With no metadata in
+ * the options it keeps the checkpoint's. The path may be the checkpoint's own. */
+duct_status duct_convert_async(duct_checkpoint *checkpoint, const char *path,
+                               const duct_save_options *options, duct_future **future,
+                               duct_error *error);
 
 /* ---- Files ----------------------------------------------------------------------------------- */
 

@@ -11,7 +11,7 @@ install(TARGETS _native LIBRARY DESTINATION tensorduct)
 install(TARGETS program RUNTIME DESTINATION tensorduct/bin)
 
 # `make wheel` bundles these libraries, so their licences go with them.
-foreach(package libjson-c-dev liburing-dev)
+foreach(package libjson-c-dev liburing-dev libisal-dev)
   get_filename_component(notice /usr/share/doc/${package}/copyright REALPATH)
   install(FILES ${notice} DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package}.txt OPTIONAL)
 endforeach()

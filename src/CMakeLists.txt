@@ -1,9 +1,12 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
-if("liburing" IN_LIST DUCT_MODULES)
-  list(FILTER sources EXCLUDE REGEX "/uring_absent\\.c$")
-else()
-  list(FILTER sources EXCLUDE REGEX "/uring\\.c$")
-endif()
+# An optional library has a file that uses it, and one that stands in for that.
+foreach(optional uring isal)
+  if("lib${optional}" IN_LIST DUCT_MODULES)
+    list(FILTER sources EXCLUDE REGEX "/${optional}_absent\\.c$")
+  else()
+    list(FILTER sources EXCLUDE REGEX "/${optional}\\.c$")
+  endif()
+endforeach()
 set(libraries PkgConfig::DUCT_DEPENDENCIES Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(tensorduct_objects OBJECT ${sources})

@@ -12,21 +12,49 @@ static void close_checkpoint(PyObject *capsule) {
     duct_checkpoint_close(checkpoint_of(capsule));
 }
 
+static PyObject *wrap(duct_status status, duct_checkpoint *checkpoint, const duct_error *error) {
+    PyObject *capsule =
+        status ? raise_error(error) : PyCapsule_New(checkpoint, capsule_name, close_checkpoint);
+    if (!capsule)
+        duct_checkpoint_close(checkpoint);
+    return capsule;
+}
+
 static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *path;
     if (!PyArg_ParseTuple(arguments, "y", &path))
         return NULL;
-    duct_checkpoint *checkpoint;
+    duct_checkpoint *checkpoint = NULL;
     duct_error error;
     PyThreadState *thread = PyEval_SaveThread();
     duct_status status = duct_checkpoint_open(path, NULL, &checkpoint, &error);
     PyEval_RestoreThread(thread);
-    if (status)
-        return raise_error(&error);
-    PyObject *capsule = PyCapsule_New(checkpoint, capsule_name, close_checkpoint);
-    if (!capsule)
-        duct_checkpoint_close(checkpoint);
-    return capsule;
+    return wrap(status, checkpoint, &error);
+}
+
+static PyObject *open_parts(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *rows;
+    if (!PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &rows))
+        return NULL;
+    Py_ssize_t count = PyTuple_Size(rows);
+    duct_part *parts = PyMem_Calloc((size_t)count, sizeof *parts);
+    if (!parts)
+        return PyErr_NoMemory();
+    bool parsed = true;
+    for (duct_part *part = parts; parsed && part < parts + count; part++) {
+        *part = (duct_part)DUCT_PART_INIT;
+        parsed = PyArg_ParseTuple(PyTuple_GetItem(rows, part - parts), "ykkz", &part->path,
+                                  &part->offset, &part->nbytes, &part->name);
+    }
+    duct_checkpoint *checkpoint = NULL;
+    duct_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    duct_status status =
+        parsed ? duct_checkpoint_open_parts(parts, (size_t)count, NULL, &checkpoint, &error)
+               : DUCT_OK;
+    PyEval_RestoreThread(thread);
+    PyMem_Free(parts);
+    return parsed ? wrap(status, checkpoint, &error) : NULL;
 }
 
 static PyObject *summary(PyObject *Py_UNUSED(module), PyObject *capsule) {
@@ -63,13 +91,15 @@ static PyObject *storage(PyObject *Py_UNUSED(module), PyObject *arguments) {
     duct_error error;
     if (duct_checkpoint_find(checkpoint, name, &tensor, &error))
         return raise_error(&error);
-    return Py_BuildValue("sNNk", tensor->stored_dtype,
+    return Py_BuildValue("sNNkNz", tensor->stored_dtype,
                          tuple_of_numbers(tensor->stored_shape, tensor->stored_rank),
-                         PyUnicode_DecodeFSDefault(tensor->file), tensor->offset);
+                         PyUnicode_DecodeFSDefault(tensor->file), tensor->offset,
+                         PyBool_FromLong(tensor->is_plain), tensor->device);
 }
 
 PyMethodDef checkpoint_functions[] = {
     {"open", open_checkpoint, METH_VARARGS, NULL},
+    {"open_parts", open_parts, METH_VARARGS, NULL},
     {"summary", summary, METH_O, NULL},
     {"entries", entries, METH_O, NULL},
     {"storage", storage, METH_VARARGS, NULL},

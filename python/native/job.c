@@ -1,5 +1,5 @@
-/* A load, read or write in progress. Its capsule holds the memory's owners, and does not let them
- * go while a transfer might still touch it, whatever exception interrupts the Python above. */
+/* A load, save, read or write in progress. Its capsule holds the memory's owners, and does not let
+ * them go while a transfer might still touch it, whatever exception interrupts the Python above. */
 #include "native.h"
 
 #include <string.h>
@@ -175,7 +175,8 @@ static PyObject *job_report(PyObject *Py_UNUSED(module), PyObject *capsule) {
             Py_CLEAR(reasons);
         Py_XDECREF(row);
     }
-    return Py_BuildValue("kdkN", report->nbytes, report->seconds, report->pinned_bytes, reasons);
+    return Py_BuildValue("kdkNk", report->nbytes, report->seconds, report->pinned_bytes, reasons,
+                         report->snapshot_bytes);
 }
 
 PyMethodDef job_functions[] = {

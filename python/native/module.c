@@ -95,6 +95,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                    PyModule_AddFunctions(module, job_functions) ||
                    PyModule_AddFunctions(module, notice_functions) ||
                    PyModule_AddFunctions(module, memory_functions) ||
+                   PyModule_AddFunctions(module, save_functions) ||
                    PyModule_AddStringConstant(module, "version", duct_version())))
         Py_CLEAR(module);
     return module;

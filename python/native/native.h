@@ -24,4 +24,4 @@ bool parse_route_and_cache(const char *route_name, const char *cache_name, duct_
                            duct_cache *cache);
 
 extern PyMethodDef checkpoint_functions[], file_functions[], job_functions[], notice_functions[],
-    memory_functions[];
+    memory_functions[], save_functions[];

@@ -27,6 +27,7 @@ from ._future import Future
 from ._load import load, load_async
 from ._load_into import UnmatchedNames, load_into, load_into_async
 from ._report import Reason, Report, last_report
+from ._save import convert, save, save_async
 from ._settings import Settings, configure, settings, trim
 
 __version__ = _native.version
@@ -55,6 +56,7 @@ __all__ = [
     "UnmatchedNames",
     "UnsupportedError",
     "configure",
+    "convert",
     "last_report",
     "load",
     "load_async",
@@ -64,6 +66,8 @@ __all__ = [
     "pinned_buffer",
     "register_buffer",
     "safetensors",
+    "save",
+    "save_async",
     "settings",
     "trim",
     "unregister_buffer",
@@ -71,6 +75,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "torch":  # on first use, since it imports PyTorch
-        return importlib.import_module(".torch", __name__)
+    if name in ("dcp", "torch"):  # on first use, since they import PyTorch
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

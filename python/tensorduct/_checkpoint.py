@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,6 +16,10 @@ from ._job import Progress
 from ._selection import Shape, select
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+
+def path_text(path: Path) -> str:
+    return os.path.expanduser(os.fsdecode(path))
 
 
 class StoredTensor:
@@ -32,13 +36,17 @@ class StoredTensor:
     file: str
     offset: int
     """Where in `file` its bytes start."""
+    is_plain: bool
+    """Whether they lie there as delivered: not strided, compressed or byte-swapped."""
+    device: str | None
+    """What it was saved from, if the format stores that."""
 
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         self._checkpoint = checkpoint
         self.name, self.dtype, self.shape, self.nbytes = checkpoint._entry(name)
-        self.stored_dtype, self.stored_shape, self.file, self.offset = _native.storage(
-            checkpoint._open_handle(), name
-        )
+        stored = _native.storage(checkpoint._open_handle(), name)
+        self.stored_dtype, self.stored_shape, self.file, self.offset = stored[:4]
+        self.is_plain, self.device = stored[4:]
 
     def read(
         self,
@@ -89,14 +97,17 @@ class Checkpoint(Mapping[str, StoredTensor]):
     format: str
 
     def __init__(self, path: Path, device: Any = None, *, framework: str = "torch") -> None:
-        self.path = os.path.expanduser(os.fsdecode(path))
+        self.path = path_text(path)
         self._device = device
         self._framework = framework
-        handle = _native.open(os.fsencode(self.path))
+        handle = self._open()
         self._handle: _native.CheckpointHandle | None = handle
         self.format, self._metadata = _native.summary(handle)
         with collector_paused():
             self._entries = _native.entries(handle)
+
+    def _open(self) -> _native.CheckpointHandle:
+        return _native.open(os.fsencode(self.path))
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -142,6 +153,17 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.path!r}: {self.format}, {len(self)} tensors>"
+
+
+class Parts(Checkpoint):
+    """torch.save archives within files, each given as in duct_part: path, offset, bytes, name."""
+
+    def __init__(self, parts: Sequence[tuple[str, int, int, str | None]]) -> None:
+        self._parts = parts
+        super().__init__(parts[0][0])
+
+    def _open(self) -> _native.CheckpointHandle:
+        return _native.open_parts(tuple((os.fsencode(part[0]), *part[1:]) for part in self._parts))
 
 
 def open(path: Path, device: Any = None, *, framework: str = "torch") -> Checkpoint:

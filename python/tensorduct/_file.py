@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import _frameworks, _native
-from ._checkpoint import Path
+from ._checkpoint import Path, path_text
 from ._errors import ArgumentError, Error
 from ._future import Future, drain
 from ._job import Job, Progress, Result
@@ -72,9 +72,7 @@ class File:
         route: str | None = None,
         cache: str | None = None,
     ) -> None:
-        self.path = (
-            _name_of(path) if isinstance(path, int) else os.path.expanduser(os.fsdecode(path))
-        )
+        self.path = _name_of(path) if isinstance(path, int) else path_text(path)
         self.mode = mode
         self._route, self._cache = route, cache
         self._origin = object()  # not the file itself, which its futures would keep open

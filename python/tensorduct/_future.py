@@ -121,6 +121,24 @@ class Future(concurrent.futures.Future[Result]):
         return self._job.report()
 
 
+def _warn_of(future: Future[Any]) -> None:
+    warnings.warn(f"a write failed unnoticed: {future.exception()}", RuntimeWarning, 1)
+
+
+def in_background(save: Job[None]) -> Future[None]:
+    """The future of a save. A training run may never ask, so it hears of earlier failures now."""
+    future = Future(save, in_background, is_write=True)
+    try:
+        # A process waits for this thread, also one of multiprocessing's, which skips atexit.
+        threading.Thread(target=future._join, name="tensorduct-save", daemon=False).start()
+    except RuntimeError:  # the interpreter is exiting already
+        future._join()
+    for earlier in list(_unheard):
+        if earlier._origin is in_background and earlier is not future:
+            _warn_of(earlier)
+    return future
+
+
 def drain(origin: object) -> None:
     """Wait for the futures of one origin. Raise the first error of a write that nobody has seen."""
     for future in list(_running):
@@ -140,7 +158,7 @@ def _end_running() -> None:
         else:
             future.cancel()
     for future in list(_unheard):
-        warnings.warn(f"a write failed unnoticed: {future.exception()}", RuntimeWarning, 1)
+        _warn_of(future)
 
 
 os.register_at_fork(after_in_child=_running.clear)

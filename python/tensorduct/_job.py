@@ -1,4 +1,4 @@
-"""One load, read or write on the engine. A load is fed in batches."""
+"""One load, save, read or write on the engine. A load is fed in batches."""
 
 from __future__ import annotations
 

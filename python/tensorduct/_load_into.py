@@ -83,6 +83,30 @@ def unfilled_names(tensors: Mapping[str, Any], loaded: Container[str]) -> list[s
     return [name for name in unloaded if name not in described or not is_tied(described[name])]
 
 
+def tied_names(tensors: Mapping[str, Any]) -> dict[str, str]:
+    """For each name that loading another fills too, that other: the first of them by name."""
+    described = {}
+    for name in tensors:
+        with suppress(Error):
+            described[name] = _frameworks.describe(tensors[name], None)
+    tied = {}
+    holder = None
+    for name in sorted(
+        described,
+        key=lambda name: (
+            described[name].start,
+            -described[name].end,
+            not described[name].is_dense,
+            name,
+        ),
+    ):
+        if holder is not None and described[holder].covers(described[name]):
+            tied[name] = holder
+        elif described[name].nbytes:
+            holder = name
+    return tied
+
+
 def _listing(label: str, names: list[str]) -> str:
     shown = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
     return f"{len(names)} {label} ({shown})" if names else f"0 {label}"

@@ -23,12 +23,14 @@ class Reason:
 
 @dataclass(frozen=True)
 class Report:
-    """What a load, read or write moved. A load's time includes allocation, but not opening."""
+    """What a transfer moved. A load's time includes allocation, but not opening."""
 
     bytes: int
     seconds: float
     pinned_bytes: int
     reasons: tuple[Reason, ...]
+    snapshot_bytes: int = 0
+    """Of `save_async`. The rest was written while the caller waited."""
 
     @property
     def routes(self) -> dict[str, int]:
@@ -47,7 +49,7 @@ class Report:
 
 def report_of(job: "_native.JobHandle") -> Report | None:
     fields = _native.job_report(job)
-    return fields and Report(*fields[:3], tuple(Reason(*reason) for reason in fields[3]))
+    return fields and Report(*fields[:3], tuple(Reason(*reason) for reason in fields[3]), fields[4])
 
 
 class _Latest(threading.local):
@@ -58,5 +60,5 @@ latest = _Latest()
 
 
 def last_report() -> Report | None:
-    """The report of this thread's latest blocking load, read or write. A future has its own."""
+    """The report of this thread's latest blocking transfer. A future has its own."""
     return None if latest.job is None else report_of(latest.job)

@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from . import _native
+from . import _arenas, _native
 from ._errors import ArgumentError
 
 # By duct_switch and duct_log_level.
@@ -96,5 +96,6 @@ def settings() -> Settings:
 
 
 def trim() -> None:
-    """Wait for the transfers in progress, then give back the threads and the staging memory."""
+    """Wait for the transfers in progress, then give back the threads and all pinned memory."""
     _native.trim()
+    _arenas.trim()

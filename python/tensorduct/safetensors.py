@@ -1,18 +1,20 @@
-"""Stands in for `safetensors.safe_open`, and `load_file` and `load_model` of `safetensors.torch`.
+"""Stands in for `safetensors.safe_open`, and the file and model functions of `safetensors.torch`.
 
 What the engine does not serve, such as TensorFlow or an Apple GPU, is handed to the original.
 """
 
 import importlib
 import os
+from collections.abc import Mapping
 from typing import Any
 
-from . import _load
+from . import _load, _saving
 from ._checkpoint import Checkpoint, Path, StoredTensor
 from ._errors import ArgumentError, Error, UnsupportedError
-from ._load_into import unfilled_names
+from ._load_into import tied_names, unfilled_names
+from ._save import metadata_text
 
-__all__ = ["SafetensorError", "load_file", "load_model", "safe_open"]
+__all__ = ["SafetensorError", "load_file", "load_model", "safe_open", "save_file", "save_model"]
 
 SafetensorError = Error
 
@@ -165,6 +167,41 @@ def load_model(
             f"missing keys {missing}, unexpected keys {unexpected}"
         )
     return missing, unexpected
+
+
+def save_file(
+    tensors: dict[str, Any], filename: Path, metadata: dict[str, str] | None = None
+) -> None:
+    """Save atomically and durably. Unlike the original, also takes strided and tied tensors."""
+    path = os.fsdecode(filename)
+    if not isinstance(tensors, Mapping):
+        raise ArgumentError(f"{path}: tensors must be a mapping, not {type(tensors)}")
+    served = ((name, _where_served(tensor)) for name, tensor in tensors.items())
+    options = _saving.Options(
+        format="safetensors", metadata=metadata_text(path, metadata), replace_set=False
+    )
+    _saving.start(path, _saving.describe(path, served, None), options).wait()
+
+
+def _where_served(tensor: Any) -> Any:
+    kind = getattr(getattr(tensor, "device", None), "type", "cpu")
+    return tensor if kind in ("cpu", "cuda", "meta") else tensor.cpu()
+
+
+def save_model(
+    model: Any,
+    filename: Path,
+    metadata: dict[str, str] | None = None,
+    force_contiguous: bool = True,
+) -> None:
+    """Save a module's state, less what is tied. The metadata maps each name left out to its holder.
+
+    `force_contiguous` changes nothing, since any strides can be saved.
+    """
+    state = model.state_dict()
+    left_out = tied_names(state)
+    kept = {name: tensor for name, tensor in state.items() if name not in left_out}
+    save_file(kept, filename, (left_out | (metadata or {})) if left_out else metadata)
 
 
 class _StateDictError(ArgumentError, RuntimeError):

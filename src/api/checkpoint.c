@@ -3,23 +3,24 @@
 #include "api/sized.h"
 #include "base/error.h"
 #include "engine/engine.h"
-#include "format/format.h"
+#include "format/torch/parts.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-duct_status duct_checkpoint_open(const char *path, const duct_open_options *options,
-                                 duct_checkpoint **result, duct_error *error) {
+/* With no parts, `path` is opened. */
+static duct_status open_checkpoint(const char *path, const duct_part *parts, size_t count,
+                                   const duct_open_options *options, duct_checkpoint **result,
+                                   duct_error *error) {
     duct_open_options ours = DUCT_OPEN_OPTIONS_INIT;
     duct_status status = sized_import(&ours, options, "duct_open_options", error);
     if (status)
         return status;
-    if (!path || !*path)
-        return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");
     duct_checkpoint *checkpoint = calloc(1, sizeof *checkpoint + strlen(path) + 1);
     if (!checkpoint)
         return FAIL_MEMORY(error, path);
-    status = format_open(path, &checkpoint->catalog, error);
+    status = parts ? torch_parts_open(parts, count, &checkpoint->catalog, error)
+                   : format_open(path, &checkpoint->catalog, error);
     if (status) {
         free(checkpoint);
         return status;
@@ -29,6 +30,33 @@ duct_status duct_checkpoint_open(const char *path, const duct_open_options *opti
     memcpy(checkpoint->path, path, strlen(path) + 1);
     *result = checkpoint;
     return DUCT_OK;
+}
+
+duct_status duct_checkpoint_open(const char *path, const duct_open_options *options,
+                                 duct_checkpoint **checkpoint, duct_error *error) {
+    if (!path || !*path)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");
+    return open_checkpoint(path, NULL, 0, options, checkpoint, error);
+}
+
+duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
+                                       const duct_open_options *options,
+                                       duct_checkpoint **checkpoint, duct_error *error) {
+    if (!parts || !count)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "there are no parts to open");
+    duct_part *ours = calloc(count, sizeof *ours);
+    duct_status status = ours ? DUCT_OK : FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    for (size_t index = 0; !status && index < count; index++) {
+        ours[index] = (duct_part)DUCT_PART_INIT;
+        status = sized_import(&ours[index], (const char *)parts + index * parts->size, "duct_part",
+                              error);
+        if (!status && (!ours[index].path || !*ours[index].path))
+            status = FAIL(error, DUCT_ERROR_ARGUMENT, "the path of part %zu is empty", index);
+    }
+    if (!status)
+        status = open_checkpoint(ours->path, ours, count, options, checkpoint, error);
+    free(ours);
+    return status;
 }
 
 void duct_checkpoint_close(duct_checkpoint *checkpoint) {

@@ -1,11 +1,13 @@
 /* Reading and writing ranges of a raw file. */
-#include "api/draft.h"
 #include "api/file.h"
 #include "api/sized.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/settings.h"
+#include "engine/draft.h"
 #include "engine/engine.h"
+#include "plan/range_plan.h"
+#include "plan/write_plan.h"
 #include "store/local_io.h"
 #include "store/page_cache.h"
 
@@ -23,6 +25,9 @@ struct call {
     duct_file *file;
     bool is_write;
     uint64_t file_bytes;
+    struct write_target target;
+    struct range_plan *reads; /* the batch owns the one of these that is in use */
+    struct write_plan *writes;
     size_t reservation_count;
     struct reservation {
         uint64_t offset, length;
@@ -74,13 +79,21 @@ static duct_status add_range(struct call *call, struct draft *draft, const void 
         return status;
     if (length)
         *length = range.nbytes;
-    range_plan_add_raw(draft->plan, &local->object, range.offset, range.nbytes, range.data,
-                       channel);
-    if (call->is_write && !local->lives_in_memory && range.nbytes >= RESERVED_BYTES &&
+    if (!call->is_write) {
+        range_plan_add_raw(call->reads, &local->object, range.offset, range.nbytes, range.data,
+                           channel);
+        return DUCT_OK;
+    }
+    if (!local->lives_in_memory && range.nbytes >= RESERVED_BYTES &&
         range.offset + range.nbytes > call->file_bytes)
         call->reservations[call->reservation_count++] =
             (struct reservation){range.offset, range.nbytes};
-    return DUCT_OK;
+    struct write_item item = {.target = &call->target,
+                              .offset = range.offset,
+                              .nbytes = range.nbytes,
+                              .channel = channel,
+                              .data = range.data};
+    return write_plan_add(call->writes, &item, error);
 }
 
 /* No worker sees the job before its first batch, so its options may still change. */
@@ -88,18 +101,21 @@ static duct_status seal(const struct call *call, struct draft *draft, duct_error
     struct job_options *options = &draft->job->options;
     if (call->is_write) {
         options->before = call->reservation_count ? reserve : NULL;
-        return range_plan_seal_for_writing(draft->plan, call->file->local->write_grain, error);
+        return write_plan_seal(call->writes, error);
     }
-    range_plan_seal(draft->plan);
+    range_plan_seal(call->reads);
     options->is_scattered =
-        draft->batch->plan->nbytes < SCATTERED_BYTES * range_plan_run_count(draft->plan);
+        draft->batch->plan->nbytes < SCATTERED_BYTES * range_plan_run_count(call->reads);
     return DUCT_OK;
 }
 
 static duct_status submit(struct call *call, struct job *job, const duct_range *ranges,
                           size_t count, uint64_t *lengths, duct_error *error) {
     struct draft draft;
-    duct_status status = draft_begin(&draft, job, range_plan_create(count, NULL, NULL), error);
+    struct plan *plan = call->is_write
+                            ? write_plan_base(call->writes = write_plan_create())
+                            : range_plan_base(call->reads = range_plan_create(count, NULL, NULL));
+    duct_status status = draft_begin(&draft, job, plan, error);
     /* The caller's header, not ours, decides how far apart the ranges lie. */
     for (size_t index = 0; !status && index < count; index++) {
         status = add_range(call, &draft, (const char *)ranges + index * ranges->size,
@@ -119,8 +135,8 @@ static duct_status start_job(struct call *call, const duct_transfer_options *the
     duct_status status = sized_import(&ours, theirs, "duct_transfer_options", error);
     if (!status)
         status = settings_check_route(ours.route, ours.cache, error);
-    if (!status && ours.durable > DUCT_ON)
-        status = FAIL(error, DUCT_ERROR_ARGUMENT, "%u is no value for durable", ours.durable);
+    if (!status)
+        status = settings_check_switch(ours.durable, "durable", error);
     struct job_options options = {
         .kind = call->is_write ? JOB_WRITE : JOB_READ,
         .path = call->file->local->object.path,
@@ -146,7 +162,10 @@ static duct_status begin_call(duct_file *file, bool is_write, size_t count, stru
         fits && extra_bytes < PTRDIFF_MAX ? malloc(sizeof *call + extra_bytes) : NULL;
     if (!call)
         return FAIL_MEMORY(error, file->local->object.path);
-    *call = (struct call){file, is_write, file_bytes, 0};
+    *call = (struct call){.file = file,
+                          .is_write = is_write,
+                          .file_bytes = file_bytes,
+                          .target = {&file->local->object, file->local->write_grain}};
     if (!is_write)
         page_cache_cover(file->local, file_bytes);
     file->references++;
@@ -179,9 +198,7 @@ static duct_status transfer(duct_file *file, bool is_write, const duct_range *ra
         abandon_job(job, &failure);
     else
         end_call(call);
-    if (error)
-        *error = failure;
-    return status;
+    return fail_with(error, &failure);
 }
 
 duct_status duct_file_read_async(duct_file *file, const duct_range *ranges, size_t count,

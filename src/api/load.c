@@ -1,9 +1,10 @@
 #include "api/checkpoint.h"
-#include "api/draft.h"
 #include "api/sized.h"
 #include "base/error.h"
 #include "base/settings.h"
+#include "engine/draft.h"
 #include "engine/engine.h"
+#include "plan/range_plan.h"
 
 #include <stdlib.h>
 
@@ -12,6 +13,7 @@ struct duct_loader {
     duct_load_options options;
     struct job *job;
     size_t request_count;
+    struct range_plan *plan; /* of the batch being added */
 };
 
 static void release_checkpoint(void *checkpoint) {
@@ -66,8 +68,8 @@ static duct_status add_request(duct_loader *loader, struct draft *draft, const v
     if (request.nbytes)
         status = draft_reach(draft, request.data, request.memory, request.stream, &channel, error);
     if (!status)
-        status = range_plan_add(draft->plan, (const struct catalog_tensor *)tensor, &request, index,
-                                channel, error);
+        status = range_plan_add(loader->plan, (const struct catalog_tensor *)tensor, &request,
+                                index, channel, error);
     if (status)
         error_prefix(error, "%s: tensor '%s'", tensor->file, tensor->name);
     return status;
@@ -75,9 +77,8 @@ static duct_status add_request(duct_loader *loader, struct draft *draft, const v
 
 static duct_status fill_draft(duct_loader *loader, struct draft *draft,
                               const duct_request *requests, size_t count, duct_error *error) {
-    struct range_plan *plan =
-        range_plan_create(count, loader->options.on_tensor, loader->options.user);
-    duct_status status = draft_begin(draft, loader->job, plan, error);
+    loader->plan = range_plan_create(count, loader->options.on_tensor, loader->options.user);
+    duct_status status = draft_begin(draft, loader->job, range_plan_base(loader->plan), error);
     if (status)
         error_prefix(error, "%s", loader->checkpoint->path);
     /* The caller's header, not ours, decides how far apart the requests lie. */
@@ -98,7 +99,7 @@ duct_status duct_loader_add(duct_loader *loader, const duct_request *requests, s
         status = fill_draft(loader, &draft, requests, count, error);
     if (!status) {
         loader->request_count += count;
-        range_plan_seal(draft.plan);
+        range_plan_seal(loader->plan);
     }
     draft_end(&draft, status);
     return status;
@@ -127,9 +128,7 @@ duct_status duct_load_async(duct_checkpoint *checkpoint, const duct_request *req
     }
     abandon_job(loader->job, &failure);
     free(loader);
-    if (error)
-        *error = failure;
-    return status;
+    return fail_with(error, &failure);
 }
 
 duct_status duct_load(duct_checkpoint *checkpoint, const duct_request *requests, size_t count,

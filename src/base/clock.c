@@ -32,3 +32,7 @@ bool clock_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, double 
     until.tv_nsec = (long)((deadline - (double)until.tv_sec) * 1e9);
     return pthread_cond_timedwait(condition, mutex, &until) == 0;
 }
+
+void clock_sleep(double seconds) {
+    nanosleep(&(struct timespec){.tv_nsec = (long)(seconds * 1e9)}, NULL);
+}

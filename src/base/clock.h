@@ -9,6 +9,9 @@ double clock_now(void);
 /* Seconds of CPU time that the calling thread has used. */
 double clock_thread_cpu(void);
 
+/* For less than a second. */
+void clock_sleep(double seconds);
+
 /* A condition for clock_wait_until. */
 void clock_condition_init(pthread_cond_t *condition);
 

@@ -30,6 +30,8 @@ static const struct {
     [DUCT_FLOAT8_E5M2FNUZ] = {"float8_e5m2fnuz", 1},
     [DUCT_FLOAT8_E8M0FNU] = {"float8_e8m0fnu", 1},
     [DUCT_FLOAT4_E2M1FN_X2] = {"float4_e2m1fn_x2", 1},
+    [DUCT_COMPLEX32] = {"complex32", 4},
+    [DUCT_COMPLEX128] = {"complex128", 16},
 };
 
 const char *duct_dtype_name(duct_dtype dtype) {

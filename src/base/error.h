@@ -18,6 +18,13 @@ duct_status error_status_of_errno(int number);
 #define FAIL(error, status, ...) (error_set(error, status, 0, __VA_ARGS__), (duct_status)(status))
 #define FAIL_MEMORY(error, path) FAIL(error, DUCT_ERROR_MEMORY, "%s: out of host memory", path)
 
+/* Hands on an error that was kept elsewhere. */
+static inline duct_status fail_with(duct_error *error, const duct_error *failure) {
+    if (error)
+        *error = *failure;
+    return failure->status;
+}
+
 static inline duct_status fail_errno(duct_error *error, int number, const char *path,
                                      const char *action) {
     error_set_errno(error, number, path, action);

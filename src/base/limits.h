@@ -12,4 +12,9 @@ enum {
     LIMIT_JSON_DEPTH = 32,
     /* Values handed to json-c at once: it spends up to 800 bytes on each. */
     LIMIT_JSON_VALUES = 4096,
+    LIMIT_ZIP_DIRECTORY_BYTES = 200000000,
+    LIMIT_PICKLE_BYTES = 2000000000, /* NumPy arrays lie inside it */
+    LIMIT_PICKLE_MEMORY = 400000000, /* for its values, and again for the tensors' names */
+    LIMIT_PICKLE_DEPTH = 1000,
+    LIMIT_PICKLE_VISITS = 100000000, /* a shared container counts each time */
 };

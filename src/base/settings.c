@@ -232,3 +232,9 @@ void settings_log(const duct_engine_options *settings, duct_log_level level, con
     else
         fprintf(stderr, "tensorduct: %s\n", line.message);
 }
+
+duct_status settings_check_switch(duct_switch value, const char *name, duct_error *error) {
+    return value <= DUCT_ON
+               ? DUCT_OK
+               : FAIL(error, DUCT_ERROR_ARGUMENT, "%u is no value for %s", value, name);
+}

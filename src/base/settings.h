@@ -13,3 +13,4 @@ duct_status settings_check_route(duct_route route, duct_cache cache, duct_error 
 
 __attribute__((format(printf, 3, 4))) void
 settings_log(const duct_engine_options *settings, duct_log_level level, const char *format, ...);
+duct_status settings_check_switch(duct_switch value, const char *name, duct_error *error);

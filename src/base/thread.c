@@ -1,6 +1,7 @@
 #include "base/thread.h"
 
 #include "base/arithmetic.h"
+#include "base/error.h"
 
 #include <signal.h>
 #include <stdatomic.h>
@@ -32,28 +33,45 @@ void brief_mutex_init(pthread_mutex_t *mutex) {
 struct loop {
     atomic_size_t next;
     size_t count;
-    bool (*run)(void *context, size_t index);
+    thread_step *run;
     void *context;
+    pthread_mutex_t mutex;
+    size_t first_failed;
+    duct_error failure;
 };
 
 static void *run_loop(void *argument) {
     struct loop *loop = argument;
-    for (size_t index; (index = atomic_fetch_add(&loop->next, 1)) < loop->count;)
-        if (!loop->run(loop->context, index))
-            atomic_store(&loop->next, loop->count);
+    duct_error error;
+    for (size_t index; (index = atomic_fetch_add(&loop->next, 1)) < loop->count;) {
+        if (!loop->run(loop->context, index, &error))
+            continue;
+        atomic_store(&loop->next, loop->count);
+        pthread_mutex_lock(&loop->mutex);
+        if (index < loop->first_failed) {
+            loop->first_failed = index;
+            loop->failure = error;
+        }
+        pthread_mutex_unlock(&loop->mutex);
+    }
     return NULL;
 }
 
-void thread_for_each(size_t count, unsigned threads, bool (*run)(void *context, size_t index),
-                     void *context) {
-    struct loop loop = {.count = count, .run = run, .context = context};
+duct_status thread_for_each(size_t count, unsigned threads, thread_step *run, void *context,
+                            duct_error *error) {
+    struct loop loop = {.count = count,
+                        .run = run,
+                        .context = context,
+                        .mutex = PTHREAD_MUTEX_INITIALIZER,
+                        .first_failed = count};
     pthread_t helpers[15];
     size_t wanted = smaller(smaller(count, threads), COUNT_OF(helpers) + 1), started = 0;
-    while (started + 1 < wanted && thread_start(&helpers[started], "duct-open", run_loop, &loop))
+    while (started + 1 < wanted && thread_start(&helpers[started], "duct-helper", run_loop, &loop))
         started++;
     run_loop(&loop);
     while (started)
         pthread_join(helpers[--started], NULL);
+    return loop.first_failed < count ? fail_with(error, &loop.failure) : DUCT_OK;
 }
 
 static pthread_mutex_t process_mutex = PTHREAD_MUTEX_INITIALIZER;

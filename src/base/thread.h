@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <tensorduct.h>
 
 /* The thread blocks signals, which belong to the program's own threads. */
 bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
@@ -12,10 +13,13 @@ bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), voi
  * machine, waking a sleeper takes longer than a block takes to cross the link. */
 void brief_mutex_init(pthread_mutex_t *mutex);
 
+typedef duct_status thread_step(void *context, size_t index, duct_error *error);
+
 /* Calls `run` for the indices below `count`, started in rising order, on up to `threads` threads
- * including the caller's. Starts no more once a call returns false. */
-void thread_for_each(size_t count, unsigned threads, bool (*run)(void *context, size_t index),
-                     void *context);
+ * including the caller's. Starts no more after a failure, and returns that of the lowest index, so
+ * that the message does not depend on timing. */
+duct_status thread_for_each(size_t count, unsigned threads, thread_step *run, void *context,
+                            duct_error *error);
 
 /* Differs between a process and its forked child. */
 unsigned process_generation(void);

@@ -1,5 +1,6 @@
 #include "catalog/catalog.h"
 
+#include "base/arithmetic.h"
 #include "base/array.h"
 
 bool catalog_add(struct catalog *catalog, const struct catalog_tensor *tensor) {
@@ -17,9 +18,19 @@ bool catalog_add_object(struct catalog *catalog, struct store_object *object) {
     return true;
 }
 
+bool catalog_add_extent(struct catalog *catalog, const struct catalog_extent *extent) {
+    if (!array_reserve(&catalog->extents, &catalog->extent_capacity, catalog->extent_count + 1,
+                       sizeof *extent))
+        return false;
+    catalog->extents[catalog->extent_count++] = *extent;
+    return true;
+}
+
 bool catalog_adopt(struct catalog *catalog, struct catalog *shard) {
     if (!array_reserve(&catalog->tensors, &catalog->capacity, catalog->count + shard->count,
                        sizeof *catalog->tensors) ||
+        !array_reserve(&catalog->extents, &catalog->extent_capacity,
+                       catalog->extent_count + shard->extent_count, sizeof *catalog->extents) ||
         !array_reserve(&catalog->objects, &catalog->object_capacity,
                        catalog->object_count + shard->object_count, sizeof(struct store_object *)))
         return false;
@@ -27,6 +38,8 @@ bool catalog_adopt(struct catalog *catalog, struct catalog *shard) {
         catalog->tensors[catalog->count++] = shard->tensors[index];
     for (size_t index = 0; index < shard->object_count; index++)
         catalog->objects[catalog->object_count++] = shard->objects[index];
+    for (size_t index = 0; index < shard->extent_count; index++)
+        catalog->extents[catalog->extent_count++] = shard->extents[index];
     arena_adopt(&catalog->arena, &shard->arena);
     catalog_free(shard);
     return true;
@@ -38,6 +51,14 @@ static const char *name_at(const void *position) {
 
 static int compare_tensors(const void *left, const void *right) {
     return strcmp(name_at(left), name_at(right));
+}
+
+/* Tensors of one name stay in storage order. */
+static int compare_names_then_places(const void *left, const void *right) {
+    int order = compare_tensors(left, right);
+    return order ? order
+                 : compare_numbers((uintptr_t)*(const void *const *)left,
+                                   (uintptr_t)*(const void *const *)right);
 }
 
 static int compare_name_with_tensor(const void *name, const void *position) {
@@ -52,9 +73,11 @@ bool catalog_index(struct catalog *catalog) {
     catalog->nbytes = 0;
     for (size_t index = 0; index < catalog->count; index++) {
         catalog->by_name[index] = &catalog->tensors[index];
-        catalog->nbytes += catalog->tensors[index].info.nbytes;
+        /* Broadcast views can claim any size. */
+        catalog->nbytes = smaller(catalog->nbytes + catalog->tensors[index].info.nbytes, INT64_MAX);
     }
-    qsort(catalog->by_name, catalog->count, sizeof(struct catalog_tensor *), compare_tensors);
+    qsort(catalog->by_name, catalog->count, sizeof(struct catalog_tensor *),
+          compare_names_then_places);
     return true;
 }
 
@@ -77,6 +100,7 @@ void catalog_free(struct catalog *catalog) {
     free(catalog->tensors);
     free(catalog->by_name);
     free(catalog->objects);
+    free(catalog->extents);
     arena_free(&catalog->arena);
     *catalog = (struct catalog){0};
 }

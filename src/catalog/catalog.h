@@ -7,7 +7,7 @@
 
 struct store_object;
 
-/* Stored elements: a byte range of an object. */
+/* Stored elements: a byte range of a file, or of a view that decodes one. */
 struct chunk {
     struct store_object *object;
     uint64_t offset, length;
@@ -16,6 +16,13 @@ struct chunk {
 struct catalog_tensor {
     duct_tensor info;   /* first, so that a public pointer leads back here */
     struct chunk chunk; /* all of its elements, raw, in C order */
+};
+
+/* A range that verifying reads. Together they hold all the stored data, once. */
+struct catalog_extent {
+    struct chunk chunk;
+    const char *name; /* for messages; NULL if there is no checksum */
+    uint32_t crc32;
 };
 
 /* A zeroed catalog is empty. */
@@ -28,14 +35,17 @@ struct catalog {
     uint64_t nbytes;                       /* summed by catalog_index */
     struct store_object **objects;         /* closed by whoever opened them */
     size_t object_count, object_capacity;
+    struct catalog_extent *extents;
+    size_t extent_count, extent_capacity;
     struct arena arena; /* names and shapes */
 };
 
 /* These return false when out of memory. */
 bool catalog_add(struct catalog *catalog, const struct catalog_tensor *tensor);
 bool catalog_add_object(struct catalog *catalog, struct store_object *object);
+bool catalog_add_extent(struct catalog *catalog, const struct catalog_extent *extent);
 
-/* Moves the tensors and objects of `shard` to the end of `catalog`. */
+/* Moves the tensors, objects and extents of `shard` to the end of `catalog`. */
 bool catalog_adopt(struct catalog *catalog, struct catalog *shard);
 
 /* Call once the tensors are final. Tensors of one name end up side by side in `by_name`. */

@@ -3,12 +3,12 @@
 #include <string.h>
 
 static inline void gather(char *to, const char *from, size_t row_bytes, size_t rows,
-                          size_t stride) {
+                          ptrdiff_t stride) {
     for (size_t row = 0; row < rows; row++)
-        memmove(to + row * row_bytes, from + row * stride, row_bytes);
+        memmove(to + row * row_bytes, from + (ptrdiff_t)row * stride, row_bytes);
 }
 
-void strided_gather(void *to, const void *from, size_t row_bytes, size_t rows, size_t stride) {
+void strided_gather(void *to, const void *from, size_t row_bytes, size_t rows, ptrdiff_t stride) {
     if (to == from && rows == 1)
         return;
     /* A constant size turns the call for each element into a load and a store. */

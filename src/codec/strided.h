@@ -4,4 +4,4 @@
 
 /* Packs `rows` rows that lie `stride` bytes apart. `to` may overlap `from` if it is not after it.
  */
-void strided_gather(void *to, const void *from, size_t row_bytes, size_t rows, size_t stride);
+void strided_gather(void *to, const void *from, size_t row_bytes, size_t rows, ptrdiff_t stride);

@@ -78,7 +78,8 @@ struct plain_run {
     atomic_int failure;
 };
 
-static bool run_plain_thread(void *context, size_t thread) {
+static duct_status run_plain_thread(void *context, size_t thread, duct_error *error) {
+    (void)error; /* `failure` also stops the other threads */
     struct plain_run *run = context;
     unsigned char *data = run->memory + thread * DISK_REQUEST_BYTES;
     for (uint64_t offset;
@@ -90,7 +91,7 @@ static bool run_plain_thread(void *context, size_t thread) {
         if (count != (ssize_t)length)
             run->failure = count < 0 ? errno : run->is_write ? ENOSPC : EIO;
     }
-    return true;
+    return DUCT_OK;
 }
 
 static duct_status time_plain(struct plain_run *run, double *seconds, duct_error *error) {
@@ -101,7 +102,7 @@ static duct_status time_plain(struct plain_run *run, double *seconds, duct_error
     if (run->is_write) /* or the file system takes the writes one at a time */
         fallocate(run->descriptor, 0, 0, (off_t)run->rig->nbytes);
     run->next_offset = 0;
-    thread_for_each(DISK_THREADS, DISK_THREADS, run_plain_thread, run);
+    thread_for_each(DISK_THREADS, DISK_THREADS, run_plain_thread, run, NULL);
     if (!run->failure && run->is_write && fdatasync(run->descriptor) != 0)
         run->failure = errno;
     *seconds = clock_now() - start;

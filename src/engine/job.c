@@ -12,7 +12,9 @@ static const struct {
     const char *noun, *past;
 } words[] = {[JOB_LOAD] = {"load", "loaded"},
              [JOB_READ] = {"read", "read"},
-             [JOB_WRITE] = {"write", "wrote"}};
+             [JOB_VERIFY] = {"check", "verified"},
+             [JOB_WRITE] = {"write", "wrote"},
+             [JOB_SAVE] = {"save", "saved"}};
 
 struct job *job_create(const struct job_options *options, const duct_engine_options *settings,
                        unsigned cpus) {
@@ -52,6 +54,12 @@ duct_status job_channel(struct job *job, const struct place *place, struct chann
     if (job->numa_node < 0)
         job->numa_node = (*channel)->numa_node;
     return DUCT_OK;
+}
+
+void job_warn_of_pinning(struct job *job, const duct_error *error) {
+    if (!atomic_exchange(&job->has_warned, true))
+        settings_log(job->settings, DUCT_LOG_WARNING, "%s: %s; copies will be slower",
+                     job->options.path, error->message);
 }
 
 void job_note_object(struct job *job, struct store_object *object) {

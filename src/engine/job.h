@@ -1,5 +1,5 @@
-/* One load, read or write: a queue of plans with one future. One thread feeds it while the workers
- * run it. */
+/* One load, save, read or write: a queue of plans with one future. One thread feeds it while the
+ * workers run it. */
 #pragma once
 
 #include "base/queue.h"
@@ -8,8 +8,9 @@
 #include "engine/future.h"
 #include "engine/transfer.h"
 #include "memory/memory.h"
+#include "memory/slab_pool.h"
 
-enum job_kind { JOB_LOAD, JOB_READ, JOB_WRITE };
+enum job_kind { JOB_LOAD, JOB_VERIFY, JOB_READ, JOB_WRITE, JOB_SAVE };
 
 /* Work of a job's own that may wait for the disk. */
 typedef duct_status job_errand(void *context, duct_error *error);
@@ -52,6 +53,7 @@ struct job {
     struct job_options options; /* with the engine's route and cache filled in */
     const duct_engine_options *settings;
     struct scheduler *scheduler;
+    struct slab_pool *snapshots; /* the scheduler's; it outlasts on_end */
     duct_future *future;
     double start_time;
     struct cache_policy policy;
@@ -78,11 +80,18 @@ struct job {
     size_t object_count, object_capacity;
 };
 
+static inline bool job_is_write(const struct job *job) {
+    return job->options.kind == JOB_WRITE || job->options.kind == JOB_SAVE;
+}
+
 struct job *job_create(const struct job_options *options, const duct_engine_options *settings,
                        unsigned cpus);
 
 duct_status job_channel(struct job *job, const struct place *place, struct channel **channel,
                         duct_error *error);
+
+/* Logs, once, that memory could not be pinned. */
+void job_warn_of_pinning(struct job *job, const duct_error *error);
 
 /* Remembers that the job has used an object. */
 void job_note_object(struct job *job, struct store_object *object);

@@ -30,6 +30,8 @@ static const struct {
     [REASON_RAW_FILE] = {"raw_file", "a raw file is kept in the page cache only on request"},
     [REASON_HOST_MEMORY] = {"host_memory", "GPUDirect Storage serves GPU memory only"},
     [REASON_NEEDS_GATHER] = {"needs_gather", "the rows of a slice are gathered on the host"},
+    [REASON_NEEDS_CHECKSUM] = {"needs_checksum", "the checksum is computed on the host"},
+    [REASON_DECODED] = {"decoded", "stored strided, compressed or flagged, so decoded on the host"},
     [REASON_TOO_SMALL_FOR_GDS] = {"too_small_for_gds",
                                   "too little work to repay opening GPUDirect Storage"},
     [REASON_GDS_REFUSED] = {"gds_refused", NULL},
@@ -65,7 +67,8 @@ void report_close(struct report *report, double seconds, uint64_t pinned_bytes) 
     report->summary = (duct_report){.seconds = seconds,
                                     .pinned_bytes = pinned_bytes,
                                     .reason_count = report->way_count,
-                                    .reasons = report->pointers};
+                                    .reasons = report->pointers,
+                                    .snapshot_bytes = report->summary.snapshot_bytes};
     qsort(report->tallies, report->way_count, sizeof *report->tallies, compare_tallies);
     for (size_t index = 0; index < report->way_count; index++) {
         struct way way = report->tallies[index].way;

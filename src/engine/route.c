@@ -61,7 +61,7 @@ static enum task_state force_bypass(struct task *task) {
 
 static enum task_state choose_by_policy(struct task *task) {
     struct cache_question question = {
-        .is_host = task_is_on_host(task),
+        .is_host = task_has_host_pieces(task),
         .shares_host_memory = task->transfer.memory.channel->shares_host_memory,
         .is_raw = task_file(task)->is_raw,
         .is_writable = task_file(task)->access_mode != O_RDONLY,
@@ -74,6 +74,8 @@ static enum task_state choose_by_policy(struct task *task) {
 }
 
 enum task_state route_begin(struct task *task) {
+    if (task->transfer.range.object->store != &local_store)
+        return route_cached_decode(task);
     duct_route route = task->job->options.route;
     bool is_forced = route != DUCT_ROUTE_AUTO;
     if (is_forced && route != DUCT_ROUTE_CACHED)

@@ -9,6 +9,9 @@ enum task_state route_begin(struct task *task);
 enum task_state route_cached_read(struct task *task, bool is_resident);
 enum task_state route_cached_write(struct task *task);
 
+/* Reads an object that is no file, but decodes one. */
+enum task_state route_cached_decode(struct task *task);
+
 /* These need a file that takes O_DIRECT, and for a write, whole grains. */
 enum task_state route_uncached(struct task *task);
 

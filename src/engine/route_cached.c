@@ -13,7 +13,7 @@ static void enter(struct task *task, enum via via) {
     for (size_t index = 0; index < memory->count; index++)
         covered += memory->pieces[index].row_bytes;
     /* The pieces, end to end, must be the whole range. */
-    task->in_place = task_is_on_host(task) && covered == task->transfer.range.length;
+    task->in_place = task_has_host_pieces(task) && covered == task->transfer.range.length;
     task->way = (struct way){DUCT_ROUTE_CACHED, task->way.reason, via, DUCT_DMA_NO};
 }
 
@@ -73,6 +73,17 @@ enum task_state route_cached_read(struct task *task, bool is_resident) {
         return task_send_away(task, fill);
     move_now(task);
     return task->is_lost ? TASK_DONE : task_deliver(task);
+}
+
+static void decode(struct task *task) {
+    move_now(task);
+    task->step = task_deliver;
+}
+
+enum task_state route_cached_decode(struct task *task) {
+    task->way.reason = REASON_DECODED;
+    enter(task, VIA_THREADS);
+    return task_send_away(task, decode);
 }
 
 /* Not on a worker: the kernel makes a writer wait once many pages are dirty. */

@@ -116,6 +116,8 @@ static enum task_state pass_over(struct task *task, enum reason reason) {
 static enum task_state take(struct task *task) {
     if (needs_gather(&task->transfer.memory))
         return pass_over(task, REASON_NEEDS_GATHER);
+    if (task->plan->inspect)
+        return pass_over(task, REASON_NEEDS_CHECKSUM);
     return task_send_away(task, run_errand);
 }
 

@@ -65,7 +65,7 @@ enum task_state route_uncached(struct task *task) {
     size_t alignment = local_alignment(task_file(task), is_write);
     size_t head = range->offset % alignment;
     task->way = (struct way){DUCT_ROUTE_UNCACHED, task->way.reason, VIA_URING, DUCT_DMA_NO};
-    task->in_place = task_is_on_host(task) && first->row_bytes == range->length &&
+    task->in_place = task_has_host_pieces(task) && first->row_bytes == range->length &&
                      (range->offset | range->length | (uintptr_t)first->data) % alignment == 0;
     task->ring_request = (struct uring_request){
         .is_write = is_write,

@@ -26,6 +26,7 @@ struct worker {
 struct scheduler {
     duct_engine_options settings;
     struct staging *staging;
+    struct slab_pool snapshots;
     struct waiters waiters;
     struct gds_client *gds;
     cpu_set_t granted_cpus;
@@ -141,7 +142,7 @@ static struct task *claim_task(struct scheduler *scheduler, struct job *job) {
     task->job = job;
     task->plan = first_batch(job)->plan;
     task->step = route_begin;
-    task->is_lost = false;
+    task->is_lost = task->is_inspected = false;
     task->fence = NULL;
     if (!task->plan->next(task->plan, scheduler->settings.block_bytes, &task->transfer)) {
         queue_push(&job->started, queue_pop(&job->waiting));
@@ -341,6 +342,7 @@ duct_status scheduler_create(const duct_engine_options *settings, struct schedul
     scheduler->settings = *settings;
     size_t slot_count = smaller(settings->staging_bytes / settings->block_bytes, MOST_SLOTS);
     scheduler->staging = staging_create(slot_count, settings->block_bytes);
+    slab_pool_init(&scheduler->snapshots);
     scheduler->gds = gds_client_create(&scheduler->settings);
     scheduler->cpu_count = machine_cpus("");
     scheduler->numa_node = -1;
@@ -380,6 +382,7 @@ void scheduler_destroy(struct scheduler *scheduler) {
     gds_client_destroy(scheduler->gds);
     slots_destroy(&scheduler->slots);
     staging_destroy(scheduler->staging);
+    slab_pool_destroy(&scheduler->snapshots);
     pthread_cond_destroy(&scheduler->is_empty);
     pthread_cond_destroy(&scheduler->has_work);
     pthread_mutex_destroy(&scheduler->mutex);
@@ -394,6 +397,7 @@ duct_status scheduler_start_job(struct scheduler *scheduler, const struct job_op
     if (!job)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     job->scheduler = scheduler;
+    job->snapshots = &scheduler->snapshots;
     pthread_mutex_lock(&scheduler->mutex);
     scheduler->job_count++;
     pthread_mutex_unlock(&scheduler->mutex);

@@ -1,7 +1,6 @@
 #include "engine/task.h"
 
 #include "base/error.h"
-#include "base/settings.h"
 #include "codec/strided.h"
 #include "engine/waiters.h"
 
@@ -59,7 +58,7 @@ static size_t gather_copies(struct task *task, struct copy *copies) {
             copies[count++] = (struct copy){piece->data, packed_end, 0};
         }
         strided_gather(packed_end, staged + piece->offset, piece->row_bytes, piece->rows,
-                       piece->row_stride);
+                       (ptrdiff_t)piece->row_stride);
         packed_end += piece->rows * piece->row_bytes;
         copies[count - 1].length += piece->rows * piece->row_bytes;
     }
@@ -71,9 +70,8 @@ static bool pin_slot(struct task *task) {
     error.status = DUCT_OK;
     bool pinned =
         staging_pin(task->staging, task->berth.slot, task->transfer.memory.channel, &error);
-    if (error.status && !atomic_exchange(&task->job->has_warned, true))
-        settings_log(task->job->settings, DUCT_LOG_WARNING, "%s: %s; copies will be slower",
-                     task->job->options.path, error.message);
+    if (error.status)
+        job_warn_of_pinning(task->job, &error);
     return pinned;
 }
 
@@ -90,24 +88,57 @@ static enum task_state start_copies(struct task *task, const struct copy *copies
     return TASK_COPYING;
 }
 
+/* A write that changes its route is fetched again, but must not be counted again. */
+static void inspect(struct task *task) {
+    const struct memory_end *memory = &task->transfer.memory;
+    for (size_t index = 0; task->plan->inspect && !task->is_inspected && index < memory->count;
+         index++) {
+        const struct piece *piece = &memory->pieces[index];
+        task->plan->inspect(&task->transfer, piece,
+                            task->in_place ? piece->data : task_staged(task) + piece->offset);
+    }
+    task->is_inspected = true;
+}
+
 enum task_state task_deliver(struct task *task) {
-    if (task->in_place)
+    inspect(task);
+    if (task->in_place || !task->transfer.memory.pieces[0].data)
         return TASK_DONE;
     struct copy copies[MOST_PIECES];
     return start_copies(task, copies, gather_copies(task, copies), NULL);
 }
 
-enum task_state task_fetch(struct task *task, task_step *then) {
-    if (task->in_place)
-        return then(task);
+static enum task_state end_fetch(struct task *task) {
+    inspect(task);
+    return task->after_fetch(task);
+}
+
+static void read_source_objects(struct task *task) {
     const struct memory_end *source = &task->transfer.memory;
+    duct_error error;
+    for (size_t index = 0; !task->is_lost && index < source->count; index++) {
+        const struct piece *piece = &source->pieces[index];
+        if (store_read(piece->object, piece->position, task_staged(task) + piece->offset,
+                       piece->row_bytes, &error))
+            task_fail(task, &error);
+    }
+    task->step = end_fetch;
+}
+
+enum task_state task_fetch(struct task *task, task_step *then) {
+    const struct memory_end *source = &task->transfer.memory;
+    task->after_fetch = then;
+    if (task->in_place)
+        return end_fetch(task);
+    if (source->pieces[0].object)
+        return task_send_away(task, read_source_objects);
     struct copy copies[MOST_PIECES];
     for (size_t index = 0; index < source->count; index++) {
         const struct piece *piece = &source->pieces[index];
         copies[index] =
             (struct copy){task_staged(task) + piece->offset, piece->data, piece->row_bytes};
     }
-    return start_copies(task, copies, source->count, then);
+    return start_copies(task, copies, source->count, end_fetch);
 }
 
 static void await_copies(struct task *task) {

@@ -32,6 +32,8 @@ struct task {
     task_step *step; /* NULL after the last */
     bool is_lost;    /* failed, or passed over because the job is stopping */
     bool in_place;   /* storage reaches the caller's memory without the slot */
+    bool is_inspected;
+    task_step *after_fetch;
     struct fence *fence;
     void (*errand)(struct task *task);
     struct pool_work work;
@@ -49,11 +51,16 @@ static inline struct local_file *task_file(const struct task *task) {
 }
 
 static inline bool task_is_write(const struct task *task) {
-    return task->job->options.kind == JOB_WRITE;
+    return job_is_write(task->job);
 }
 
 static inline bool task_is_on_host(const struct task *task) {
     return task->transfer.memory.channel->place.memory->is_addressable;
+}
+
+/* Whether storage could reach the pieces without the slot. */
+static inline bool task_has_host_pieces(const struct task *task) {
+    return task_is_on_host(task) && task->transfer.memory.pieces[0].data;
 }
 
 uint64_t task_bytes(const struct task *task);

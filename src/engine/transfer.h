@@ -18,7 +18,9 @@ struct range_end {
 struct piece {
     size_t offset; /* of the first row, within the range */
     size_t row_bytes, rows, row_stride;
-    unsigned char *data;
+    unsigned char *data; /* NULL if the bytes are only inspected, or a write takes them from: */
+    struct store_object *object;
+    uint64_t position;
     void *owner; /* the plan's own; pieces of one owner lie in one allocation */
 };
 
@@ -45,6 +47,8 @@ struct plan {
     bool (*next)(struct plan *plan, size_t block_bytes, struct transfer *transfer);
     /* The transfer's bytes are in place. Runs on any thread, with no lock held. */
     void (*arrived)(struct plan *plan, const struct transfer *transfer);
+    /* If not NULL, sees each piece once while it is in host memory. Runs on a worker. */
+    void (*inspect)(const struct transfer *transfer, const struct piece *piece, const void *bytes);
     void (*destroy)(struct plan *plan);
     uint64_t nbytes;
 };

@@ -21,6 +21,17 @@ static const struct rule {
     {"*.safetensors.index.*.json", ONE_FILE}, /* a variant, such as fp16 */
     {"*-[0-9]*-of-[0-9]*.safetensors", NUMBERED_SET},
     {"*.safetensors", ALL_FILES},
+    {"pytorch_model.bin.index.json", ONE_FILE},
+    {"*.bin.index.json", ONE_FILE},
+    {"pytorch_model.bin", ONE_FILE},
+    {"diffusion_pytorch_model.bin", ONE_FILE},
+    {"*.pt.index.json", ONE_FILE},
+    {"*.pth.index.json", ONE_FILE},
+    {"*.bin.index.*.json", ONE_FILE},
+    {"*-[0-9]*-of-[0-9]*.bin", NUMBERED_SET},
+    {"*.pt", ONE_FILE},
+    {"*.pth", ONE_FILE},
+    {"*.ckpt", ONE_FILE},
 };
 
 static duct_status fail_with_choices(const char *folder, const char *problem,
@@ -129,8 +140,8 @@ static duct_status open_by_rules(const char *folder, const struct store_listing 
     if (!status && matches.count)
         status = open_matches(folder, rule, &matches, catalog, error);
     else if (!status)
-        status = fail_with_choices(folder, "the folder has no safetensors file; it holds", entries,
-                                   error);
+        status =
+            fail_with_choices(folder, "the folder has no checkpoint; it holds", entries, error);
     store_listing_free(&matches);
     return status;
 }

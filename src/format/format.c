@@ -6,12 +6,15 @@
 #include "format/index.h"
 #include "format/json_members.h"
 #include "format/safetensors/safetensors.h"
+#include "format/torch/torch.h"
 
 #include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-static const struct format *const formats[] = {&safetensors_format, &index_format};
+static const struct format *const formats[] = {&safetensors_format, &torch_format, &index_format};
 
 const char *format_text_start(const char *bytes, size_t length) {
     bool marked = length >= 3 && memcmp(bytes, "\xef\xbb\xbf", 3) == 0;
@@ -27,8 +30,7 @@ static const char *describe_impostor(const struct file_head *head) {
         {"<?xml", "this is XML, probably a server's error message; download the file again"},
         {"<", "this is an HTML page, probably a server's error or login page; download the file "
               "again"},
-        {"PK\3\4", "this is a zip archive, as torch.save writes, which this version cannot read"},
-        {"\x80\2", "this is a pickle, as old torch.save wrote, which this version cannot read"},
+        {"\x80", "this is a plain pickle, which torch.save did not write"},
         {"GGUF", "this is a GGUF file, which this version cannot read"},
         {"\x93NUMPY", "this is a NumPy file, which this version cannot read"},
     };
@@ -58,7 +60,8 @@ static duct_status fail_unrecognised(const struct store_object *object,
     if (description)
         return FAIL(error, DUCT_ERROR_FORMAT, "%s: %s", object->path, description);
     return FAIL(error, DUCT_ERROR_FORMAT,
-                "%s: this is not a safetensors file or an index; it starts with \"%.*s\"",
+                "%s: this is not a safetensors file, a torch.save file or an index; it starts with "
+                "\"%.*s\"",
                 object->path, (int)smaller(head->length, 40), head->bytes);
 }
 
@@ -78,25 +81,42 @@ static duct_status read_object(struct store_object *object, bool index_allowed,
     return fail_unrecognised(object, &head, error);
 }
 
+duct_status format_open_object(const char *path, struct catalog *catalog,
+                               struct store_object **object, duct_error *error) {
+    duct_status status = store_open(path, object, error);
+    if (status || catalog_add_object(catalog, *object))
+        return status;
+    store_close(*object);
+    return FAIL_MEMORY(error, path);
+}
+
 static duct_status open_file(const char *path, bool index_allowed, struct catalog *catalog,
                              duct_error *error) {
     struct store_object *object;
-    duct_status status = store_open(path, &object, error);
-    if (status)
-        return status;
-    if (!catalog_add_object(catalog, object)) {
-        store_close(object);
-        return FAIL_MEMORY(error, path);
-    }
-    status = read_object(object, index_allowed, catalog, error);
+    duct_status status = format_open_object(path, catalog, &object, error);
+    if (!status)
+        status = read_object(object, index_allowed, catalog, error);
     if (status)
         format_close(catalog);
     return status;
 }
 
+/* A save may have replaced the file by a set, whose index then stands for it. */
+static duct_status open_file_or_its_index(const char *path, struct catalog *catalog,
+                                          duct_error *error) {
+    char *index;
+    if (asprintf(&index, "%s" INDEX_ENDING, path) < 0)
+        return FAIL_MEMORY(error, path);
+    duct_status status = format_open_file(path, catalog, error);
+    if (status == DUCT_ERROR_NO_FILE && store_exists(index))
+        status = format_open_file(index, catalog, error);
+    free(index);
+    return status;
+}
+
 duct_status format_open(const char *path, struct catalog *catalog, duct_error *error) {
     return store_is_folder(path) ? folder_open(path, catalog, error)
-                                 : format_open_file(path, catalog, error);
+                                 : open_file_or_its_index(path, catalog, error);
 }
 
 duct_status format_open_file(const char *path, struct catalog *catalog, duct_error *error) {

@@ -24,6 +24,10 @@ duct_status format_open(const char *path, struct catalog *catalog, duct_error *e
 duct_status format_open_file(const char *path, struct catalog *catalog, duct_error *error);
 duct_status format_open_shard(const char *path, struct catalog *catalog, duct_error *error);
 
+/* Opens a file for the catalog to own. */
+duct_status format_open_object(const char *path, struct catalog *catalog,
+                               struct store_object **object, duct_error *error);
+
 /* Closes the catalog's objects and frees it. */
 void format_close(struct catalog *catalog);
 

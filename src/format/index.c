@@ -168,27 +168,47 @@ static duct_status reconcile(const struct index *index, struct catalog *catalog,
     return DUCT_OK;
 }
 
-static duct_status read_index(struct store_object *object, struct catalog *catalog,
-                              duct_error *error) {
+static duct_status load_index(struct store_object *object, struct index *index, duct_error *error) {
+    *index = (struct index){.path = object->path};
     if (object->size > LIMIT_HEADER_BYTES)
         return FAIL(error, DUCT_ERROR_LIMIT,
                     "%s: an index of %" PRIu64 " bytes is over the limit of %d", object->path,
                     object->size, LIMIT_HEADER_BYTES);
-    struct index index = {.path = object->path};
     char *text = NULL;
     duct_status status = store_read_text(object, 0, object->size, &text, error);
     if (!status)
-        status = parse_index(&index, text, object->size, error);
+        status = parse_index(index, text, object->size, error);
     free(text);
-    if (!status)
-        status = list_files(&index, error);
+    return status ? status : list_files(index, error);
+}
+
+static void free_placements(struct index *index) {
+    free(index->placements);
+    arena_free(&index->arena);
+}
+
+static duct_status read_index(struct store_object *object, struct catalog *catalog,
+                              duct_error *error) {
+    struct index index;
+    duct_status status = load_index(object, &index, error);
     if (!status)
         status = shard_set_read(index.path, &index.files, catalog, error);
     if (!status)
         status = reconcile(&index, catalog, error);
-    free(index.placements);
-    arena_free(&index.arena);
+    free_placements(&index);
     store_listing_free(&index.files);
+    return status;
+}
+
+duct_status index_list_files(const char *path, struct store_listing *files, duct_error *error) {
+    struct index index = {0};
+    struct store_object *object = NULL;
+    duct_status status = store_open(path, &object, error);
+    if (!status)
+        status = load_index(object, &index, error);
+    store_close(object);
+    free_placements(&index);
+    *files = index.files;
     return status;
 }
 

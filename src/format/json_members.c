@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/utf8.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -12,23 +13,6 @@ static duct_status fail_at(const struct json_reader *reader, const char *at, con
                 reader->input_offset + (uint64_t)(at - reader->input), problem);
 }
 
-/* 0 unless a well-formed sequence starts here. json-c's own check passes overlong forms and
- * surrogates, which Python then refuses. */
-static size_t multibyte_length(const unsigned char *at, size_t left) {
-    static const uint32_t least[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
-    size_t length = *at >= 0xf0 ? 4 : *at >= 0xe0 ? 3 : 2;
-    if (*at < 0xc0 || *at > 0xf4 || length > left)
-        return 0;
-    uint32_t point = *at & (0x7fU >> length);
-    for (size_t index = 1; index < length; index++) {
-        if ((at[index] & 0xc0) != 0x80)
-            return 0;
-        point = point << 6 | (at[index] & 0x3fU);
-    }
-    bool surrogate = point >= 0xd800 && point <= 0xdfff;
-    return point >= least[length] && point <= 0x10ffff && !surrogate ? length : 0;
-}
-
 duct_status json_reader_begin(struct json_reader *reader, struct json_span input,
                               uint64_t input_offset, duct_error *error) {
     *reader =
@@ -36,14 +20,9 @@ duct_status json_reader_begin(struct json_reader *reader, struct json_span input
     if (!reader->tokener)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     json_tokener_set_flags(reader->tokener, JSON_TOKENER_STRICT);
-    for (const char *at = input.start; at < input.end;) {
-        const unsigned char *bytes = (const unsigned char *)at;
-        size_t length = *bytes < 0x80 ? 1 : multibyte_length(bytes, (size_t)(input.end - at));
-        if (!length)
-            return fail_at(reader, at, "the text is not UTF-8", error);
-        at += length;
-    }
-    return DUCT_OK;
+    const char *end =
+        input.start + utf8_valid_length(input.start, (size_t)(input.end - input.start));
+    return end < input.end ? fail_at(reader, end, "the text is not UTF-8", error) : DUCT_OK;
 }
 
 void json_reader_end(struct json_reader *reader) {

@@ -9,7 +9,7 @@
 
 struct staging;
 
-/* `slot_bytes` is a power of two. NULL when out of memory. */
+/* `slot_bytes` is a power of two, or there is one slot. NULL when out of memory. */
 struct staging *staging_create(size_t slot_count, size_t slot_bytes);
 
 /* Aligned to its size, or to a huge page if that is smaller. */

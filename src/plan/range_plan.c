@@ -27,7 +27,6 @@ struct range_plan {
     void *user;
     struct arena arena;
     size_t count;
-    size_t write_grain; /* 0 for a read */
     /* The next byte to plan. */
     size_t item;
     uint64_t row, row_offset;
@@ -74,24 +73,7 @@ static bool can_extend(const struct range_plan *plan, const struct transfer *tra
     const struct item *item = &plan->items[plan->item];
     uint64_t offset = next_offset(plan), end = transfer->range.offset + transfer->range.length;
     return item->object == transfer->range.object && item->channel == transfer->memory.channel &&
-           offset >= end && offset - end <= (plan->write_grain ? 0 : LONGEST_GAP) &&
-           offset < block_end;
-}
-
-/* Where a write from `start` must end, so that it is whole grains or lies within one. */
-static uint64_t write_end(const struct range_plan *plan, uint64_t start, uint64_t block_end) {
-    if (start % plan->write_grain)
-        return round_up(start, plan->write_grain);
-    const struct item *first = &plan->items[plan->item];
-    size_t most = smaller(plan->count - plan->item, MOST_PIECES);
-    uint64_t end = first->selection.offset;
-    for (const struct item *item = first;
-         item < first + most && end < block_end && item->selection.offset == end &&
-         item->channel == first->channel;
-         item++)
-        end += item->selection.row_bytes;
-    uint64_t whole_end = round_down(smaller(end, block_end), plan->write_grain);
-    return whole_end > start ? whole_end : end;
+           offset >= end && offset - end <= LONGEST_GAP && offset < block_end;
 }
 
 static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer *transfer) {
@@ -101,8 +83,6 @@ static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer
     transfer->memory.channel = first->channel;
     transfer->memory.count = 0;
     uint64_t block_end = round_down(transfer->range.offset, block_bytes) + block_bytes;
-    if (plan->write_grain)
-        block_end = smaller(block_end, write_end(plan, transfer->range.offset, block_end));
     do {
         uint64_t offset = next_offset(plan);
         struct piece piece = take_piece(plan, block_end - offset);
@@ -139,7 +119,8 @@ struct range_plan *range_plan_create(size_t capacity, duct_tensor_callback *on_t
         return NULL;
     struct range_plan *plan = calloc(1, sizeof *plan + item_bytes);
     if (plan) {
-        plan->base = (struct plan){next_transfer, note_arrival, destroy_plan, 0};
+        plan->base =
+            (struct plan){.next = next_transfer, .arrived = note_arrival, .destroy = destroy_plan};
         plan->on_tensor = on_tensor;
         plan->user = user;
     }
@@ -147,7 +128,7 @@ struct range_plan *range_plan_create(size_t capacity, duct_tensor_callback *on_t
 }
 
 struct plan *range_plan_base(struct range_plan *plan) {
-    return &plan->base;
+    return (struct plan *)plan;
 }
 
 duct_status range_plan_add(struct range_plan *plan, const struct catalog_tensor *tensor,
@@ -193,19 +174,6 @@ void range_plan_seal(struct range_plan *plan) {
     }
     plan->count = kept;
     qsort(plan->items, plan->count, sizeof *plan->items, compare_items);
-}
-
-duct_status range_plan_seal_for_writing(struct range_plan *plan, size_t grain, duct_error *error) {
-    range_plan_seal(plan);
-    plan->write_grain = grain;
-    for (size_t index = 1; index < plan->count; index++) {
-        const struct selection *before = &plan->items[index - 1].selection;
-        uint64_t offset = plan->items[index].selection.offset;
-        if (offset < before->offset + before->row_bytes)
-            return FAIL(error, DUCT_ERROR_ARGUMENT, "two ranges overlap at offset %" PRIu64,
-                        offset);
-    }
-    return DUCT_OK;
 }
 
 uint64_t range_plan_run_count(const struct range_plan *plan) {

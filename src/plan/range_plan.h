@@ -1,4 +1,4 @@
-/* Turns requests into transfers: in storage order, small neighbours merged, large tensors cut. */
+/* Turns reads into transfers: in storage order, small neighbours merged, large tensors cut. */
 #pragma once
 
 #include "catalog/catalog.h"
@@ -23,9 +23,6 @@ void range_plan_add_raw(struct range_plan *plan, struct store_object *object, ui
 
 /* Call after the last request. Announces the empty ones, and puts the rest in order. */
 void range_plan_seal(struct range_plan *plan);
-
-/* The same for raw ranges to be written, which must not overlap. */
-duct_status range_plan_seal_for_writing(struct range_plan *plan, size_t grain, duct_error *error);
 
 /* How many separate stretches of the file the sealed raw ranges make. */
 uint64_t range_plan_run_count(const struct range_plan *plan);

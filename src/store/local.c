@@ -161,16 +161,30 @@ static duct_status open_regular(const char *path, const char *name, int flags,
     return DUCT_OK;
 }
 
+static void keep_within_budget(struct local_file *file) {
+    if (may_keep_another_file())
+        return;
+    close(file->buffered);
+    file->buffered = -1;
+}
+
 static duct_status local_open(const char *path, struct store_object **object, duct_error *error) {
     struct local_file *file = NULL;
     duct_status status = open_regular(path, path, O_RDONLY, &file, error);
     if (status)
         return status;
-    if (!may_keep_another_file()) {
-        close(file->buffered);
-        file->buffered = -1;
-    }
+    keep_within_budget(file);
     *object = &file->object;
+    return DUCT_OK;
+}
+
+duct_status local_create(const char *path, const char *name, struct local_file **file,
+                         duct_error *error) {
+    duct_status status = open_regular(path, name, O_WRONLY | O_CREAT | O_EXCL, file, error);
+    if (status)
+        return status;
+    (*file)->is_raw = true;
+    keep_within_budget(*file);
     return DUCT_OK;
 }
 
@@ -201,12 +215,18 @@ static duct_status local_list(const char *folder, struct store_listing *listing,
     return status;
 }
 
+static bool local_exists(const char *path) {
+    struct stat about;
+    return lstat(path, &about) == 0;
+}
+
 static bool local_is_folder(const char *path) {
     struct stat about;
     return stat(path, &about) == 0 && S_ISDIR(about.st_mode);
 }
 
 const struct store local_store = {
+    .exists = local_exists,
     .is_folder = local_is_folder,
     .list = local_list,
     .open = local_open,

@@ -20,7 +20,7 @@ struct local_file {
     struct store_object object; /* with the size at opening */
     int access_mode;            /* O_RDONLY, O_WRONLY or O_RDWR */
     bool is_raw;                /* it may change while open, which a checkpoint may not */
-    /* -1 in a file opened beyond the descriptor budget, which is opened anew for each read. */
+    /* -1 in a file opened beyond the descriptor budget, which is opened anew for each use. */
     int buffered;
     atomic_int direct;           /* likewise, and -1 until first needed */
     atomic_int direct_alignment; /* 0: not tried yet; -1: no O_DIRECT */
@@ -44,6 +44,10 @@ static inline struct local_file *local_file_of(struct store_object *object) {
 /* Opens a raw file with the flags of open(2). Messages call it `name`. */
 duct_status local_open_raw(const char *path, const char *name, int flags, struct local_file **file,
                            duct_error *error);
+
+/* Makes a file of a save. Unlike a raw one, it may go without a descriptor of its own. */
+duct_status local_create(const char *path, const char *name, struct local_file **file,
+                         duct_error *error);
 
 enum local_access { LOCAL_BUFFERED, LOCAL_DIRECT };
 

@@ -171,8 +171,8 @@ duct_status local_write(struct local_file *file, enum local_access access, uint6
     skip_moved(&parts, &count, 0);
     while (!status && count) {
         /* What stops a direct write within a grain is named by the buffered write of the rest. */
-        bool is_aligned = offset % file->write_grain == 0;
-        ssize_t written = pwritev(is_aligned ? descriptor : file->buffered, parts,
+        bool is_cut = offset % file->write_grain && file->buffered >= 0;
+        ssize_t written = pwritev(is_cut ? file->buffered : descriptor, parts,
                                   (int)smaller(count, IOV_MAX), (off_t)offset);
         if (written > 0) {
             offset += (uint64_t)written;
@@ -206,26 +206,38 @@ duct_status local_truncate(struct local_file *file, uint64_t size, duct_error *e
 /* Not posix_fallocate, whose stand-in for a file system without it writes zeros over a neighbour's
  * data. A failure is left for the write to meet. */
 void local_reserve(struct local_file *file, uint64_t offset, uint64_t length) {
-    fallocate(file->buffered, 0, (off_t)offset, (off_t)length);
+    int descriptor;
+    if (local_borrow(file, LOCAL_BUFFERED, &descriptor, NULL))
+        return;
+    fallocate(descriptor, 0, (off_t)offset, (off_t)length);
+    local_give_back(file, descriptor);
 }
 
 /* A folder that may not be read cannot be synced, and some file systems have no such thing. */
-static int sync_name(const struct local_file *file) {
-    char *path = store_path_beside(file->absolute_path, ".");
-    if (!path)
-        return ENOMEM;
+int local_sync_folder(const char *path) {
     int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     int number = folder < 0 || fsync(folder) != 0 ? errno : 0;
     if (folder >= 0)
         close(folder);
-    free(path);
     return number == EACCES || number == ENOENT || number == EINVAL ? 0 : number;
 }
 
+static int sync_name(const struct local_file *file) {
+    char *path = store_path_beside(file->absolute_path, ".");
+    int number = path ? local_sync_folder(path) : ENOMEM;
+    free(path);
+    return number;
+}
+
 duct_status local_sync(struct local_file *file, duct_error *error) {
-    while (!file->sync_errno && fdatasync(file->buffered) != 0)
+    int descriptor;
+    duct_status status = local_borrow(file, LOCAL_BUFFERED, &descriptor, error);
+    if (status)
+        return status;
+    while (!file->sync_errno && fdatasync(descriptor) != 0)
         if (errno != EINTR)
             file->sync_errno = errno;
+    local_give_back(file, descriptor);
     int number = file->sync_errno;
     if (!number && file->has_unsynced_name && !(number = sync_name(file)))
         file->has_unsynced_name = false;

@@ -38,3 +38,6 @@ duct_status local_truncate(struct local_file *file, uint64_t size, duct_error *e
 void local_reserve(struct local_file *file, uint64_t offset, uint64_t length);
 
 duct_status local_sync(struct local_file *file, duct_error *error);
+
+/* Returns an errno, or 0. */
+int local_sync_folder(const char *path);

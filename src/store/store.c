@@ -17,6 +17,10 @@ static const struct store *store_for(const char *path) {
     return stores[COUNT_OF(stores) - 1];
 }
 
+bool store_exists(const char *path) {
+    return store_for(path)->exists(path);
+}
+
 bool store_is_folder(const char *path) {
     return store_for(path)->is_folder(path);
 }

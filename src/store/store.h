@@ -21,6 +21,7 @@ struct store_listing {
 
 struct store {
     bool (*claims)(const char *path); /* NULL for local files, which take the rest */
+    bool (*exists)(const char *path);
     bool (*is_folder)(const char *path);
     duct_status (*list)(const char *folder, struct store_listing *listing, duct_error *error);
     duct_status (*open)(const char *path, struct store_object **object, duct_error *error);
@@ -32,6 +33,7 @@ struct store {
     void (*close)(struct store_object *object);
 };
 
+bool store_exists(const char *path);
 bool store_is_folder(const char *path);
 
 /* Free the listing also after a failure. */

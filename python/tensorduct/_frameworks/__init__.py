@@ -1,7 +1,7 @@
 """One small adapter for each framework, imported when first needed.
 
-An adapter has `Allocator(device, stream)`, and for its own tensors `describe(tensor, stream)` and
-`span(tensor, stream, is_filled)`.
+An adapter has `Allocator(device, stream)`, and for its own tensors `describe(tensor, stream)`,
+`source(tensor, stream)` and `span(tensor, stream, is_filled)`.
 """
 
 import functools
@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from .._errors import ArgumentError, UnsupportedError
-from .base import Allocator, Destination, Span
+from .base import Allocator, Destination, Source, Span
 
 # Each framework's classes of tensors.
 _TENSOR_CLASSES = {
@@ -55,6 +55,11 @@ def _adapter_of(tensor: object) -> Any:
 def describe(tensor: Any, stream: Any) -> Destination:
     destination: Destination = _adapter_of(tensor).describe(tensor, stream)
     return destination
+
+
+def source(tensor: Any, stream: Any) -> Source:
+    found: Source = _adapter_of(tensor).source(tensor, stream)
+    return found
 
 
 def span(buffer: Any, stream: Any, is_filled: bool) -> Span:

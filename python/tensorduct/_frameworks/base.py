@@ -33,6 +33,24 @@ def host_span(address: int, nbytes: int, stream: Any, owner: object) -> Span:
     return Span(address, nbytes, PINNED_MEMORY, stream_handle(stream), owner)
 
 
+class Source(NamedTuple):
+    """A tensor to save, whose bytes are its values."""
+
+    dtype: str
+    shape: Shape
+    strides: Shape | None
+    """In bytes; None for C order."""
+    span: Span
+    """With the address of its first element, and the bytes of all."""
+    lend: "Callable[[int], Span] | None" = None
+    """Allocates at most so many bytes beside it on its GPU, leaving room to go on working."""
+
+
+def spare_bytes(wanted: int, free: int) -> int:
+    """What a snapshot may take of a GPU's free memory."""
+    return min(wanted, free * 9 // 10)
+
+
 def check_buffer(is_contiguous: bool, is_read_only: bool, is_filled: bool) -> None:
     if not is_contiguous:
         raise ArgumentError("the buffer is not contiguous in C order")
@@ -130,8 +148,8 @@ class Destination:
         inside = self.is_dense and self.start <= other.start and other.end <= self.end
         return inside or self.identity == other.identity
 
-    def request(self, name: str) -> Request:
-        return name, self.address, self.nbytes, self.on_gpu, self.stream, b"", self.owner
+    def request(self, name: str, slices: bytes = b"") -> Request:
+        return name, self.address, self.nbytes, self.on_gpu, self.stream, slices, self.owner
 
 
 def gpu_number(device: Any) -> int | None:

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -89,3 +90,21 @@ def span(array: Any, stream: Any, is_filled: bool) -> base.Span:
     base.check_buffer(array.flags.c_contiguous, False, is_filled)
     queue = _stream_for(array.device, stream)
     return base.Span(array.data.ptr, array.nbytes, base.CUDA_MEMORY, queue.ptr, array)
+
+
+def _lend(device: Any, queue: Any, wanted: int) -> base.Span:
+    with device, queue:
+        free = cupy.get_default_memory_pool().free_bytes() + device.mem_info[0]
+        nbytes = base.spare_bytes(wanted, free)
+        while True:
+            try:
+                return span(cupy.empty(nbytes, "uint8"), queue, False)
+            except MemoryError:  # what is free may lie in pieces
+                nbytes //= 2
+
+
+def source(array: Any, stream: Any) -> base.Source:
+    queue = _stream_for(array.device, stream)
+    found = base.Span(array.data.ptr, array.nbytes, base.CUDA_MEMORY, queue.ptr, array)
+    lend = functools.partial(_lend, array.device, queue)
+    return base.Source(array.dtype.name, array.shape, array.strides, found, lend)

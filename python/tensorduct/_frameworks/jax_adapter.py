@@ -58,10 +58,18 @@ def describe(array: Any, stream: Any) -> NoReturn:
     raise UnsupportedError('JAX arrays are immutable; use load(..., framework="jax")')
 
 
+def _whole(array: Any) -> Any:
+    if len(array.devices()) != 1:
+        raise UnsupportedError("the array is spread over several devices")
+    return array.block_until_ready()
+
+
+# Both go by DLPack, which tells a transposed layout, and keeps the array from being donated.
 def span(array: Any, stream: Any, is_filled: bool) -> base.Span:
     if is_filled:
         raise UnsupportedError("JAX arrays are immutable")
-    if len(array.devices()) != 1:
-        raise UnsupportedError("the buffer is spread over several devices")
-    # By DLPack, which tells a transposed layout, and keeps the array from being donated.
-    return protocol_adapter.span(array.block_until_ready(), stream, is_filled)
+    return protocol_adapter.span(_whole(array), stream, is_filled)
+
+
+def source(array: Any, stream: Any) -> base.Source:
+    return protocol_adapter.source(_whole(array), stream)

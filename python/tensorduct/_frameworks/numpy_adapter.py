@@ -4,13 +4,15 @@ from typing import Any
 import ml_dtypes
 import numpy
 
-from .._errors import ArgumentError
+from .._errors import ArgumentError, UnsupportedError
 from .._selection import Shape
 from . import base
 
 
 def numpy_dtype(dtype: str) -> "numpy.dtype[Any]":
     name = base.storage_dtype(dtype)
+    if name == "complex32" and not hasattr(ml_dtypes, name):
+        raise UnsupportedError("only torch has the dtype complex32")
     return numpy.dtype(getattr(ml_dtypes, name, name))
 
 
@@ -51,3 +53,12 @@ def span(array: "numpy.ndarray[Any, Any]", stream: Any, is_filled: bool) -> base
     if array.dtype.hasobject:
         raise ArgumentError("the buffer holds Python objects")
     return base.host_span(array.ctypes.data, array.nbytes, stream, array)
+
+
+def source(array: "numpy.ndarray[Any, Any]", stream: Any) -> base.Source:
+    if isinstance(array, numpy.ma.MaskedArray):
+        raise UnsupportedError("the source is a masked array, whose mask would be lost")
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    found = base.host_span(array.ctypes.data, array.nbytes, stream, array)
+    return base.Source(array.dtype.name, array.shape, array.strides, found)

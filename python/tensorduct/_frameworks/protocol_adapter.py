@@ -54,13 +54,13 @@ def _dlpack_dtype(code: int, bits: int, lanes: int) -> str:
         return f"{_SIZED_KINDS[code]}{bits}"
     if lanes == 1 and code in _WHOLE_NAMES:
         return _WHOLE_NAMES[code]
-    raise UnsupportedError(f"the destination has DLPack type {code}, {bits} bits, {lanes} lanes")
+    raise UnsupportedError(f"the tensor has DLPack type {code}, {bits} bits, {lanes} lanes")
 
 
 def _from_dlpack(tensor: Any, stream: Any, is_filled: bool) -> base.Destination:
     device_type = tensor.__dlpack_device__()[0]
     if device_type not in _HOST_DEVICES + _GPU_DEVICES:
-        raise UnsupportedError(f"the destination is on DLPack device type {device_type}")
+        raise UnsupportedError(f"the tensor is on DLPack device type {device_type}")
     on_gpu = device_type in _GPU_DEVICES
     # The producer makes this stream wait for its own.
     handle = (0 if stream is None else base.stream_handle(stream)) or _LEGACY_STREAM
@@ -105,12 +105,25 @@ def describe(tensor: Any, stream: Any) -> base.Destination:
     return found or numpy_adapter.describe(_view_of("destination", tensor), stream)
 
 
+def _span_of(found: base.Destination, stream: Any) -> base.Span:
+    if found.on_gpu:
+        return base.Span(found.address, found.nbytes, base.CUDA_MEMORY, found.stream, found.owner)
+    return base.host_span(found.address, found.nbytes, stream, found.owner)
+
+
 def span(buffer: Any, stream: Any, is_filled: bool) -> base.Span:
     found = _from_protocols(buffer, stream, is_filled)
     if found is None:
         return numpy_adapter.span(_view_of("buffer", buffer), stream, is_filled)
     found.is_plain = True  # bytes have no order
     base.check_buffer(found.is_dense or not found.nbytes, False, is_filled)
-    if found.on_gpu:
-        return base.Span(found.address, found.nbytes, base.CUDA_MEMORY, found.stream, found.owner)
-    return base.host_span(found.address, found.nbytes, stream, found.owner)
+    return _span_of(found, stream)
+
+
+def source(tensor: Any, stream: Any) -> base.Source:
+    found = _from_protocols(tensor, stream, False)
+    if found is None:
+        return numpy_adapter.source(_view_of("source", tensor), stream)
+    if not found.is_plain:
+        raise UnsupportedError("the source has the other byte order")
+    return base.Source(found.dtype, found.shape, found.strides, _span_of(found, stream))

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -114,7 +115,7 @@ def _check_plain(role: str, tensor: torch.Tensor) -> None:
     if not (tensor.is_cuda or tensor.is_cpu):
         _check_device_type(tensor.device)
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized:
+    if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnsupportedError(f"the {role} is a {type(tensor).__name__} of no plain layout")
     if torch.nn.parameter.is_lazy(tensor):
         raise UnsupportedError(f"the {role} is a lazy parameter, which has no memory yet")
@@ -160,32 +161,74 @@ def _current_stream(gpu: int) -> int:
     return handle
 
 
-def span(buffer: Any, stream: Any, is_filled: bool) -> base.Span:
-    if isinstance(buffer, torch.Tensor):
-        _check_plain("buffer", buffer)
-        base.check_buffer(buffer.is_contiguous(), False, is_filled)
-        if buffer.is_conj() or buffer.is_neg():
-            raise ArgumentError("the buffer is a lazy conjugate or negation; resolve it first")
-        if is_filled:
-            _note_write(buffer)
-        storage = buffer.untyped_storage()
-        address, nbytes = buffer.data_ptr(), buffer.nbytes
-        # As FSDP leaves the tensors whose storage it has freed.
-        if nbytes and buffer.storage_offset() * buffer.element_size() + nbytes > storage.nbytes():
-            raise ArgumentError("the buffer is larger than its storage")
-    else:
-        storage = buffer.untyped()
-        _check_device_type(storage.device)
-        address, nbytes = storage.data_ptr(), storage.nbytes()
-    gpu = storage.device.index if storage.device.type == "cuda" else None
-    if gpu is not None:
+def _storage_span(storage: Any, address: int, nbytes: int, stream: Any) -> base.Span:
+    device = storage.device
+    if device.type == "cuda":
         handle = (
-            _current_stream(gpu)
+            _current_stream(device.index)
             if stream is None
-            else _stream_for(storage.device, stream).cuda_stream
+            else _stream_for(device, stream).cuda_stream
         )
         return base.Span(address, nbytes, base.CUDA_MEMORY, handle, storage)
     # A pinned tensor may be awaiting a copy.
     if stream is None and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         stream = _current_stream(torch.cuda.current_device())
     return base.host_span(address, nbytes, stream, storage)
+
+
+def _tensor_span(role: str, tensor: torch.Tensor, elements_reached: int, stream: Any) -> base.Span:
+    storage, nbytes = tensor.untyped_storage(), tensor.nbytes
+    end = (tensor.storage_offset() + elements_reached) * tensor.element_size()
+    # As FSDP leaves the tensors whose storage it has freed.
+    if nbytes and end > storage.nbytes():
+        raise ArgumentError(f"the {role} is larger than its storage")
+    return _storage_span(storage, tensor.data_ptr(), nbytes, stream)
+
+
+def span(buffer: Any, stream: Any, is_filled: bool) -> base.Span:
+    if not isinstance(buffer, torch.Tensor):
+        storage = buffer.untyped()
+        _check_device_type(storage.device)
+        return _storage_span(storage, storage.data_ptr(), storage.nbytes(), stream)
+    _check_plain("buffer", buffer)
+    base.check_buffer(buffer.is_contiguous(), False, is_filled)
+    if buffer.is_conj() or buffer.is_neg():
+        raise ArgumentError("the buffer is a lazy conjugate or negation; resolve it first")
+    if is_filled:
+        _note_write(buffer)
+    return _tensor_span("buffer", buffer, buffer.numel(), stream)
+
+
+def _lend(device: torch.device, stream: Any, wanted: int) -> base.Span:
+    """From torch's own cache if that has it, as it has from the second save on."""
+    with torch.cuda.stream(_stream_for(device, stream)):
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = cached + torch.cuda.mem_get_info(device)[0]
+        nbytes = base.spare_bytes(wanted, free)
+        while True:
+            try:
+                return span(torch.empty(nbytes, dtype=torch.uint8, device=device), stream, False)
+            except torch.cuda.OutOfMemoryError:  # what is free may lie in pieces
+                nbytes //= 2
+
+
+def source(tensor: Any, stream: Any) -> base.Source:
+    lend = functools.partial(_lend, tensor.device, stream)
+    if not isinstance(tensor, torch.Tensor):
+        found = span(tensor, stream, False)
+        return base.Source("uint8", (found.nbytes,), None, found, lend)
+    _check_plain("source", tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        with (
+            torch.cuda.stream(_stream_for(tensor.device, stream))
+            if tensor.is_cuda
+            else nullcontext()
+        ):
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+    shape, strides, reached = tuple(tensor.shape), None, tensor.numel()
+    if not tensor.is_contiguous():
+        steps = tensor.stride()
+        strides = tuple(step * tensor.element_size() for step in steps)
+        reached = 1 + sum((length - 1) * step for length, step in zip(shape, steps, strict=True))
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return base.Source(dtype, shape, strides, _tensor_span("source", tensor, reached, stream), lend)

@@ -9,16 +9,19 @@ from .torch_adapter import torch_dtype
 class Mappings:
     def __init__(self, checkpoint: Checkpoint) -> None:
         # Mapped now, so that the path still leads to the files whose headers were read.
-        ends = {tensor.file: tensor.offset + tensor.nbytes for tensor in checkpoint.values()}
+        ends: dict[str, int] = {}
+        for tensor in checkpoint.values():
+            if tensor.is_plain:
+                ends[tensor.file] = max(ends.get(tensor.file, 0), tensor.offset + tensor.nbytes)
         self._files = {
             file: torch.from_file(file, shared=False, size=end, dtype=torch.uint8, device="cpu")
             for file, end in ends.items()
         }
 
     def view(self, tensor: StoredTensor) -> torch.Tensor | None:
-        """None if it is empty, or lies misaligned for its dtype."""
+        """None if it is empty, must be decoded, or lies misaligned for its dtype."""
         dtype = torch_dtype(tensor.dtype)
-        if not tensor.nbytes or tensor.offset % dtype.itemsize:
+        if not tensor.nbytes or not tensor.is_plain or tensor.offset % dtype.itemsize:
             return None
         # A storage of its own, or torch.save would write the whole file with each tensor.
         whole = self._files[tensor.file].untyped_storage()

@@ -36,6 +36,13 @@ static const struct stored_type {
     {"F6_E3M2", DUCT_UINT8, 6},
 };
 
+const char *safetensors_type_name(duct_dtype dtype) {
+    for (size_t index = 0; index < COUNT_OF(stored_types); index++)
+        if (stored_types[index].dtype == dtype)
+            return stored_types[index].name;
+    return NULL;
+}
+
 struct entry {
     struct json_reader *reader;
     struct arena *arena;

@@ -9,3 +9,6 @@
 duct_status safetensors_read_entry(struct json_reader *reader, struct json_span text,
                                    struct arena *arena, struct catalog_tensor *tensor,
                                    duct_error *error);
+
+/* Such as "BF16". NULL for a dtype that the format lacks. */
+const char *safetensors_type_name(duct_dtype dtype);

@@ -3,7 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/limits.h"
-#include "format/json_members.h"
+#include "format/metadata.h"
 #include "format/safetensors/entry.h"
 
 #include <inttypes.h>
@@ -20,18 +20,6 @@ struct header {
     bool has_metadata;
 };
 
-static duct_status check_metadata_entry(void *context, const struct json_member *member,
-                                        duct_error *error) {
-    struct header *header = context;
-    if (*member->value.start != '"')
-        return FAIL(error, DUCT_ERROR_FORMAT, "the metadata value of '%.*s' must be a string",
-                    (int)smaller(member->key.length, 200), member->key.bytes);
-    struct json_text text;
-    duct_status status = json_parse_text(&header->reader, member->value, &text, error);
-    json_object_put(text.owner);
-    return status;
-}
-
 static duct_status read_metadata(struct header *header, struct json_span value, duct_error *error) {
     size_t length = (size_t)(value.end - value.start);
     if (header->has_metadata)
@@ -39,8 +27,7 @@ static duct_status read_metadata(struct header *header, struct json_span value, 
     header->has_metadata = true;
     if (json_text_is((struct json_text){value.start, length, NULL}, "null")) /* MLX writes this */
         return DUCT_OK;
-    duct_status status = json_each_member(&header->reader, value, LIMIT_METADATA_ENTRIES,
-                                          "metadata entries", check_metadata_entry, header, error);
+    duct_status status = metadata_check_span(&header->reader, value, error);
     if (status)
         return status;
     header->catalog->metadata = strndup(value.start, length);
@@ -51,7 +38,7 @@ static duct_status read_metadata(struct header *header, struct json_span value, 
 static duct_status read_tensor(struct header *header, const struct json_member *member,
                                duct_error *error) {
     struct catalog *catalog = header->catalog;
-    struct catalog_tensor tensor = {.info.file = header->object->path,
+    struct catalog_tensor tensor = {.info = {.file = header->object->path, .is_plain = true},
                                     .chunk.object = header->object};
     duct_status status =
         safetensors_read_entry(&header->reader, member->value, &catalog->arena, &tensor, error);
@@ -126,7 +113,9 @@ static duct_status parse_header(struct header *header, struct json_span text, du
         return status;
     if (catalog->count)
         qsort(catalog->tensors, catalog->count, sizeof *catalog->tensors, compare_places);
-    if (!catalog_index(catalog))
+    struct catalog_extent data = {
+        .chunk = {header->object, header->data_start, header->object->size - header->data_start}};
+    if (!catalog_index(catalog) || !catalog_add_extent(catalog, &data))
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     const struct catalog_tensor *const *pair = catalog_find_duplicates(catalog);
     if (pair)

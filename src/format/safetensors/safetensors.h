@@ -2,5 +2,7 @@
 #pragma once
 
 #include "format/format.h"
+#include "format/writer.h"
 
 extern const struct format safetensors_format;
+extern const struct writer safetensors_writer;

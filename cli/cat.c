@@ -1,6 +1,5 @@
-/* `cat` and `verify`: both pass tensors of any size through one window of host memory. */
+/* `cat`: passes a tensor of any size through one window of host memory. */
 #include "cli.h"
-#include "output.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -12,11 +11,9 @@ enum { MOST_AXES = 64 };
 struct sweep {
     const struct invocation *invocation;
     duct_checkpoint *checkpoint;
-    FILE *out; /* or NULL */
     duct_buffer *window;
     duct_loader *loader; /* filling the window; NULL while that is empty */
-    uint64_t used, done, total;
-    struct progress_bar bar;
+    uint64_t used;
 };
 
 /* After a failure `error` is NULL: the load is only waited for. */
@@ -27,12 +24,10 @@ static duct_status drain(struct sweep *sweep, duct_error *error) {
     sweep->loader = NULL;
     duct_status status = duct_future_wait(future, error);
     duct_future_release(future);
-    if (!status && error && sweep->out &&
-        fwrite(duct_buffer_data(sweep->window), 1, sweep->used, sweep->out) != sweep->used)
+    if (!status && error &&
+        fwrite(duct_buffer_data(sweep->window), 1, sweep->used, stdout) != sweep->used)
         status = fail_for("standard output", DUCT_ERROR_IO, strerror(errno), error);
-    sweep->done += sweep->used;
     sweep->used = 0;
-    progress_show(&sweep->bar, sweep->done, sweep->total);
     return status;
 }
 
@@ -88,47 +83,19 @@ static duct_status append_tensor(struct sweep *sweep, const duct_tensor *tensor,
     return append(sweep, request, error);
 }
 
-static duct_status sweep_begin(struct sweep *sweep, duct_error *error) {
-    sweep->bar = progress_start();
-    duct_status status =
-        duct_checkpoint_open(sweep->invocation->path, NULL, &sweep->checkpoint, error);
-    return status ? status
-                  : duct_buffer_create(DUCT_MEMORY_HOST, 0, WINDOW_BYTES, &sweep->window, error);
-}
-
-static duct_status sweep_end(struct sweep *sweep, duct_status status, duct_error *error) {
-    duct_status last = drain(sweep, status ? NULL : error);
-    progress_end(&sweep->bar);
-    duct_buffer_destroy(sweep->window);
-    duct_checkpoint_close(sweep->checkpoint);
-    return status ? status : last;
-}
-
+/* With no progress bar, which would mix with the output of the next program in a pipe. */
 duct_status command_cat(const struct invocation *invocation, duct_error *error) {
-    struct sweep sweep = {.invocation = invocation, .out = stdout};
+    struct sweep sweep = {.invocation = invocation};
     const duct_tensor *tensor = NULL;
-    duct_status status = sweep_begin(&sweep, error);
-    sweep.bar.enabled = false; /* it would mix with the output of the next program in a pipe */
+    duct_status status = duct_checkpoint_open(invocation->path, NULL, &sweep.checkpoint, error);
     if (!status)
         status = duct_checkpoint_find(sweep.checkpoint, invocation->name, &tensor, error);
     if (!status)
+        status = duct_buffer_create(DUCT_MEMORY_HOST, 0, WINDOW_BYTES, &sweep.window, error);
+    if (!status)
         status = append_tensor(&sweep, tensor, error);
-    return sweep_end(&sweep, status, error);
-}
-
-duct_status command_verify(const struct invocation *invocation, duct_error *error) {
-    struct sweep sweep = {.invocation = invocation};
-    duct_status status = sweep_begin(&sweep, error);
-    size_t count = status ? 0 : duct_checkpoint_count(sweep.checkpoint);
-    sweep.total = status ? 0 : checkpoint_bytes(sweep.checkpoint);
-    for (size_t index = 0; !status && index < count; index++)
-        status = append_tensor(&sweep, duct_checkpoint_tensor(sweep.checkpoint, index), error);
-    status = sweep_end(&sweep, status, error);
-    if (status)
-        return status;
-    print_text(invocation->path, SIZE_MAX);
-    printf(": ok: %zu tensor%s, %s; the structure is sound and every byte is readable "
-           "(the format stores no checksums)\n",
-           count, count == 1 ? "" : "s", human_bytes((double)sweep.done).text);
-    return DUCT_OK;
+    duct_status last = drain(&sweep, status ? NULL : error);
+    duct_buffer_destroy(sweep.window);
+    duct_checkpoint_close(sweep.checkpoint);
+    return status ? status : last;
 }

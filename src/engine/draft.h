@@ -2,22 +2,22 @@
 #pragma once
 
 #include "engine/job.h"
-#include "plan/range_plan.h"
 
 struct draft {
     struct job *job;
     struct batch *batch;
-    struct range_plan *plan;
     duct_switch gpu_is_possible; /* asked at most once */
 };
 
 /* Takes the plan, which may be NULL for want of memory. End the draft also after a failure. */
-duct_status draft_begin(struct draft *draft, struct job *job, struct range_plan *plan,
-                        duct_error *error);
+duct_status draft_begin(struct draft *draft, struct job *job, struct plan *plan, duct_error *error);
 
 /* Finds the job's way to this memory, and makes the batch wait for the work on `stream`. */
 duct_status draft_reach(struct draft *draft, const void *data, duct_memory kind, void *stream,
                         struct channel **channel, duct_error *error);
+
+/* The job's way to memory of the engine's own. */
+duct_status draft_reach_host(struct draft *draft, struct channel **channel, duct_error *error);
 
 /* Starts the sealed batch if `status` is DUCT_OK, and otherwise drops it. */
 void draft_end(struct draft *draft, duct_status status);

@@ -1,20 +1,20 @@
-#include "api/draft.h"
+#include "engine/draft.h"
 
 #include "base/error.h"
 #include "engine/scheduler.h"
 
 #include <stdlib.h>
 
-duct_status draft_begin(struct draft *draft, struct job *job, struct range_plan *plan,
+duct_status draft_begin(struct draft *draft, struct job *job, struct plan *plan,
                         duct_error *error) {
-    *draft = (struct draft){.job = job, .plan = plan};
+    *draft = (struct draft){.job = job};
     draft->batch = plan ? calloc(1, sizeof *draft->batch) : NULL;
     if (draft->batch) {
-        draft->batch->plan = range_plan_base(plan);
+        draft->batch->plan = plan;
         return DUCT_OK;
     }
     if (plan)
-        range_plan_base(plan)->destroy(range_plan_base(plan));
+        plan->destroy(plan);
     return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
 }
 
@@ -22,7 +22,7 @@ duct_status draft_reach(struct draft *draft, const void *data, duct_memory kind,
                         struct channel **channel, duct_error *error) {
     if (!data)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "the %s is NULL",
-                    draft->job->options.kind == JOB_WRITE ? "source" : "destination");
+                    job_is_write(draft->job) ? "source" : "destination");
     bool may_be_host = kind == DUCT_MEMORY_AUTO || kind == DUCT_MEMORY_PINNED;
     if (may_be_host && !draft->gpu_is_possible)
         draft->gpu_is_possible = memory_gpu_is_possible() ? DUCT_ON : DUCT_OFF;
@@ -36,6 +36,10 @@ duct_status draft_reach(struct draft *draft, const void *data, duct_memory kind,
     if (!status)
         status = job_channel(draft->job, &location.streams, &streams, error);
     return status ? status : batch_wait_for(draft->batch, streams, stream, error);
+}
+
+duct_status draft_reach_host(struct draft *draft, struct channel **channel, duct_error *error) {
+    return job_channel(draft->job, &(struct place){.memory = &host_memory}, channel, error);
 }
 
 void draft_end(struct draft *draft, duct_status status) {

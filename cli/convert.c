@@ -1,0 +1,51 @@
+#include "cli.h"
+#include "output.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+
+static _Atomic(duct_future *) running;
+
+/* So that an interrupted conversion clears its own files away. A second signal kills. */
+static void cancel_running(int number) {
+    (void)number;
+    duct_future_cancel(running);
+}
+
+static duct_status wait_until_interrupted(duct_future *future, duct_error *error) {
+    struct sigaction action = {.sa_handler = cancel_running, .sa_flags = (int)SA_RESETHAND};
+    running = future;
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    duct_status status = wait_with_bar(future, error);
+    running = NULL;
+    return status;
+}
+
+static void print_outcome(const char *path, size_t count, const duct_report *report) {
+    print_text(path, SIZE_MAX);
+    printf(": wrote %zu tensor%s, %s, in %.3f s\n", count, count == 1 ? "" : "s",
+           human_bytes((double)report->nbytes).text, report->seconds);
+}
+
+duct_status command_convert(const struct invocation *invocation, duct_error *error) {
+    duct_save_options options = DUCT_SAVE_OPTIONS_INIT;
+    options.route = invocation->load.route;
+    options.cache = invocation->load.cache;
+    options.format = invocation->format;
+    options.max_shard_bytes = invocation->max_shard_bytes;
+    duct_checkpoint *checkpoint = NULL;
+    duct_future *future = NULL;
+    duct_status status = duct_checkpoint_open(invocation->path, NULL, &checkpoint, error);
+    if (!status)
+        status = duct_convert_async(checkpoint, invocation->name, &options, &future, error);
+    if (!status)
+        status = wait_until_interrupted(future, error);
+    if (!status)
+        print_outcome(invocation->name, duct_checkpoint_count(checkpoint),
+                      duct_future_report(future));
+    duct_future_release(future);
+    duct_checkpoint_close(checkpoint);
+    return status;
+}

@@ -1,0 +1,163 @@
+/* Starting saves and conversions. */
+#include "native.h"
+
+#include <string.h>
+
+static duct_switch switch_of(int is_on) {
+    return is_on ? DUCT_ON : DUCT_OFF;
+}
+
+/* The pointers lead into `row`. */
+static bool parse_options(PyObject *row, duct_save_options *options) {
+    const char *route, *cache;
+    int atomic, durable, follow_link, replace_set, snapshot;
+    unsigned long spare, spare_stream;
+    PyObject *spare_owner;
+    unsigned spare_memory;
+    *options = (duct_save_options)DUCT_SAVE_OPTIONS_INIT;
+    Py_ssize_t pickle_bytes = 0;
+    if (!PyArg_ParseTuple(row, "zzzzkppppz#pk(kkIkO)", &route, &cache, &options->format,
+                          &options->metadata, &options->max_shard_bytes, &atomic, &durable,
+                          &follow_link, &replace_set, &options->pickle, &pickle_bytes, &snapshot,
+                          &options->snapshot_bytes, &spare, &options->spare_bytes, &spare_memory,
+                          &spare_stream, &spare_owner))
+        return false;
+    options->atomic = switch_of(atomic);
+    options->durable = switch_of(durable);
+    options->follow_link = switch_of(follow_link);
+    options->replace_set = switch_of(replace_set);
+    options->snapshot = switch_of(snapshot);
+    options->pickle_bytes = (uint64_t)pickle_bytes;
+    options->spare = (void *)spare;
+    options->spare_stream = (void *)spare_stream;
+    return parse_route_and_cache(route, cache, &options->route, &options->cache);
+}
+
+static duct_dtype dtype_named(const char *name) {
+    duct_dtype dtype = DUCT_BOOL;
+    while (duct_dtype_name(dtype) && strcmp(duct_dtype_name(dtype), name) != 0)
+        dtype++;
+    return dtype;
+}
+
+static bool parse_source(PyObject *row, duct_source *source) {
+    const char *dtype;
+    unsigned long data, stream;
+    Py_ssize_t shape_bytes, stride_bytes;
+    PyObject *owner;
+    *source = (duct_source)DUCT_SOURCE_INIT;
+    if (!PyArg_ParseTuple(row, "ssy#z#kIkO", &source->name, &dtype, &source->shape, &shape_bytes,
+                          &source->strides, &stride_bytes, &data, &source->memory, &stream, &owner))
+        return false;
+    source->dtype = dtype_named(dtype);
+    source->rank = (uint32_t)((size_t)shape_bytes / sizeof *source->shape);
+    source->data = (void *)data;
+    source->stream = (void *)stream;
+    return true;
+}
+
+/* Lets Ctrl-C through while the call waits for a stream or the disk. */
+static bool has_signal_raised(void *user) {
+    PyThreadState **thread = user;
+    PyEval_RestoreThread(*thread);
+    bool has_raised = PyErr_CheckSignals() != 0;
+    *thread = PyEval_SaveThread();
+    return has_raised;
+}
+
+static PyObject *submit(const char *path, PyObject *rows, PyObject *settings, bool as_parts,
+                        duct_source *sources, uint64_t *ends) {
+    size_t count = (size_t)PyTuple_Size(rows);
+    duct_save_options options;
+    if (!parse_options(settings, &options))
+        return NULL;
+    for (size_t index = 0; index < count; index++)
+        if (!parse_source(PyTuple_GetItem(rows, (Py_ssize_t)index), &sources[index]))
+            return NULL;
+    /* After a snapshot only the lent memory is needed, which the settings own. */
+    PyObject *owners = PyTuple_Pack(2, settings, options.snapshot == DUCT_ON ? Py_None : rows);
+    if (!owners)
+        return NULL;
+    duct_future *future = NULL;
+    duct_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    options.should_stop = has_signal_raised;
+    options.user = &thread;
+    duct_status status =
+        as_parts ? duct_save_parts_async(path, sources, count, &options, ends, &future, &error)
+                 : duct_save_async(path, sources, count, &options, &future, &error);
+    PyEval_RestoreThread(thread);
+    PyObject *job = !status            ? job_of_future(future, owners)
+                    : PyErr_Occurred() ? NULL
+                                       : raise_error(&error);
+    Py_DECREF(owners);
+    return job ? Py_BuildValue("NN", job, tuple_of_numbers(ends, as_parts ? count : 0)) : NULL;
+}
+
+static PyObject *save_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *path;
+    PyObject *rows, *settings;
+    int as_parts;
+    if (!PyArg_ParseTuple(arguments, "yO!O!p", &path, &PyTuple_Type, &rows, &PyTuple_Type,
+                          &settings, &as_parts))
+        return NULL;
+    duct_source *sources = PyMem_Calloc((size_t)PyTuple_Size(rows), sizeof *sources);
+    uint64_t *ends = PyMem_Calloc((size_t)PyTuple_Size(rows), sizeof *ends);
+    PyObject *result =
+        sources && ends ? submit(path, rows, settings, as_parts, sources, ends) : PyErr_NoMemory();
+    PyMem_Free(sources);
+    PyMem_Free(ends);
+    return result;
+}
+
+static PyObject *convert_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *path;
+    PyObject *capsule, *settings;
+    duct_checkpoint *checkpoint;
+    duct_save_options options;
+    if (!PyArg_ParseTuple(arguments, "OyO!", &capsule, &path, &PyTuple_Type, &settings) ||
+        !(checkpoint = checkpoint_of(capsule)) || !parse_options(settings, &options))
+        return NULL;
+    duct_future *future = NULL;
+    duct_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    duct_status status = duct_convert_async(checkpoint, path, &options, &future, &error);
+    PyEval_RestoreThread(thread);
+    return status ? raise_error(&error) : job_of_future(future, Py_None);
+}
+
+static PyObject *format_of_path(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *path;
+    return PyArg_ParseTuple(arguments, "y", &path) ? Py_BuildValue("z", duct_format_of_path(path))
+                                                   : NULL;
+}
+
+static PyObject *parse_size(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *text;
+    uint64_t nbytes;
+    duct_error error;
+    if (!PyArg_ParseTuple(arguments, "s", &text))
+        return NULL;
+    return duct_size_parse(text, &nbytes, &error) ? raise_error(&error)
+                                                  : PyLong_FromUnsignedLong(nbytes);
+}
+
+static PyObject *dtype_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    PyObject *names = PySet_New(NULL);
+    for (duct_dtype dtype = DUCT_BOOL; names && duct_dtype_name(dtype); dtype++) {
+        PyObject *name = PyUnicode_FromString(duct_dtype_name(dtype));
+        if (!name || PySet_Add(names, name) != 0)
+            Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+PyMethodDef save_functions[] = {
+    {"save_begin", save_begin, METH_VARARGS, NULL},
+    {"convert_begin", convert_begin, METH_VARARGS, NULL},
+    {"format_of_path", format_of_path, METH_VARARGS, NULL},
+    {"parse_size", parse_size, METH_VARARGS, NULL},
+    {"dtype_names", dtype_names, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};

@@ -1,0 +1,168 @@
+"""`save`, `save_async` and `convert`."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from . import _native, _saving
+from ._checkpoint import Checkpoint, Path, opened, path_text
+from ._collector import collector_paused
+from ._errors import ArgumentError, UnsupportedError
+from ._future import Future, in_background
+from ._job import Job, Progress
+from ._saving import Named, Options, Size
+
+Metadata = Mapping[str, str] | None
+
+
+def metadata_text(path: str, metadata: Metadata) -> str | None:
+    if metadata is None:
+        return None
+    if not isinstance(metadata, Mapping):
+        raise ArgumentError(f"{path}: metadata is a {type(metadata).__name__}, not a mapping")
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise ArgumentError(
+                f"{path}: metadata must map strings to strings, not {key!r} to {value!r}"
+            )
+    text = json.dumps(dict(metadata), ensure_ascii=False, separators=(",", ":"))
+    if text.encode(errors="replace").decode() != text:
+        raise ArgumentError(f"{path}: the metadata holds a surrogate")
+    return text
+
+
+def _options(
+    path: str,
+    metadata: Metadata,
+    format: str | None,
+    max_shard_size: Size,
+    atomic: bool,
+    durable: bool,
+    route: str | None,
+    cache: str | None,
+) -> Options:
+    limit = (
+        0
+        if max_shard_size is None
+        else _saving.size_in_bytes(path, "max_shard_size", max_shard_size, 1)
+    )
+    return Options(route, cache, format, metadata_text(path, metadata), limit, atomic, durable)
+
+
+def _is_array(value: object) -> bool:
+    """Not `bytes`, which has the buffer protocol, but which a training state means as itself."""
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+def _take(path: str, tensors: Any, options: Options, stream: Any) -> tuple[Named, Options]:
+    if not isinstance(tensors, Mapping) and hasattr(tensors, "state_dict"):
+        tensors = tensors.state_dict()
+    is_torch = (options.format or _native.format_of_path(os.fsencode(path))) == "torch"
+    may_pickle = is_torch and "torch" in sys.modules and not options.max_shard_bytes
+    flat = {"": tensors} if _is_array(tensors) else tensors
+    try:
+        if not isinstance(flat, Mapping):
+            raise ArgumentError(
+                f"{path}: tensors must be a mapping or a module, not {type(tensors)}"
+            )
+        if not may_pickle or all(map(_is_array, flat.values())):
+            return _saving.describe(path, flat.items(), stream), options
+    except (ArgumentError, UnsupportedError):
+        if not may_pickle:
+            raise
+    from ._torch_pickle import pickled
+
+    pickle, storages = pickled(path, tensors)
+    return _saving.describe(path, storages.items(), stream), options._replace(pickle=pickle)
+
+
+def save(
+    tensors: Any,
+    path: Path,
+    metadata: Metadata = None,
+    *,
+    format: str | None = None,
+    max_shard_size: Size = None,
+    atomic: bool = True,
+    durable: bool = True,
+    stream: Any = None,
+    route: str | None = None,
+    cache: str | None = None,
+    progress: Progress = None,
+) -> None:
+    """Save tensors. After any failure the path holds the whole old checkpoint or the whole new one.
+
+    Args:
+        tensors: A mapping of names to tensors of any framework, device and strides, or a module. A
+            single torch file also takes whatever `torch.save` does, such as a nested training state.
+        path: A file, whose ending gives the format, or a folder.
+        metadata: Strings by strings.
+        format: "safetensors" or "torch", in spite of the ending.
+        max_shard_size: Write a set of files with an index, each with at most this much of tensors:
+            bytes, or text such as "5GB".
+        atomic: False removes the old checkpoint first, for a disk that cannot hold both.
+        durable: False does not wait for the disk, so that a power cut may lose both.
+        stream: The CUDA stream whose queued work must run first; by default the current one.
+
+    The other arguments are those of `load`.
+    """
+    path = path_text(path)
+    options = _options(path, metadata, format, max_shard_size, atomic, durable, route, cache)
+    with collector_paused():
+        job = _saving.start(path, *_take(path, tensors, options, stream), progress)
+    job.wait()
+
+
+def save_async(
+    tensors: Any,
+    path: Path,
+    metadata: Metadata = None,
+    *,
+    snapshot: str = "host",
+    budget: Size = None,
+    format: str | None = None,
+    max_shard_size: Size = None,
+    atomic: bool = True,
+    durable: bool = True,
+    stream: Any = None,
+    route: str | None = None,
+    cache: str | None = None,
+    progress: Progress = None,
+) -> Future[None]:
+    """Like `save`, but return once a snapshot is taken. Later changes never reach the file.
+
+    Args:
+        snapshot: "host" copies into pinned memory, which is kept for the next save. "gpu" copies
+            into spare GPU memory as far as that goes, and the rest to the host.
+        budget: The most memory for snapshots; by default half of what the host has free. What does
+            not fit is written before this returns.
+    """
+    path = path_text(path)
+    options = _options(path, metadata, format, max_shard_size, atomic, durable, route, cache)
+    with collector_paused():
+        named, options = _take(path, tensors, options, stream)
+        options = _saving.with_snapshot(path, options, named, snapshot, budget)
+        return in_background(_saving.start(path, named, options, progress))
+
+
+def convert(
+    source: Path | Checkpoint,
+    path: Path,
+    metadata: Metadata = None,
+    *,
+    format: str | None = None,
+    max_shard_size: Size = None,
+    atomic: bool = True,
+    durable: bool = True,
+    route: str | None = None,
+    cache: str | None = None,
+    progress: Progress = None,
+) -> None:
+    """Save a checkpoint's tensors, as `save` does, without loading them. It keeps its metadata."""
+    path = path_text(path)
+    options = _options(path, metadata, format, max_shard_size, atomic, durable, route, cache)
+    with opened(source) as checkpoint:
+        handle = _native.convert_begin(checkpoint._open_handle(), os.fsencode(path), options)
+    Job(handle, lambda: None, progress).wait()

@@ -1,0 +1,112 @@
+"""Handing tensors to the engine to be saved, for every way of saving."""
+
+import operator
+import os
+import struct
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from . import _frameworks, _native
+from ._errors import ArgumentError, Error, UnsupportedError
+from ._frameworks.base import CUDA_MEMORY, Source, Span
+from ._job import Job, Progress
+
+Size = int | str | None
+"""Bytes, or text such as "5GB", in powers of 1024."""
+
+Named = list[tuple[str, Source]]
+
+DTYPES = _native.dtype_names()
+_NO_LIMIT = (1 << 64) - 1
+# What aligning may add to each tensor in a snapshot.
+_SLACK_BYTES = 4096
+
+
+class Options(NamedTuple):
+    """As duct_save_options, in the order that the extension reads them."""
+
+    route: str | None = None
+    cache: str | None = None
+    format: str | None = None
+    metadata: str | None = None
+    max_shard_bytes: int = 0
+    atomic: bool = True
+    durable: bool = True
+    follow_link: bool = False
+    replace_set: bool = True
+    pickle: bytes | None = None
+    snapshot: bool = False
+    snapshot_bytes: int = _NO_LIMIT
+    spare: Span = Span(0, 0, 0, 0, None)
+
+
+def size_in_bytes(path: str, name: str, size: int | str, least: int) -> int:
+    try:
+        nbytes = _native.parse_size(size) if isinstance(size, str) else operator.index(size)
+    except (ArgumentError, TypeError):
+        nbytes = -1
+    if not least <= nbytes < 1 << 63:
+        raise ArgumentError(
+            f'{path}: {name} is {size!r}, but must be {least} bytes or more, or such as "5GB"'
+        )
+    return nbytes
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise ArgumentError(f"its name is a {type(name).__name__}, not a string")
+    if "\0" in name or name.encode(errors="replace").decode() != name:
+        raise ArgumentError("its name holds NUL or a surrogate")
+
+
+def describe(path: str, tensors: Iterable[tuple[Any, Any]], stream: Any) -> Named:
+    named = []
+    for name, tensor in tensors:
+        try:
+            _check_name(name)
+            source = _frameworks.source(tensor, stream)
+            if source.dtype not in DTYPES:
+                raise UnsupportedError(f"its dtype {source.dtype} cannot be saved")
+        except Error as error:
+            raise type(error)(f"{path}: tensor {name!r}: {error}") from None
+        named.append((name, source))
+    return named
+
+
+def _spare_for(named: Named, budget: int) -> Span:
+    """On the GPU of the first tensor whose framework can lend any."""
+    on_gpu = [source for _, source in named if source.span.memory == CUDA_MEMORY]
+    lend = next((source.lend for source in on_gpu if source.lend), None)
+    sizes = [source.span.nbytes + _SLACK_BYTES for source in on_gpu]
+    return lend(min(sum(sizes), budget)) if lend else Options().spare
+
+
+def with_snapshot(
+    path: str, options: Options, named: Named, snapshot: str, budget: Size
+) -> Options:
+    if snapshot not in ("host", "gpu"):
+        raise ArgumentError(f'{path}: snapshot is {snapshot!r}, but must be "host" or "gpu"')
+    nbytes = _NO_LIMIT if budget is None else size_in_bytes(path, "budget", budget, 0)
+    spare = _spare_for(named, nbytes) if snapshot == "gpu" else options.spare
+    return options._replace(snapshot=True, snapshot_bytes=nbytes - spare.nbytes, spare=spare)
+
+
+def _row(name: str, source: Source) -> tuple[object, ...]:
+    layout = f"{len(source.shape)}q"
+    strides = None if source.strides is None else struct.pack(layout, *source.strides)
+    address, _, memory, stream, owner = source.span
+    shape = struct.pack(layout, *source.shape)
+    return name, source.dtype, shape, strides, address, memory, stream, owner
+
+
+def start(path: str, named: Named, options: Options, progress: Progress = None) -> Job[None]:
+    rows = tuple([_row(name, source) for name, source in named])
+    handle, _ = _native.save_begin(os.fsencode(path), rows, options, False)
+    return Job(handle, lambda: None, progress)
+
+
+def save_parts(path: str, named: Named, options: Options) -> tuple[int, ...]:
+    """Save each tensor as an archive of its own, in one file. Returns where each ends."""
+    rows = tuple([_row(name, source) for name, source in named])
+    handle, ends = _native.save_begin(os.fsencode(path), rows, options, True)
+    return Job(handle, lambda: ends, None).wait()

@@ -1,0 +1,133 @@
+#include "save/save.h"
+#include "api/checkpoint.h"
+#include "api/sized.h"
+#include "base/error.h"
+#include "format/safetensors/entry.h"
+#include "format/safetensors/safetensors.h"
+#include "format/torch/torch.h"
+
+#include <string.h>
+
+const char *duct_format_of_path(const char *path) {
+    const struct writer *writer = path ? destination_writer(path) : NULL;
+    return writer ? writer->name : NULL;
+}
+
+static duct_status import_options(const char *path, const duct_save_options *theirs,
+                                  duct_save_options *ours, duct_error *error) {
+    *ours = (duct_save_options)DUCT_SAVE_OPTIONS_INIT;
+    if (!path || !*path)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");
+    return sized_import(ours, theirs, "duct_save_options", error);
+}
+
+static duct_status add_sources(struct save *save, const duct_source *sources, size_t count,
+                               duct_error *error) {
+    if (count && !sources)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "the sources are NULL");
+    duct_status status = DUCT_OK;
+    /* The caller's header, not ours, decides how far apart the sources lie. */
+    for (size_t index = 0; !status && index < count; index++) {
+        duct_source source = DUCT_SOURCE_INIT;
+        status = sized_import(&source, (const char *)sources + index * sources->size, "duct_source",
+                              error);
+        if (!status)
+            status = save_add_source(save, &source, error);
+    }
+    return status ? status : save_lay_out(save, error);
+}
+
+/* With `ends`, each source is a part. */
+static duct_status start(const char *path, const duct_source *sources, size_t count,
+                         const duct_save_options *options, uint64_t *ends, duct_future **future,
+                         duct_error *error) {
+    struct save *save;
+    duct_error failure;
+    if (save_begin(path, options, ends ? &torch_parts_writer : NULL, count, &save, &failure))
+        return fail_with(error, &failure);
+    duct_status status = add_sources(save, sources, count, &failure);
+    for (size_t index = 0; !status && ends && index < count; index++)
+        ends[index] = save->tensors[index].part_end;
+    return save_submit(save, status, &failure, future) ? fail_with(error, &failure) : DUCT_OK;
+}
+
+duct_status duct_save_async(const char *path, const duct_source *sources, size_t count,
+                            const duct_save_options *options, duct_future **future,
+                            duct_error *error) {
+    duct_save_options ours;
+    duct_status status = import_options(path, options, &ours, error);
+    return status ? status : start(path, sources, count, &ours, NULL, future, error);
+}
+
+duct_status duct_save(const char *path, const duct_source *sources, size_t count,
+                      const duct_save_options *options, duct_error *error) {
+    duct_save_options ours;
+    duct_future *future = NULL;
+    duct_status status = import_options(path, options, &ours, error);
+    ours.snapshot = DUCT_OFF;
+    if (!status)
+        status = start(path, sources, count, &ours, NULL, &future, error);
+    return await_and_release(status, future, error);
+}
+
+duct_status duct_save_parts_async(const char *path, const duct_source *sources, size_t count,
+                                  const duct_save_options *options, uint64_t *ends,
+                                  duct_future **future, duct_error *error) {
+    duct_save_options ours;
+    duct_status status = import_options(path, options, &ours, error);
+    if (!status && !ends)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: there is no room for the parts' ends", path);
+    ours.replace_set = DUCT_OFF;
+    return status ? status : start(path, sources, count, &ours, ends, future, error);
+}
+
+static void release_checkpoint(void *checkpoint) {
+    duct_checkpoint_close(checkpoint);
+}
+
+static duct_status add_checkpoint(struct save *save, duct_checkpoint *checkpoint,
+                                  duct_error *error) {
+    const struct catalog *catalog = &checkpoint->catalog;
+    bool is_from_torch = strcmp(catalog->format, torch_writer.name) == 0;
+    checkpoint->references++;
+    save->lender = checkpoint;
+    save->release = release_checkpoint;
+    /* transformers asks a safetensors file which framework it is from. */
+    if (!save->metadata && is_from_torch && save->destination.writer == &safetensors_writer)
+        save->metadata = "{\"format\":\"pt\"}";
+    for (size_t index = 0; index < catalog->count; index++) {
+        const struct catalog_tensor *tensor = &catalog->tensors[index];
+        duct_tensor info = tensor->info;
+        /* A type that we deliver as plain integers must not pass for those in the new file. */
+        bool is_raw = is_from_torch
+                          ? strcmp(info.stored_dtype, duct_dtype_name(info.dtype)) != 0
+                          : strcmp(info.stored_dtype, safetensors_type_name(info.dtype)) != 0;
+        if (is_raw && (is_from_torch || save->destination.writer != &safetensors_writer))
+            return FAIL(error, DUCT_ERROR_UNSUPPORTED,
+                        "tensor '%s' of %s is %s, which would be lost", info.name, info.file,
+                        info.stored_dtype);
+        if (is_from_torch)
+            info.stored_dtype = NULL;
+        save_add_stored(save, &info, tensor->chunk.object, tensor->chunk.offset);
+    }
+    return save_lay_out(save, error);
+}
+
+duct_status duct_convert_async(duct_checkpoint *checkpoint, const char *path,
+                               const duct_save_options *options, duct_future **future,
+                               duct_error *error) {
+    duct_save_options ours;
+    duct_status status = import_options(path, options, &ours, error);
+    if (status)
+        return status;
+    ours.snapshot = DUCT_OFF;
+    ours.pickle = NULL;
+    ours.engine = ours.engine ? ours.engine : checkpoint->engine;
+    ours.metadata = ours.metadata ? ours.metadata : checkpoint->catalog.metadata;
+    struct save *save;
+    duct_error failure;
+    if (save_begin(path, &ours, NULL, checkpoint->catalog.count, &save, &failure) ||
+        save_submit(save, add_checkpoint(save, checkpoint, &failure), &failure, future))
+        return fail_with(error, &failure);
+    return DUCT_OK;
+}

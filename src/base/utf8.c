@@ -1,0 +1,28 @@
+#include "base/utf8.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* 0 unless a well-formed sequence starts here. */
+static size_t multibyte_length(const unsigned char *at, size_t left) {
+    static const uint32_t least[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
+    size_t length = *at >= 0xf0 ? 4 : *at >= 0xe0 ? 3 : 2;
+    if (*at < 0xc0 || *at > 0xf4 || length > left)
+        return 0;
+    uint32_t point = *at & (0x7fU >> length);
+    for (size_t index = 1; index < length; index++) {
+        if ((at[index] & 0xc0) != 0x80)
+            return 0;
+        point = point << 6 | (at[index] & 0x3fU);
+    }
+    bool surrogate = point >= 0xd800 && point <= 0xdfff;
+    return point >= least[length] && point <= 0x10ffff && !surrogate ? length : 0;
+}
+
+size_t utf8_valid_length(const char *text, size_t length) {
+    const unsigned char *bytes = (const unsigned char *)text;
+    size_t at = 0;
+    for (size_t step = 1; step && at < length; at += step)
+        step = bytes[at] < 0x80 ? 1 : multibyte_length(bytes + at, length - at);
+    return at;
+}

@@ -1,0 +1,33 @@
+/* Elements that lie at any strides, or whose bytes are not yet their values, read out in C order.
+ */
+#pragma once
+
+#include <tensorduct.h>
+
+enum element_fix { FIX_BYTE_ORDER = 1, FIX_CONJUGATE = 2, FIX_NEGATE = 4 };
+
+struct arrangement {
+    duct_dtype dtype;
+    unsigned fixes;
+    uint32_t rank;
+    const uint64_t *shape;
+    const int64_t *strides; /* in bytes */
+};
+
+/* What the elements cover, in bytes, around the first. */
+struct reach {
+    uint64_t before, nbytes;
+};
+
+/* The bytes of its elements. False if the shape is too large to be counted in 63 bits. */
+bool arrangement_bytes(const struct arrangement *arrangement, uint64_t *nbytes);
+
+/* The rest need at least one element. This is false if the strides reach beyond 63 bits. */
+bool arrangement_reach(const struct arrangement *arrangement, struct reach *reach);
+
+/* Whether its bytes are its values in C order already. */
+bool arrangement_is_plain(const struct arrangement *arrangement);
+
+/* Gives `length` bytes of the values, from byte `offset` on. `first` is the first element. */
+void arrangement_read(const struct arrangement *arrangement, const unsigned char *first,
+                      uint64_t offset, unsigned char *to, size_t length);

@@ -1,0 +1,16 @@
+/* CRC-32 and deflate, as zip has them. */
+#pragma once
+
+#include <tensorduct.h>
+
+/* Fails in a build without ISA-L, saying that `purpose` needs it. Ask before using the rest. */
+duct_status isal_check(const char *purpose, duct_error *error);
+
+uint32_t crc32_of(const void *data, size_t length);
+
+/* Fills `data` with the next `length` stored bytes. */
+typedef duct_status inflate_reader(void *context, void *data, size_t length, duct_error *error);
+
+/* The stream must give exactly `nbytes`. Sets `is_sound` to whether it did. */
+duct_status inflate_all(inflate_reader *read, void *context, uint64_t stored_bytes, void *data,
+                        uint64_t nbytes, bool *is_sound, duct_error *error);

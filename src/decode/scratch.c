@@ -1,0 +1,138 @@
+#include "decode/scratch.h"
+
+#include "base/arithmetic.h"
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/thread.h"
+#include "codec/isal.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* What may lie idle when another is filled. Views of one storage come one after the other. */
+#define IDLE_BYTES (64 * MIB)
+#define FILL_POLL_SECONDS 200e-6
+enum { MOST_IDLE = 64 };
+
+/* Those with data, the most recently used first. */
+static struct scratch *newest;
+
+static void unlist(const struct scratch *scratch) {
+    struct scratch **link = &newest;
+    while (*link != scratch)
+        link = &(*link)->older;
+    *link = scratch->older;
+}
+
+static void list_first(struct scratch *scratch) {
+    scratch->older = newest;
+    newest = scratch;
+}
+
+/* Gives the data of one that is idle beyond the budget, or NULL. */
+static void *evict_one(void) {
+    uint64_t idle_bytes = 0, idle_count = 0;
+    void *data = NULL;
+    process_lock();
+    for (struct scratch *each = newest; each && !data; each = each->older) {
+        if (each->users ||
+            ((idle_bytes += each->nbytes) <= IDLE_BYTES && ++idle_count <= MOST_IDLE))
+            continue;
+        unlist(each);
+        data = each->data;
+        each->data = NULL;
+    }
+    process_unlock();
+    return data;
+}
+
+struct cursor {
+    struct store_object *object;
+    uint64_t offset;
+};
+
+static duct_status read_on(void *context, void *data, size_t length, duct_error *error) {
+    struct cursor *cursor = context;
+    cursor->offset += length;
+    return store_read(cursor->object, cursor->offset - length, data, length, error);
+}
+
+static duct_status inflate(const struct scratch *scratch, void *data, duct_error *error) {
+    struct cursor cursor = {scratch->object, scratch->offset};
+    bool is_sound = false;
+    duct_status status = inflate_all(read_on, &cursor, scratch->stored_bytes, data, scratch->nbytes,
+                                     &is_sound, error);
+    if (status ||
+        (is_sound && (!scratch->crc32 || crc32_of(data, scratch->nbytes) == scratch->crc32)))
+        return status;
+    return FAIL(error, DUCT_ERROR_FORMAT, "%s: '%s' is damaged: %s", scratch->object->path,
+                scratch->name,
+                is_sound ? "its CRC-32 does not match" : "it does not inflate to its stated size");
+}
+
+static duct_status fill(const struct scratch *scratch, unsigned char **result, duct_error *error) {
+    for (void *evicted; (evicted = evict_one());)
+        free(evicted);
+    unsigned char *data = malloc(scratch->nbytes + 1);
+    if (!data)
+        return FAIL(error, DUCT_ERROR_MEMORY, "%s: out of host memory to decode %" PRIu64 " bytes",
+                    scratch->object->path, scratch->nbytes);
+    duct_status status = scratch->is_deflated ? inflate(scratch, data, error)
+                                              : store_read(scratch->object, scratch->offset, data,
+                                                           scratch->nbytes, error);
+    if (status)
+        free(data);
+    else
+        *result = data;
+    return status;
+}
+
+/* Polled, since a condition would not survive a fork. Nor does the thread that was filling it. */
+static void lock_when_settled(const struct scratch *scratch) {
+    for (process_lock(); scratch->is_filling && scratch->generation == process_generation();
+         process_lock()) {
+        process_unlock();
+        clock_sleep(FILL_POLL_SECONDS);
+    }
+}
+
+duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data,
+                            duct_error *error) {
+    duct_status status = DUCT_OK;
+    lock_when_settled(scratch);
+    if (scratch->data) {
+        unlist(scratch);
+    } else {
+        scratch->is_filling = true;
+        scratch->generation = process_generation();
+        process_unlock();
+        unsigned char *filled = NULL;
+        status = fill(scratch, &filled, error);
+        process_lock();
+        scratch->is_filling = false;
+        scratch->data = filled;
+    }
+    if (!status) {
+        list_first(scratch);
+        scratch->users++;
+    }
+    *data = scratch->data;
+    process_unlock();
+    return status;
+}
+
+void scratch_release(struct scratch *scratch) {
+    process_lock();
+    scratch->users--;
+    process_unlock();
+}
+
+void scratch_drop(struct scratch *scratch) {
+    process_lock();
+    void *data = scratch->data;
+    if (data)
+        unlist(scratch);
+    scratch->data = NULL;
+    process_unlock();
+    free(data);
+}

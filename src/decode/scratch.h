@@ -1,0 +1,28 @@
+/* A stored range that is of use only whole: deflated, or under a strided view. It is brought into
+ * host memory when first needed, and stays there while there is room. */
+#pragma once
+
+#include "store/store.h"
+
+struct scratch {
+    struct store_object *object;
+    uint64_t offset, stored_bytes;
+    uint64_t nbytes;
+    bool is_deflated;
+    uint32_t crc32;   /* of what was deflated; 0 if none is stored */
+    const char *name; /* of that, for messages */
+
+    /* Zero at first. Under the process lock. */
+    unsigned char *data;
+    struct scratch *older; /* among those with data */
+    size_t users;
+    bool is_filling;
+    unsigned generation;
+};
+
+/* May wait for the disk, or for another thread that is filling it. */
+duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data, duct_error *error);
+void scratch_release(struct scratch *scratch);
+
+/* Frees its data. It must have no user. */
+void scratch_drop(struct scratch *scratch);

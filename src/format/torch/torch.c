@@ -1,0 +1,322 @@
+#include "format/torch/torch.h"
+
+#include "base/arithmetic.h"
+#include "base/bytes.h"
+#include "base/error.h"
+#include "base/limits.h"
+#include "format/metadata.h"
+#include "format/torch/walk.h"
+#include "format/zip/zip_reader.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The legacy format's pickles, in their order. The storages follow, each behind its count. */
+enum { MAGIC, VERSION, SYSTEM, OBJECT, KEYS, LEGACY_PICKLES };
+enum { COUNT_BYTES = 8 };
+
+struct archive {
+    struct chunk range;
+    struct storages storages;
+    char *text; /* the pickle's bytes */
+    struct arena values;
+    struct pickle pickle;
+    duct_error *error;
+};
+
+static duct_status name_file(const struct archive *archive, duct_status status) {
+    if (status)
+        error_prefix(archive->error, "%s", archive->range.object->path);
+    return status;
+}
+
+static duct_status fail_too_long(const struct archive *archive, const char *what, int limit) {
+    return name_file(archive, FAIL(archive->error, DUCT_ERROR_LIMIT,
+                                   "%s is over the limit of %d bytes", what, limit));
+}
+
+/* ---- Zip archives ---- */
+
+struct zipped {
+    struct zip zip;
+    const struct zip_member *pickle;
+    int folder_length;
+    struct bytes name;
+};
+
+/* The folder may have any name. Zipping it again may have put it in another. */
+static void find_pickle(struct zipped *zipped) {
+    static const char wanted[] = "data.pkl";
+    for (size_t index = 0; index < zipped->zip.count; index++) {
+        const char *name = zipped->zip.members[index].name, *slash = strrchr(name, '/');
+        int folder_length = slash ? (int)(slash - name) + 1 : 0;
+        if (strcmp(name + folder_length, wanted) == 0 &&
+            (!zipped->pickle || folder_length < zipped->folder_length)) {
+            zipped->pickle = &zipped->zip.members[index];
+            zipped->folder_length = folder_length;
+        }
+    }
+}
+
+static const struct zip_member *find_member(struct zipped *zipped, const char *name,
+                                            const char *key) {
+    zipped->name.length = 0;
+    bytes_print(&zipped->name, "%.*s%s%s", zipped->folder_length, zipped->pickle->name, name, key);
+    return zipped->name.has_failed ? NULL : zip_find(&zipped->zip, zipped->name.data);
+}
+
+static duct_status read_member(const struct archive *archive, const struct zip_member *member,
+                               int limit, char **text) {
+    if (member->nbytes > (uint64_t)limit)
+        return fail_too_long(archive, member->name, limit);
+    return store_read_text(member->contents.object, member->contents.offset, member->nbytes, text,
+                           archive->error);
+}
+
+static duct_status read_byte_order(struct archive *archive, struct zipped *zipped) {
+    enum { LONGEST = 64 };
+    const struct zip_member *member = find_member(zipped, "byteorder", "");
+    char *order = NULL;
+    duct_status status = member ? read_member(archive, member, LONGEST, &order) : DUCT_OK;
+    archive->storages.is_big_endian = order && strcmp(order, "big") == 0;
+    if (order && !archive->storages.is_big_endian && strcmp(order, "little") != 0)
+        status = name_file(archive, FAIL(archive->error, DUCT_ERROR_FORMAT,
+                                         "the byte order is '%s', not little or big", order));
+    free(order);
+    return status;
+}
+
+/* Another program's file of that name need not be metadata, and is then passed over. */
+static duct_status read_metadata(struct archive *archive, struct zipped *zipped) {
+    const struct zip_member *member = find_member(zipped, TORCH_METADATA_MEMBER, "");
+    if (!member || member->nbytes > LIMIT_HEADER_BYTES)
+        return DUCT_OK;
+    char *text = NULL;
+    duct_status status = read_member(archive, member, LIMIT_HEADER_BYTES, &text);
+    if (!status && metadata_check(text, NULL) == DUCT_OK)
+        archive->storages.catalog->metadata = text;
+    else
+        free(text);
+    return status;
+}
+
+static duct_status place_zipped(struct archive *archive, struct zipped *zipped) {
+    for (size_t index = 0; index < archive->storages.count; index++) {
+        struct storage *storage = &archive->storages.all[index];
+        const struct zip_member *member = find_member(zipped, "data/", storage->key);
+        if (!member)
+            return FAIL(archive->error, DUCT_ERROR_FORMAT,
+                        "storage '%s' is missing from the archive", storage->key);
+        if (member->nbytes < storage->nbytes)
+            return FAIL(archive->error, DUCT_ERROR_FORMAT,
+                        "storage '%s' has %" PRIu64 " bytes, but the pickle describes %" PRIu64,
+                        storage->key, member->nbytes, storage->nbytes);
+        storage->contents = member->contents;
+        storage->file_offset = member->offset;
+        storage->deflated = member->deflated;
+    }
+    return DUCT_OK;
+}
+
+static duct_status read_members(struct archive *archive, struct zipped *zipped) {
+    duct_status status = read_member(archive, zipped->pickle, LIMIT_PICKLE_BYTES, &archive->text);
+    if (!status)
+        status = read_byte_order(archive, zipped);
+    if (!status)
+        status = read_metadata(archive, zipped);
+    if (status)
+        return status;
+    status = pickle_read(archive->text, zipped->pickle->nbytes, &archive->values, &archive->pickle,
+                         archive->error);
+    if (!status)
+        status = storages_collect(&archive->storages, &archive->pickle, archive->error);
+    if (!status)
+        status = place_zipped(archive, zipped);
+    if (zipped->name.has_failed)
+        status = FAIL(archive->error, DUCT_ERROR_MEMORY, "out of host memory");
+    return name_file(archive, status);
+}
+
+static duct_status read_zipped(struct archive *archive) {
+    struct zipped zipped = {0};
+    duct_status status =
+        zip_open(archive->range, archive->storages.catalog, &zipped.zip, archive->error);
+    if (status)
+        return status;
+    find_pickle(&zipped);
+    if (!zipped.pickle)
+        return name_file(archive, FAIL(archive->error, DUCT_ERROR_FORMAT,
+                                       "this zip archive has no data.pkl, so torch.save did not "
+                                       "write it; it holds '%s'",
+                                       zipped.zip.count ? zipped.zip.members[0].name : ""));
+    status = read_members(archive, &zipped);
+    bytes_free(&zipped.name);
+    return status;
+}
+
+/* ---- The legacy format ---- */
+
+/* Only reading the pickles tells where they end, so each try takes more of the file. */
+static duct_status read_pickles(struct archive *archive, struct pickle *pickles, uint64_t *used) {
+    uint64_t most = smaller(archive->range.length, LIMIT_PICKLE_BYTES);
+    for (uint64_t length = smaller(most, 64 * KIB);; length = smaller(most, 4 * length)) {
+        free(archive->text);
+        archive->text = NULL;
+        arena_free(&archive->values);
+        duct_status status = store_read_text(archive->range.object, archive->range.offset, length,
+                                             &archive->text, archive->error);
+        if (status)
+            return status;
+        struct pickle *next = pickles;
+        for (*used = 0; !status && next < pickles + LEGACY_PICKLES; *used += next++->length)
+            status = pickle_read(archive->text + *used, length - *used, &archive->values, next,
+                                 archive->error);
+        if (!status || !next[-1].is_cut_short)
+            return name_file(archive, status);
+        if (length == archive->range.length)
+            return name_file(archive, FAIL(archive->error, DUCT_ERROR_FORMAT,
+                                           "the file is truncated: it ends within its pickles"));
+        if (length == most)
+            return fail_too_long(archive, "the pickle", LIMIT_PICKLE_BYTES);
+    }
+}
+
+static duct_status place_legacy(struct archive *archive, struct storage *storage, uint64_t *used) {
+    struct chunk range = archive->range;
+    if (range.length - *used < COUNT_BYTES + storage->nbytes)
+        return name_file(archive,
+                         FAIL(archive->error, DUCT_ERROR_FORMAT,
+                              "the file is truncated: it ends within storage '%s'", storage->key));
+    uint64_t count, expected = storage->nbytes / duct_dtype_size(storage->type.dtype);
+    duct_status status =
+        store_read(range.object, range.offset + *used, &count, COUNT_BYTES, archive->error);
+    if (status)
+        return status;
+    if (count != expected)
+        return name_file(archive, FAIL(archive->error, DUCT_ERROR_FORMAT,
+                                       "storage '%s' has %" PRIu64
+                                       " elements, but the pickle describes %" PRIu64,
+                                       storage->key, count, expected));
+    storage->file_offset = range.offset + *used + COUNT_BYTES;
+    storage->contents = (struct chunk){range.object, storage->file_offset, storage->nbytes};
+    *used += COUNT_BYTES + storage->nbytes;
+    return DUCT_OK;
+}
+
+/* Its data is little-endian, whatever machine wrote it. */
+static duct_status read_legacy(struct archive *archive) {
+    struct pickle pickles[LEGACY_PICKLES];
+    struct storages *storages = &archive->storages;
+    uint64_t used = 0;
+    duct_status status = read_pickles(archive, pickles, &used);
+    if (status)
+        return status;
+    archive->pickle = pickles[OBJECT];
+    status = name_file(archive, storages_collect(storages, &archive->pickle, archive->error));
+    for (size_t index = 0; !status && index < storages->count; index++) {
+        struct storage *storage = storages_find(storages, pickle_item(pickles[KEYS].root, index));
+        status = storage && !storage->contents.object
+                     ? place_legacy(archive, storage, &used)
+                     : name_file(archive, FAIL(archive->error, DUCT_ERROR_FORMAT,
+                                               "the list of storages does not match the pickle"));
+    }
+    struct catalog_extent whole = {.chunk = {archive->range.object, archive->range.offset, used}};
+    if (!status && !catalog_add_extent(storages->catalog, &whole))
+        return FAIL_MEMORY(archive->error, archive->range.object->path);
+    return status;
+}
+
+/* ---- Both ---- */
+
+/* `stored_rank` holds each tensor's place in the pickle meanwhile, which settles a tie. */
+static int compare_places(const void *left, const void *right) {
+    const duct_tensor *first = left, *second = right;
+    int order = compare_numbers(first->offset, second->offset);
+    return order ? order : compare_numbers(first->stored_rank, second->stored_rank);
+}
+
+static void sort_by_place(struct catalog *catalog) {
+    for (size_t index = 0; index < catalog->count; index++)
+        catalog->tensors[index].info.stored_rank = (uint32_t)index;
+    if (catalog->count)
+        qsort(catalog->tensors, catalog->count, sizeof *catalog->tensors, compare_places);
+    for (size_t index = 0; index < catalog->count; index++)
+        catalog->tensors[index].info.stored_rank = catalog->tensors[index].info.rank;
+}
+
+/* Two ways can spell one name, as the keys 1 and "1" do. The later gets its number added. */
+static bool number_repeats(struct catalog *catalog) {
+    const char *repeated = NULL;
+    size_t number = 0;
+    for (size_t index = 0; index < catalog->count; index++) {
+        duct_tensor *tensor = &catalog->tensors[catalog->by_name[index] - catalog->tensors].info;
+        if (!repeated || strcmp(repeated, tensor->name) != 0) {
+            repeated = tensor->name;
+            number = 1;
+            continue;
+        }
+        size_t capacity = strlen(repeated) + sizeof "#4294967295";
+        char *name = arena_allocate(&catalog->arena, capacity);
+        if (!name)
+            return false;
+        snprintf(name, capacity, "%s#%zu", repeated, ++number);
+        tensor->name = name;
+    }
+    return catalog_index(catalog);
+}
+
+static duct_status list(struct archive *archive, const char *prefix) {
+    struct catalog *catalog = archive->storages.catalog;
+    duct_status status =
+        prefix ? walk_tensors(&archive->storages, archive->pickle.root, prefix, archive->error)
+               : storages_add_all(&archive->storages, archive->error);
+    if (status)
+        return status;
+    sort_by_place(catalog);
+    if (!catalog_index(catalog) || (catalog_find_duplicates(catalog) && !number_repeats(catalog)))
+        return FAIL(archive->error, DUCT_ERROR_MEMORY, "out of host memory");
+    const struct catalog_tensor *const *pair = catalog_find_duplicates(catalog);
+    return pair ? FAIL(archive->error, DUCT_ERROR_FORMAT, "tensor '%s' appears twice",
+                       pair[0]->info.name)
+                : DUCT_OK;
+}
+
+static bool is_zip(const struct file_head *head) {
+    return head->length >= 4 && memcmp(head->bytes, "PK\3\4", 4) == 0;
+}
+
+/* From protocol 4 on, a frame comes before the magic number. */
+static bool recognises_torch(const struct file_head *head) {
+    static const char magic[] = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+    return is_zip(head) || memmem(head->bytes, smaller(head->length, 24), magic, sizeof magic - 1);
+}
+
+duct_status torch_read(struct chunk range, const char *prefix, struct catalog *catalog,
+                       duct_error *error) {
+    struct archive archive = {
+        .range = range, .storages = {.file = range.object, .catalog = catalog}, .error = error};
+    struct file_head head = {.length = smaller(range.length, sizeof head.bytes)};
+    catalog->format = torch_format.name;
+    duct_status status = store_read(range.object, range.offset, head.bytes, head.length, error);
+    if (!status && !recognises_torch(&head))
+        status = FAIL(error, DUCT_ERROR_FORMAT,
+                      "%s: what starts at byte %" PRIu64 " was not written by torch.save",
+                      range.object->path, range.offset);
+    if (!status)
+        status = is_zip(&head) ? read_zipped(&archive) : read_legacy(&archive);
+    if (!status)
+        status = name_file(&archive, list(&archive, prefix));
+    free(archive.storages.all);
+    free(archive.text);
+    arena_free(&archive.values);
+    return status;
+}
+
+static duct_status read_torch(struct store_object *object, struct catalog *catalog,
+                              duct_error *error) {
+    return torch_read((struct chunk){object, 0, object->size}, "", catalog, error);
+}
+
+const struct format torch_format = {"torch", recognises_torch, read_torch};

@@ -1,0 +1,18 @@
+/* What torch.save writes: a zip archive, or the legacy run of pickles. */
+#pragma once
+
+#include "format/format.h"
+#include "format/writer.h"
+
+extern const struct format torch_format;
+
+/* The second frames an archive for each tensor, one after the other. */
+extern const struct writer torch_writer, torch_parts_writer;
+
+/* The member that holds our metadata. TorchScript keeps a user's own files in that folder. */
+#define TORCH_METADATA_MEMBER "extra/metadata.json"
+
+/* Like the format's `read`, for a range of a file. `prefix` is the first part of each name; with
+ * NULL the catalog gets the storages in place of the tensors. */
+duct_status torch_read(struct chunk range, const char *prefix, struct catalog *catalog,
+                       duct_error *error);

@@ -1,0 +1,267 @@
+#include "format/torch/walk.h"
+
+#include "base/arithmetic.h"
+#include "base/bytes.h"
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/utf8.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { ON_PATH = 1, BARREN = 2 };
+
+/* One part of a name. It becomes text only when a tensor is found below it. */
+struct step {
+    const struct step *parent;
+    struct pickle_value key;
+};
+
+struct walk {
+    const struct storages *storages;
+    size_t depth, visits, name_memory;
+    struct bytes name;
+    duct_error *error;
+};
+
+static struct pickle_value text_of(const char *text) {
+    return (struct pickle_value){PICKLE_TEXT, (uint32_t)strlen(text), {.text = text}};
+}
+
+static struct pickle_value position_of(size_t index) {
+    return (struct pickle_value){.kind = PICKLE_INTEGER, .integer = (int64_t)index};
+}
+
+static void spell_text(struct bytes *name, const char *text, size_t length) {
+    length = smaller(length, LIMIT_NAME_BYTES + 1);
+    while (length) {
+        size_t valid = strnlen(text, utf8_valid_length(text, length));
+        bytes_add(name, text, valid);
+        if (valid < length)
+            bytes_print(name, "\\x%02x", (unsigned char)text[valid++]);
+        text += valid, length -= valid;
+    }
+}
+
+static void spell(struct bytes *name, const struct step *step) {
+    if (step->parent) {
+        spell(name, step->parent);
+        bytes_add_text(name, ".");
+    }
+    struct pickle_value key = step->key;
+    if (key.kind == PICKLE_TEXT && name->length <= LIMIT_NAME_BYTES)
+        spell_text(name, key.text, key.length);
+    else if (key.kind == PICKLE_INTEGER)
+        bytes_print(name, "%" PRId64, key.integer);
+    else if (key.kind == PICKLE_FLOAT)
+        bytes_print(name, "%.15g", key.real);
+    else
+        bytes_add_text(name, key.kind != PICKLE_BOOL ? "None" : key.integer ? "True" : "False");
+}
+
+static duct_status add(struct walk *walk, const struct step *step, struct stored_view view) {
+    struct catalog *catalog = walk->storages->catalog;
+    walk->name.length = 0;
+    if (step)
+        spell(&walk->name, step);
+    if (walk->name.length > LIMIT_NAME_BYTES)
+        return FAIL(walk->error, DUCT_ERROR_LIMIT, "a name is over the limit of %d bytes",
+                    LIMIT_NAME_BYTES);
+    if (catalog->count == LIMIT_TENSORS ||
+        (walk->name_memory += walk->name.length) > LIMIT_PICKLE_MEMORY)
+        return FAIL(walk->error, DUCT_ERROR_LIMIT,
+                    "the tensors are over the limit of %d, or their names over %d bytes",
+                    LIMIT_TENSORS, LIMIT_PICKLE_MEMORY);
+    const char *name = arena_copy_text(&catalog->arena, walk->name.length ? walk->name.data : "",
+                                       walk->name.length);
+    if (!name || walk->name.has_failed)
+        return FAIL(walk->error, DUCT_ERROR_MEMORY, "out of host memory");
+    duct_status status = storages_add_view(walk->storages, name, &view, walk->error);
+    if (status)
+        error_prefix(walk->error, "tensor '%.400s'", name);
+    return status;
+}
+
+static duct_status visit(struct walk *walk, const struct step *step, struct pickle_value value);
+
+static duct_status visit_under(struct walk *walk, const struct step *parent,
+                               struct pickle_value key, struct pickle_value value) {
+    return visit(walk, &(struct step){parent, key}, value);
+}
+
+static duct_status visit_items(struct walk *walk, const struct step *step,
+                               const struct pickle_list *items) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < items->count; index++)
+        status = visit_under(walk, step, position_of(index), items->values[index]);
+    return status;
+}
+
+static duct_status visit_pair(struct walk *walk, const struct step *step, size_t position,
+                              struct pickle_value key, struct pickle_value value) {
+    return visit_under(walk, step, key.kind <= PICKLE_TEXT ? key : position_of(position), value);
+}
+
+static duct_status visit_pairs(struct walk *walk, const struct step *step,
+                               const struct pickle_list *pairs) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < pairs->count; index += 2)
+        status = visit_pair(walk, step, index / 2, pairs->values[index], pairs->values[index + 1]);
+    return status;
+}
+
+/* Python 2 gave an OrderedDict its items as an argument. */
+static duct_status visit_listed_pairs(struct walk *walk, const struct step *step,
+                                      struct pickle_value pairs) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < pairs.list->count; index++) {
+        struct pickle_value pair = pairs.list->values[index];
+        status = visit_pair(walk, step, index, pickle_item(pair, 0), pickle_item(pair, 1));
+    }
+    return status;
+}
+
+/* Labels are NULL for the items that hold no tensor. */
+static duct_status visit_labelled(struct walk *walk, const struct step *step,
+                                  struct pickle_value items, const char *const labels[3]) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < 3; index++)
+        if (labels[index])
+            status = visit_under(walk, step, text_of(labels[index]), pickle_item(items, index));
+    return status;
+}
+
+static struct stored_view view_from(struct pickle_value arguments) {
+    return (struct stored_view){.storage = pickle_item(arguments, 0),
+                                .offset = pickle_item(arguments, 1),
+                                .shape = pickle_item(arguments, 2),
+                                .strides = pickle_item(arguments, 3)};
+}
+
+/* A quantised or sparse tensor is listed by its parts, so that none passes for the values. */
+static duct_status visit_quantised(struct walk *walk, const struct step *step,
+                                   struct pickle_value arguments) {
+    duct_status status = add(walk, &(struct step){step, text_of("int_repr")}, view_from(arguments));
+    return status ? status
+                  : visit_labelled(walk, step, pickle_item(arguments, 4),
+                                   (const char *[]){NULL, "scales", "zero_points"});
+}
+
+static duct_status visit_sparse(struct walk *walk, const struct step *step,
+                                struct pickle_value parts) {
+    struct pickle_value third = pickle_item(parts, 2); /* the values, or else the size */
+    bool is_compressed = third.kind == PICKLE_OBJECT &&
+                         !pickle_text_is(pickle_global_in(third.object->callable, "torch"), "Size");
+    return visit_labelled(walk, step, parts,
+                          is_compressed
+                              ? (const char *[]){"compressed_indices", "plain_indices", "values"}
+                              : (const char *[]){"indices", "values", NULL});
+}
+
+static duct_status visit_call(struct walk *walk, const struct step *step,
+                              struct pickle_value callable, struct pickle_value arguments) {
+    struct pickle_value name = pickle_global_in(callable, "torch"),
+                        first = pickle_item(arguments, 0);
+    bool names_dtype = pickle_text_is(name, "_rebuild_tensor_v3");
+    if (names_dtype || pickle_text_is(name, "_rebuild_tensor_v2") ||
+        pickle_text_is(name, "_rebuild_tensor")) {
+        struct stored_view view = view_from(arguments);
+        view.dtype = names_dtype ? pickle_item(arguments, 6) : view.dtype;
+        view.flags = pickle_item(arguments, names_dtype ? 7 : 6);
+        return add(walk, step, view);
+    }
+    if (pickle_text_is(name, "_rebuild_parameter") ||
+        pickle_text_is(name, "_rebuild_device_tensor_from_cpu_tensor"))
+        return visit(walk, step, first);
+    if (pickle_text_is(name, "_rebuild_parameter_with_state")) {
+        duct_status status = visit(walk, step, first);
+        return status ? status : visit(walk, step, pickle_item(arguments, 3));
+    }
+    if (pickle_text_is(name, "_rebuild_from_type_v2") ||
+        pickle_text_is(name, "_rebuild_from_type")) {
+        struct pickle_object inner = {.callable = first,
+                                      .arguments = pickle_item(arguments, 2),
+                                      .state = pickle_item(arguments, 3)};
+        return visit(walk, step, (struct pickle_value){.kind = PICKLE_OBJECT, .object = &inner});
+    }
+    if (pickle_text_is(name, "_rebuild_qtensor"))
+        return visit_quantised(walk, step, arguments);
+    if (pickle_text_is(name, "_rebuild_sparse_tensor"))
+        return visit_sparse(walk, step, pickle_item(arguments, 1));
+    if (first.kind == PICKLE_SEQUENCE &&
+        pickle_text_is(pickle_global_in(callable, "collections"), "OrderedDict"))
+        return visit_listed_pairs(walk, step, first);
+    return visit(walk, step, arguments);
+}
+
+/* A module's own tables add nothing to a name, so that its tensors go by their state_dict's. */
+static bool is_module_table(struct pickle_value key) {
+    return pickle_text_is(key, "_parameters") || pickle_text_is(key, "_buffers") ||
+           pickle_text_is(key, "_modules");
+}
+
+static duct_status visit_attributes(struct walk *walk, const struct step *step,
+                                    const struct pickle_list *pairs) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < pairs->count; index += 2) {
+        struct pickle_value key = pairs->values[index], value = pairs->values[index + 1];
+        status = is_module_table(key) ? visit(walk, step, value)
+                                      : visit_pair(walk, step, index / 2, key, value);
+    }
+    return status;
+}
+
+static duct_status visit_object(struct walk *walk, const struct step *step,
+                                const struct pickle_object *object) {
+    duct_status status = visit_call(walk, step, object->callable, object->arguments);
+    if (!status)
+        status = visit_items(walk, step, &object->items);
+    if (!status)
+        status = visit_pairs(walk, step, &object->pairs);
+    if (status)
+        return status;
+    return object->state.kind == PICKLE_DICT ? visit_attributes(walk, step, object->state.list)
+                                             : visit(walk, step, object->state);
+}
+
+static duct_status visit_inside(struct walk *walk, const struct step *step,
+                                struct pickle_value value) {
+    if (value.kind == PICKLE_SEQUENCE)
+        return visit_items(walk, step, value.list);
+    if (value.kind == PICKLE_DICT)
+        return visit_pairs(walk, step, value.list);
+    if (value.kind == PICKLE_OBJECT)
+        return visit_object(walk, step, value.object);
+    bool is_storage = value.kind == PICKLE_PERSISTENT &&
+                      pickle_text_is(pickle_item(value.list->values[0], 0), "storage");
+    return is_storage ? add(walk, step, (struct stored_view){.storage = value, .is_whole = true})
+                      : DUCT_OK;
+}
+
+/* A shared container is listed under each of its names, but searched in vain only once. */
+static duct_status visit(struct walk *walk, const struct step *step, struct pickle_value value) {
+    if (++walk->visits > LIMIT_PICKLE_VISITS)
+        return FAIL(walk->error, DUCT_ERROR_LIMIT,
+                    "the pickle unfolds to more than the limit of %d values", LIMIT_PICKLE_VISITS);
+    if (value.kind < PICKLE_SEQUENCE || value.list->marks)
+        return DUCT_OK;
+    if (walk->depth == LIMIT_PICKLE_DEPTH)
+        return FAIL(walk->error, DUCT_ERROR_LIMIT,
+                    "the pickle is nested deeper than the limit of %d", LIMIT_PICKLE_DEPTH);
+    size_t found = walk->storages->catalog->count;
+    value.list->marks = ON_PATH;
+    walk->depth++;
+    duct_status status = visit_inside(walk, step, value);
+    walk->depth--;
+    value.list->marks = walk->storages->catalog->count == found ? BARREN : 0;
+    return status;
+}
+
+duct_status walk_tensors(const struct storages *storages, struct pickle_value root,
+                         const char *prefix, duct_error *error) {
+    struct walk walk = {.storages = storages, .error = error};
+    duct_status status =
+        *prefix ? visit_under(&walk, NULL, text_of(prefix), root) : visit(&walk, NULL, root);
+    bytes_free(&walk.name);
+    return status;
+}

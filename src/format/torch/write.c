@@ -1,0 +1,157 @@
+/* The pickle uses only what torch.load(weights_only=True) allows. */
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/limits.h"
+#include "codec/isal.h"
+#include "format/torch/torch.h"
+#include "format/torch/types.h"
+#include "format/zip/zip_writer.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define FOLDER "archive/"
+enum { LONGEST_KEY = 200 };
+
+/* Opcodes, by pickletools' names. */
+#define PROTO_2 "\x80\x02"
+#define MARK "("
+#define TUPLE "t"
+#define EMPTY_TUPLE ")"
+#define EMPTY_DICT "}"
+#define SETITEM "s"
+#define REDUCE "R"
+#define BINPERSID "Q"
+#define NEWFALSE "\x89"
+#define STOP "."
+
+static void pickle_text(struct bytes *out, const char *text) {
+    bytes_add_text(out, "X"); /* BINUNICODE */
+    bytes_add_number(out, strlen(text), 4);
+    bytes_add_text(out, text);
+}
+
+static void pickle_number(struct bytes *out, uint64_t number) {
+    bool is_long = number > INT32_MAX;
+    bytes_add_text(out, is_long ? "\x8a\x08" : "J"); /* LONG1 of 8 bytes, or BININT */
+    bytes_add_number(out, number, is_long ? 8 : 4);
+}
+
+static void pickle_global(struct bytes *out, const char *module, const char *name) {
+    bytes_print(out, "c%s\n%s\n", module, name);
+}
+
+static void pickle_numbers(struct bytes *out, const uint64_t *numbers, size_t count) {
+    bytes_add_text(out, MARK);
+    for (size_t index = 0; index < count; index++)
+        pickle_number(out, numbers[index]);
+    bytes_add_text(out, TUPLE);
+}
+
+/* Tagged for the CPU, so that the file loads on any machine. */
+static void pickle_storage(struct bytes *out, const duct_tensor *info, size_t number) {
+    const char *storage_class = torch_storage_class(info->dtype);
+    char key[24];
+    snprintf(key, sizeof key, "%zu", number);
+    bytes_add_text(out, MARK);
+    pickle_text(out, "storage");
+    pickle_global(out, storage_class ? "torch" : "torch.storage",
+                  storage_class ? storage_class : "UntypedStorage");
+    pickle_text(out, key);
+    pickle_text(out, "cpu");
+    pickle_number(out, info->nbytes / (storage_class ? duct_dtype_size(info->dtype) : 1));
+    bytes_add_text(out, TUPLE BINPERSID);
+}
+
+static void pickle_tensor(struct bytes *out, const duct_tensor *info, size_t storage_number) {
+    bool names_dtype = !torch_storage_class(info->dtype);
+    uint64_t strides[LIMIT_RANK], stride = 1;
+    for (uint32_t axis = info->rank; axis-- > 0; stride *= larger(info->shape[axis], 1))
+        strides[axis] = stride;
+    pickle_global(out, "torch._utils", names_dtype ? "_rebuild_tensor_v3" : "_rebuild_tensor_v2");
+    bytes_add_text(out, MARK);
+    pickle_storage(out, info, storage_number);
+    pickle_number(out, 0);
+    pickle_numbers(out, info->shape, info->rank);
+    pickle_numbers(out, strides, info->rank);
+    bytes_add_text(out, NEWFALSE); /* needs no gradient, and has no hooks: */
+    pickle_global(out, "collections", "OrderedDict");
+    bytes_add_text(out, EMPTY_TUPLE REDUCE);
+    if (names_dtype)
+        pickle_global(out, "torch", duct_dtype_name(info->dtype));
+    bytes_add_text(out, TUPLE REDUCE);
+}
+
+static void pickle_tensors(struct bytes *out, const struct outgoing_file *file, bool is_lone) {
+    bytes_add_text(out, is_lone ? PROTO_2 : PROTO_2 EMPTY_DICT);
+    for (size_t index = 0; index < file->count; index++) {
+        const struct outgoing_tensor *tensor = &file->tensors[index];
+        if (!is_lone)
+            pickle_text(out, tensor->info.name);
+        pickle_tensor(out, &tensor->info,
+                      tensor->twin ? (size_t)(tensor->twin - file->tensors) : index);
+        bytes_add_text(out, is_lone ? "" : SETITEM);
+    }
+    bytes_add_text(out, STOP);
+}
+
+static void add_text(struct zip_writer *zip, const char *name, const char *text) {
+    zip_add_bytes(zip, name, text, strlen(text));
+}
+
+static void add_storage(struct zip_writer *zip, const struct outgoing_file *file, size_t index) {
+    struct outgoing_tensor *tensor = &file->tensors[index];
+    char name[sizeof FOLDER "data/" + LONGEST_KEY];
+    int length = file->pickle ? snprintf(name, sizeof name, FOLDER "data/%s", tensor->info.name)
+                              : snprintf(name, sizeof name, FOLDER "data/%zu", index);
+    if (length >= (int)sizeof name)
+        zip->frame->status = FAIL(zip->frame->error, DUCT_ERROR_LIMIT,
+                                  "a storage's key is over the limit of %d bytes", LONGEST_KEY);
+    zip_add_tensor(zip, name, tensor);
+}
+
+/* With no ".format_version", which would promise the very offsets of torch's own writer. */
+static void frame_archive(const struct outgoing_file *file, bool is_lone, struct frame *frame) {
+    if (frame->status || (frame->status = isal_check("writing a torch.save file", frame->error)))
+        return;
+    struct bytes own = {0};
+    if (!file->pickle)
+        pickle_tensors(&own, file, is_lone);
+    const struct bytes *pickle = file->pickle ? file->pickle : &own;
+    frame->pending.has_failed |= pickle->has_failed;
+    struct zip_writer zip = zip_begin(frame);
+    zip_add_bytes(&zip, FOLDER "data.pkl", pickle->data, pickle->length);
+    bytes_free(&own);
+    add_text(&zip, FOLDER "byteorder", "little");
+    add_text(&zip, FOLDER "version", "3\n");
+    if (file->metadata)
+        add_text(&zip, FOLDER TORCH_METADATA_MEMBER, file->metadata);
+    for (size_t index = 0; index < file->count; index++)
+        if (!file->tensors[index].twin)
+            add_storage(&zip, file, index);
+    zip_end(&zip);
+}
+
+static void frame_torch(const struct outgoing_file *file, struct frame *frame) {
+    frame_archive(file, file->count == 1 && !*file->tensors[0].info.name, frame);
+}
+
+static void frame_parts(const struct outgoing_file *file, struct frame *frame) {
+    for (size_t index = 0; index < file->count; index++) {
+        frame_archive(&(struct outgoing_file){.tensors = &file->tensors[index], .count = 1}, true,
+                      frame);
+        file->tensors[index].part_end = frame_position(frame);
+    }
+}
+
+const struct writer torch_writer = {
+    .name = "torch",
+    .endings = (const char *const[]){".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar", NULL},
+    .name_in_folder = "pytorch_model.bin",
+    .has_checksums = true,
+    .shares_twins = true,
+    .frame = frame_torch,
+};
+
+const struct writer torch_parts_writer = {
+    .name = "torch", .has_checksums = true, .frame = frame_parts};

@@ -1,0 +1,60 @@
+/* From tensors to a file's own bytes: its headers and padding, around the room for the tensors. A
+ * writer is a table, and a line in the list in writer.c. Messages do not name the file. */
+#pragma once
+
+#include "base/bytes.h"
+#include "codec/checksum.h"
+
+#include <tensorduct.h>
+
+struct outgoing_tensor {
+    duct_tensor info;                   /* the writer sets `offset`. `stored_dtype` may be NULL */
+    const struct outgoing_tensor *twin; /* an earlier one of the file with the same elements */
+    struct checksum checksum;
+    uint64_t part_end;
+};
+
+struct outgoing_file {
+    struct outgoing_tensor *tensors;
+    size_t count;
+    const char *metadata;       /* or NULL */
+    const struct bytes *pickle; /* the caller's own, or NULL */
+};
+
+/* A file is framed twice: to place its tensors, and to be written once their checksums are known.
+ */
+struct frame {
+    struct bytes pending;
+    uint64_t start; /* of those */
+    /* NULL the first time. */
+    duct_status (*write)(void *context, uint64_t offset, const struct bytes *bytes,
+                         duct_error *error);
+    void *context;
+    duct_status status; /* once it is set, nothing more is written */
+    duct_error *error;
+};
+
+struct writer {
+    const char *name;
+    const char *const *endings; /* up to a NULL */
+    const char *name_in_folder;
+    bool has_checksums, shares_twins;
+    void (*frame)(const struct outgoing_file *file, struct frame *frame);
+};
+
+/* Each gives NULL if there is none. */
+const struct writer *writer_named(const char *name);
+const struct writer *writer_for_ending(const char *ending);
+
+/* Runs the writer. Afterwards `frame->start` is the file's size. */
+duct_status writer_frame(const struct writer *writer, const struct outgoing_file *file,
+                         struct frame *frame);
+
+/* For the writers. */
+uint64_t frame_position(const struct frame *frame);
+void frame_leave_room(struct frame *frame, struct outgoing_tensor *tensor);
+void bytes_add_json_string(struct bytes *bytes, const char *text);
+
+/* Tensors start at a multiple of this where the format allows, so that O_DIRECT and DMA take them
+ * whole. */
+enum { FRAME_ALIGNMENT = 4096 };

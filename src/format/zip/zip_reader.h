@@ -1,0 +1,25 @@
+/* The members of a zip archive, which may lie inside a larger file. Messages name the file. */
+#pragma once
+
+#include "catalog/catalog.h"
+#include "decode/scratch.h"
+
+struct zip_member {
+    const char *name;
+    uint64_t offset; /* of its stored bytes, in the file */
+    uint64_t stored_bytes, nbytes;
+    uint32_t crc32;
+    struct scratch *deflated; /* or NULL */
+    struct chunk contents;    /* decoded */
+};
+
+struct zip {
+    struct zip_member *members; /* by name */
+    size_t count;
+};
+
+/* Gives the catalog each member as an extent. The members live in its arena. */
+duct_status zip_open(struct chunk archive, struct catalog *catalog, struct zip *zip,
+                     duct_error *error);
+
+const struct zip_member *zip_find(const struct zip *zip, const char *name);

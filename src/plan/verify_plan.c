@@ -1,0 +1,73 @@
+#include "plan/verify_plan.h"
+
+#include "base/arithmetic.h"
+
+#include <stdlib.h>
+
+struct verify_plan {
+    struct plan base;
+    const struct catalog *catalog;
+    struct checksum *found;
+    struct channel *channel;
+    size_t next;
+    uint64_t taken; /* of the next extent */
+};
+
+static bool skip_finished(struct verify_plan *plan) {
+    const struct catalog *catalog = plan->catalog;
+    for (; plan->next < catalog->extent_count &&
+           plan->taken == catalog->extents[plan->next].chunk.length;
+         plan->next++)
+        plan->taken = 0;
+    return plan->next < catalog->extent_count;
+}
+
+/* A piece's owner is its checksum, and its position the bytes after it. */
+static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer *transfer) {
+    struct verify_plan *plan = (struct verify_plan *)base;
+    const struct catalog_extent *extent = &plan->catalog->extents[plan->next];
+    uint64_t start = extent->chunk.offset + plan->taken;
+    size_t length = smaller(extent->chunk.length - plan->taken, block_bytes - start % block_bytes);
+    plan->taken += length;
+    transfer->range = (struct range_end){extent->chunk.object, start, length};
+    transfer->memory.channel = plan->channel;
+    transfer->memory.count = 1;
+    transfer->memory.pieces[0] =
+        (struct piece){.row_bytes = length,
+                       .rows = 1,
+                       .position = extent->chunk.length - plan->taken,
+                       .owner = extent->name ? &plan->found[plan->next] : NULL};
+    return skip_finished(plan);
+}
+
+static void add_to_checksum(const struct transfer *transfer, const struct piece *piece,
+                            const void *bytes) {
+    (void)transfer;
+    if (piece->owner)
+        checksum_add(piece->owner, bytes, piece->row_bytes, piece->position);
+}
+
+static void note_arrival(struct plan *base, const struct transfer *transfer) {
+    (void)base, (void)transfer;
+}
+
+static void destroy_plan(struct plan *base) {
+    free(base);
+}
+
+struct plan *verify_plan_create(const struct catalog *catalog, struct checksum *found,
+                                struct channel *channel) {
+    struct verify_plan *plan = malloc(sizeof *plan);
+    if (!plan)
+        return NULL;
+    *plan = (struct verify_plan){{next_transfer, note_arrival, add_to_checksum, destroy_plan, 0},
+                                 catalog,
+                                 found,
+                                 channel,
+                                 0,
+                                 0};
+    for (size_t index = 0; index < catalog->extent_count; index++)
+        plan->base.nbytes += catalog->extents[index].chunk.length;
+    skip_finished(plan);
+    return &plan->base;
+}

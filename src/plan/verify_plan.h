@@ -1,0 +1,10 @@
+/* Turns a catalog's extents into transfers that deliver nothing, but add up checksums. */
+#pragma once
+
+#include "catalog/catalog.h"
+#include "codec/checksum.h"
+#include "engine/transfer.h"
+
+/* `found` has a checksum for each extent. The channel is the host's. NULL when out of memory. */
+struct plan *verify_plan_create(const struct catalog *catalog, struct checksum *found,
+                                struct channel *channel);

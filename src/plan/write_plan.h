@@ -1,0 +1,43 @@
+/* Turns writes into transfers: in the files' order, neighbours merged, and cut so that each is
+ * whole grains or lies within one. */
+#pragma once
+
+#include "codec/checksum.h"
+#include "engine/transfer.h"
+
+/* It need be filled in only by the time of the first transfer. */
+struct write_target {
+    struct store_object *object;
+    size_t grain;
+};
+
+struct write_item {
+    const struct write_target *target;
+    uint64_t offset, nbytes;
+    /* The source: `data`, or else an object and the host's channel. */
+    struct channel *channel;
+    const unsigned char *data;
+    struct store_object *object;
+    uint64_t position;
+    struct checksum *checksum; /* or NULL */
+    uint64_t bytes_after;      /* that the checksum also covers */
+};
+
+/* Cuts the first `nbytes` off the item, and returns them. */
+struct write_item write_item_split(struct write_item *item, uint64_t nbytes);
+
+struct write_plan;
+
+/* NULL when out of memory. */
+struct write_plan *write_plan_create(void);
+struct plan *write_plan_base(struct write_plan *plan);
+
+/* Messages name no file. */
+duct_status write_plan_add(struct write_plan *plan, const struct write_item *item,
+                           duct_error *error);
+
+/* Call after the last item. Fails if two overlap in their file. */
+duct_status write_plan_seal(struct write_plan *plan, duct_error *error);
+
+/* Whether every byte has been written. */
+bool write_plan_is_done(const struct write_plan *plan);

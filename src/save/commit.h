@@ -1,0 +1,17 @@
+/* Putting a save's finished files in the old checkpoint's place, by one rename. */
+#pragma once
+
+#include "save/save.h"
+
+struct workshop_name {
+    char text[24];
+};
+
+/* What one of the save's files is called until then. */
+struct workshop_name commit_file_name(const struct save *save, size_t index);
+
+/* Checks that the path may be replaced, and opens the workshop. */
+duct_status commit_prepare(struct save *save, duct_error *error);
+
+/* Does nothing if a later save of this process has taken the path already. */
+duct_status commit(struct save *save, duct_error *error);

@@ -1,0 +1,134 @@
+#include "save/destination.h"
+
+#include "base/error.h"
+#include "format/index.h"
+#include "format/safetensors/safetensors.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+enum { MOST_LINKS = 40 }; /* the kernel's own limit */
+
+static const char *last_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+static size_t length_without_index_ending(const char *name) {
+    size_t length = strlen(name), ending = strlen(INDEX_ENDING);
+    return length > ending && strcmp(name + length - ending, INDEX_ENDING) == 0 ? length - ending
+                                                                                : length;
+}
+
+size_t destination_stem_length(const char *name) {
+    for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.'))
+        if (writer_for_ending(dot))
+            return (size_t)(dot - name);
+    return strlen(name);
+}
+
+const struct writer *destination_writer(const char *path) {
+    char name[NAME_MAX + 1] = "";
+    strncat(name, last_name(path), NAME_MAX);
+    name[length_without_index_ending(name)] = '\0';
+    return writer_for_ending(name + destination_stem_length(name));
+}
+
+/* Follows the last name's links, also to a file that is not there yet. Sets errno for NULL. */
+static char *follow_links(const char *start) {
+    char *path = strdup(start), target[PATH_MAX];
+    for (int links = 0; path; links++) {
+        ssize_t length = readlink(path, target, sizeof target - 1);
+        if (length < 0)
+            break;
+        target[length] = '\0';
+        char *next = links == MOST_LINKS ? NULL
+                     : *target == '/'    ? strdup(target)
+                                         : store_path_beside(path, target);
+        free(path);
+        path = next;
+        errno = links == MOST_LINKS ? ELOOP : ENOMEM;
+    }
+    return path;
+}
+
+static char *absolute_beside(const char *missing) {
+    char *parent = store_path_beside(missing, "."),
+         *resolved = parent ? realpath(parent, NULL) : NULL;
+    char *path = resolved ? store_path_inside(resolved, last_name(missing)) : NULL;
+    free(parent);
+    free(resolved);
+    return path;
+}
+
+/* A folder that is missing gets the name that it will have once the save has made it. One that
+ * cannot be resolved is left for the save to fail on. */
+static char *absolute(const char *folder) {
+    char *resolved = realpath(folder, NULL), *bare = resolved ? NULL : strdup(folder);
+    if (!bare)
+        return resolved;
+    for (size_t length = strlen(bare); length > 1 && bare[length - 1] == '/';)
+        bare[--length] = '\0';
+    resolved = absolute_beside(bare);
+    if (!resolved)
+        return bare;
+    free(bare);
+    return resolved;
+}
+
+static bool means_folder(const char *path, const duct_save_options *options) {
+    if (options->replace_set == DUCT_OFF)
+        return false;
+    return !*last_name(path) || store_is_folder(path) ||
+           (options->max_shard_bytes && !strchr(last_name(path), '.') && !store_exists(path));
+}
+
+static void name_file(const char *path, struct destination *destination) {
+    const char *name = last_name(path);
+    size_t length = destination->replaces_set ? length_without_index_ending(name) : strlen(name);
+    char *folder = store_path_beside(path, ".");
+    destination->folder = folder ? absolute(folder) : NULL;
+    destination->name = strndup(name, length);
+    destination->must_be_set = length < strlen(name);
+    free(folder);
+}
+
+duct_status destination_find(const char *path, const duct_save_options *options,
+                             const struct writer *writer, struct destination *destination,
+                             duct_error *error) {
+    *destination = (struct destination){.path = strdup(path),
+                                        .makes_folder = means_folder(path, options),
+                                        .replaces_set = options->replace_set != DUCT_OFF};
+    if (!writer)
+        writer = destination->makes_folder ? &safetensors_writer : destination_writer(path);
+    if (!writer)
+        return FAIL(
+            error, DUCT_ERROR_ARGUMENT,
+            "%s: the ending does not tell the format; use .safetensors, or .pt, .pth, .bin or "
+            ".ckpt for torch, or name the format",
+            path);
+    destination->writer = writer;
+    char *target = options->follow_link == DUCT_ON ? follow_links(path) : strdup(path);
+    if (target && destination->makes_folder) {
+        destination->folder = absolute(target);
+        destination->name = strdup(writer->name_in_folder);
+    } else if (target) {
+        name_file(target, destination);
+    }
+    int number = errno;
+    free(target);
+    if (!destination->path || !destination->folder || !destination->name)
+        return fail_errno(error, number, path, "cannot find its folder");
+    return *destination->name ? DUCT_OK
+                              : fail_errno(error, EISDIR, path, "cannot save a file there");
+}
+
+void destination_free(struct destination *destination) {
+    free(destination->path);
+    free(destination->folder);
+    free(destination->name);
+}

@@ -1,0 +1,25 @@
+/* What a save's path means: a folder, a name in it, and a format. docs/checkpoints.md has the
+ * rules. */
+#pragma once
+
+#include "format/writer.h"
+
+struct destination {
+    char *path;   /* as the caller wrote it, for messages */
+    char *folder; /* absolute, since the working directory may change during the save */
+    char *name;   /* of the single file; a set's index adds its ending to this */
+    const struct writer *writer;
+    bool makes_folder, must_be_set, replaces_set;
+};
+
+/* `writer` is NULL unless the caller has chosen. Free the destination also after a failure. */
+duct_status destination_find(const char *path, const duct_save_options *options,
+                             const struct writer *writer, struct destination *destination,
+                             duct_error *error);
+void destination_free(struct destination *destination);
+
+/* By the path alone. NULL if that does not tell. */
+const struct writer *destination_writer(const char *path);
+
+/* How much of a file's name comes before its ending. */
+size_t destination_stem_length(const char *name);

@@ -1,0 +1,146 @@
+/* Which tensor goes into which file, and where. */
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/limits.h"
+#include "save/save.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct member {
+    struct outgoing_tensor *tensor;
+    const struct origin *origin;
+};
+
+static int compare_names(const void *left, const void *right) {
+    return strcmp(((const struct member *)left)->tensor->info.name,
+                  ((const struct member *)right)->tensor->info.name);
+}
+
+static int compare_elements(const struct member *first, const struct member *second) {
+    const duct_tensor *one = &first->tensor->info, *other = &second->tensor->info;
+    const uint64_t numbers[][2] = {
+        {(uintptr_t)first->origin->identity, (uintptr_t)second->origin->identity},
+        {first->origin->position, second->origin->position},
+        {!first->origin->strides, !second->origin->strides},
+        {one->dtype, other->dtype},
+        {one->rank, other->rank}};
+    for (size_t index = 0; index < COUNT_OF(numbers); index++)
+        if (numbers[index][0] != numbers[index][1])
+            return compare_numbers(numbers[index][0], numbers[index][1]);
+    size_t axis_bytes = one->rank * sizeof *one->shape;
+    int order = memcmp(one->shape, other->shape, axis_bytes);
+    return order || !first->origin->strides
+               ? order
+               : memcmp(first->origin->strides, second->origin->strides, axis_bytes);
+}
+
+static int compare_elements_then_order(const void *left, const void *right) {
+    const struct member *first = left, *second = right;
+    int order = compare_elements(first, second);
+    return order ? order : compare_numbers((uintptr_t)first->tensor, (uintptr_t)second->tensor);
+}
+
+static void list_members(const struct save *save, const struct outgoing_tensor *first, size_t count,
+                         struct member *members) {
+    for (size_t index = 0, at = (size_t)(first - save->tensors); index < count; index++, at++)
+        members[index] = (struct member){&save->tensors[at], &save->origins[at]};
+}
+
+static duct_status check_names(const struct save *save, struct member *members, duct_error *error) {
+    list_members(save, save->tensors, save->count, members);
+    qsort(members, save->count, sizeof *members, compare_names);
+    for (size_t index = 1; index < save->count; index++)
+        if (!compare_names(&members[index - 1], &members[index]))
+            return FAIL(error, DUCT_ERROR_ARGUMENT, "tensor '%s' appears twice",
+                        members[index].tensor->info.name);
+    return DUCT_OK;
+}
+
+static void find_twins(const struct save *save, const struct outgoing_file *file,
+                       struct member *members) {
+    list_members(save, file->tensors, file->count, members);
+    qsort(members, file->count, sizeof *members, compare_elements_then_order);
+    for (size_t first = 0, index = 1; index < file->count; index++) {
+        if (members[index].tensor->info.nbytes &&
+            !compare_elements(&members[first], &members[index]))
+            members[index].tensor->twin = members[first].tensor;
+        else
+            first = index;
+    }
+}
+
+/* In the order given. Only counts the files if there is no room for them yet. */
+static size_t deal(struct save *save) {
+    uint64_t limit = save->options.max_shard_bytes ? save->options.max_shard_bytes : UINT64_MAX;
+    size_t file_count = 0, next = 0;
+    do {
+        size_t first = next;
+        for (uint64_t nbytes = 0; next < save->count; next++) {
+            uint64_t own = save->tensors[next].info.nbytes;
+            if (nbytes && own && nbytes + own > limit)
+                break;
+            nbytes += own;
+        }
+        if (save->files)
+            save->files[file_count].outgoing =
+                (struct outgoing_file){save->tensors + first, next - first, save->metadata,
+                                       save->options.pickle ? &save->pickle : NULL};
+        file_count++;
+    } while (next < save->count);
+    return file_count;
+}
+
+static duct_status make_files(struct save *save, duct_error *error) {
+    uint64_t total = 0;
+    for (size_t index = 0; index < save->count; index++)
+        if ((total += save->tensors[index].info.nbytes) > INT64_MAX / 2)
+            return FAIL(error, DUCT_ERROR_ARGUMENT, "the tensors are too large for any disk");
+    size_t file_count = deal(save);
+    if (file_count > LIMIT_SHARDS)
+        return FAIL(error, DUCT_ERROR_LIMIT, "there would be more shards than the limit of %d",
+                    LIMIT_SHARDS);
+    /* An index may not be empty. */
+    save->is_set = file_count > 1 || (save->destination.must_be_set && save->count);
+    if (save->is_set && (save->options.pickle || !save->destination.replaces_set))
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "this save is of one file, and cannot be sharded");
+    save->files = calloc(file_count, sizeof *save->files);
+    if (!save->files)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    save->file_count = deal(save);
+    return DUCT_OK;
+}
+
+duct_status save_lay_out(struct save *save, duct_error *error) {
+    const struct writer *writer = save->destination.writer;
+    struct member *members = calloc(save->count + 1, sizeof *members);
+    duct_status status =
+        members ? make_files(save, error) : FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    if (!status && save->has_unique_names)
+        status = check_names(save, members, error);
+    for (size_t index = 0; !status && index < save->file_count; index++) {
+        struct save_file *file = &save->files[index];
+        struct frame frame = {.error = error};
+        if (writer->shares_twins && !file->outgoing.pickle)
+            find_twins(save, &file->outgoing, members);
+        status = writer_frame(writer, &file->outgoing, &frame);
+        file->nbytes = frame.start;
+    }
+    free(members);
+    return status;
+}
+
+struct write_item save_item(const struct save *save, const struct save_file *file, size_t index) {
+    struct outgoing_tensor *tensor = &file->outgoing.tensors[index];
+    const struct origin *origin = &save->origins[tensor - save->tensors];
+    return (struct write_item){
+        .target = &file->target,
+        .offset = tensor->info.offset,
+        .nbytes = tensor->twin ? 0 : tensor->info.nbytes,
+        .channel = origin->channel,
+        .data = origin->data,
+        .object = origin->object,
+        .position = origin->position,
+        .checksum = save->destination.writer->has_checksums ? &tensor->checksum : NULL,
+    };
+}

@@ -1,0 +1,165 @@
+/* A save's life as a job. */
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/settings.h"
+#include "engine/engine.h"
+#include "format/metadata.h"
+#include "format/torch/torch.h"
+#include "save/snapshot.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static void end_save(void *context) {
+    struct save *save = context;
+    save_close_files(save);
+    turn_leave(&save->turn);
+    slab_lease_end(&save->snapshot);
+    for (size_t index = 0; index < save->view_count; index++)
+        store_close(save->views[index]);
+    if (save->release)
+        save->release(save->lender);
+    destination_free(&save->destination);
+    bytes_free(&save->pickle);
+    arena_free(&save->arena);
+    free(save->tensors);
+    free(save->origins);
+    free(save->views);
+    free(save->files);
+    free(save);
+}
+
+static duct_status check_options(const duct_save_options *options, duct_error *error) {
+    const struct {
+        duct_switch value;
+        const char *name;
+    } switches[] = {{options->atomic, "atomic"},
+                    {options->durable, "durable"},
+                    {options->follow_link, "follow_link"},
+                    {options->replace_set, "replace_set"},
+                    {options->snapshot, "snapshot"}};
+    duct_status status = settings_check_route(options->route, options->cache, error);
+    for (size_t index = 0; !status && index < COUNT_OF(switches); index++)
+        status = settings_check_switch(switches[index].value, switches[index].name, error);
+    if (!status && options->format && !writer_named(options->format))
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "format is '%s', but must be safetensors or torch",
+                    options->format);
+    duct_error failure;
+    if (!status && options->metadata && metadata_check(options->metadata, &failure))
+        return FAIL(error,
+                    failure.status == DUCT_ERROR_FORMAT ? DUCT_ERROR_ARGUMENT : failure.status,
+                    "the metadata: %s", failure.message);
+    return status;
+}
+
+static duct_status take_arguments(struct save *save, size_t capacity, duct_error *error) {
+    const duct_save_options *options = &save->options;
+    if (capacity > LIMIT_TENSORS)
+        return FAIL(error, DUCT_ERROR_LIMIT, "there are more tensors than the limit of %d",
+                    LIMIT_TENSORS);
+    if (options->pickle && save->destination.writer != &torch_writer)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "only a torch file can hold a pickle");
+    if (options->pickle)
+        bytes_add(&save->pickle, options->pickle, options->pickle_bytes);
+    if (options->metadata)
+        save->metadata =
+            arena_copy_text(&save->arena, options->metadata, strlen(options->metadata));
+    save->tensors = calloc(capacity + 1, sizeof *save->tensors);
+    save->origins = calloc(capacity + 1, sizeof *save->origins);
+    save->views = calloc(capacity + 1, sizeof(struct store_object *));
+    if (save->pickle.has_failed || (options->metadata && !save->metadata) || !save->tensors ||
+        !save->origins || !save->views)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    return DUCT_OK;
+}
+
+static duct_status start_job(struct save *save, size_t capacity, duct_error *error) {
+    struct job_options options = {.kind = JOB_SAVE,
+                                  .path = save->destination.path,
+                                  .route = save->options.route,
+                                  .cache = save->options.cache,
+                                  .before = save_open_files,
+                                  .after = save_commit_files,
+                                  .on_end = end_save,
+                                  .context = save};
+    duct_status status = take_arguments(save, capacity, error);
+    if (!status)
+        status = engine_start_job(save->options.engine, &options, &save->job, error);
+    if (!status)
+        status = draft_begin(&save->draft, save->job,
+                             write_plan_base(save->plan = write_plan_create()), error);
+    return status ? status : draft_reach_host(&save->draft, &save->host, error);
+}
+
+/* Frees the save, at once or through its job. */
+static duct_status abandon(struct save *save, const duct_error *failure) {
+    if (save->job)
+        abandon_job(save->job, failure);
+    else
+        end_save(save);
+    return failure->status;
+}
+
+duct_status save_begin(const char *path, const duct_save_options *options,
+                       const struct writer *writer, size_t capacity, struct save **result,
+                       duct_error *error) {
+    if (check_options(options, error)) {
+        error_prefix(error, "%s", path);
+        return error->status;
+    }
+    struct save *save = malloc(sizeof *save);
+    if (!save)
+        return FAIL_MEMORY(error, path);
+    *save = (struct save){
+        .options = *options,
+        .has_unique_names = writer != &torch_parts_writer,
+        .workshop = {.folder = -1, .descriptor = -1, .is_durable = options->durable != DUCT_OFF}};
+    if (!writer && options->format)
+        writer = writer_named(options->format);
+    if (destination_find(path, options, writer, &save->destination, error))
+        return abandon(save, error);
+    save->workshop.name = save->destination.path;
+    save->workshop.folder_path = save->destination.folder;
+    turn_join(&save->turn, &save->destination);
+    if (start_job(save, capacity, error)) {
+        error_prefix(error, "%s", path);
+        batch_destroy(save->draft.batch);
+        return abandon(save, error);
+    }
+    *result = save;
+    return DUCT_OK;
+}
+
+static duct_status plan_in_place(struct save *save, duct_error *error) {
+    duct_status status = DUCT_OK;
+    for (const struct save_file *file = save->files; file < save->files + save->file_count;
+         file++) {
+        for (size_t index = 0; !status && index < file->outgoing.count; index++) {
+            struct write_item item = save_item(save, file, index);
+            status = write_plan_add(save->plan, &item, error);
+        }
+    }
+    return status ? status : write_plan_seal(save->plan, error);
+}
+
+duct_status save_submit(struct save *save, duct_status status, duct_error *failure,
+                        duct_future **future) {
+    bool takes_snapshot = !status && save->options.snapshot != DUCT_OFF;
+    if (takes_snapshot) {
+        status = snapshot_and_start(save, failure);
+    } else {
+        status = status ? status : plan_in_place(save, failure);
+        draft_end(&save->draft, status);
+    }
+    if (status) {
+        error_prefix(failure, "%s", save->destination.path);
+        return abandon(save, failure);
+    }
+    /* A job that has failed may still be reading the sources. */
+    bool must_wait = takes_snapshot && save->job->future->stopping;
+    *future = save->job->future;
+    scheduler_close_job(save->job);
+    if (must_wait)
+        duct_future_wait(*future, NULL);
+    return DUCT_OK;
+}

@@ -1,0 +1,46 @@
+/* The hidden folder in which a save makes its files, beside where they will go. It is locked while
+ * the save lives, so the next one can tell what a dead one left. */
+#pragma once
+
+#include "base/bytes.h"
+#include "store/local.h"
+
+/* The file whose rename commits the save. Shards are called by their numbers. */
+#define WORKSHOP_ENTRY "entry"
+#define WORKSHOP_JOURNAL "journal"
+
+/* Both descriptors are -1 until it is open. */
+struct workshop {
+    const char *name; /* the save's path, for messages */
+    const char *folder_path;
+    char *path;
+    int folder, descriptor;
+    bool is_durable;
+    struct bytes journal;
+};
+
+/* Needs `name`, `folder_path` and `is_durable`. Sweeps the folder first. Close it also on failure.
+ */
+duct_status workshop_open(struct workshop *workshop, duct_error *error);
+
+duct_status workshop_create(const struct workshop *workshop, const char *file_name,
+                            struct local_file **file, duct_error *error);
+
+/* Makes a small file whole. */
+duct_status workshop_write(const struct workshop *workshop, const char *file_name,
+                           const struct bytes *contents, duct_error *error);
+
+/* A set cannot change in one step, so a journal says which files of the folder must go. */
+enum journal_role {
+    JOURNAL_ENTRY = 'E',     /* comes first; the save has committed once it is in the folder */
+    JOURNAL_NEW = 'N',       /* goes if it has not */
+    JOURNAL_OLD_ENTRY = 'X', /* goes if it has, and before: */
+    JOURNAL_OLD = 'O',
+};
+
+/* Notes the folder's file `name`, or the workshop's `file_name` that is to get that name. */
+duct_status workshop_note(struct workshop *workshop, enum journal_role role, const char *file_name,
+                          const char *name, duct_error *error);
+
+/* Removes what the journal says, and then the workshop. What resists is left for the next sweep. */
+duct_status workshop_close(struct workshop *workshop, duct_error *error);
