@@ -11,7 +11,7 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python test-models test-cufile bench bench-files wheel lint format install clean \
+.PHONY: all demo test test-c test-python test-models test-cufile bench bench-files bench-saves wheel lint format install clean \
 	packages package test-build
 
 all:
@@ -58,6 +58,9 @@ test-cufile: test-build
 bench-files: package
 	@$(NEED) fio
 	$(VENV)/bin/python bench/files.py $(BENCH_FLAGS)
+
+bench-saves: package
+	$(VENV)/bin/python bench/saves.py $(BENCH_FLAGS)
 
 bench: package
 	$(VENV)/bin/python bench/run.py $(BENCH_FLAGS)

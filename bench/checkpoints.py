@@ -63,6 +63,16 @@ class Checkpoint:
             with open(name, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
+    def tensors(self, device: str) -> dict[str, torch.Tensor]:
+        """What `check` expects, made without reading anything."""
+        made = {}
+        first = 0
+        for name, shape in self.shapes.items():
+            words = torch.arange(first, first + nbytes_of(shape) // 8, device=device)
+            made[name] = words.mul_(MULTIPLIER).view(torch.bfloat16).view(shape)
+            first += len(words)
+        return made
+
     def check(self, tensors: dict[str, torch.Tensor]) -> None:
         if tensors.keys() != self.shapes.keys():
             raise AssertionError("the names are wrong")

@@ -44,8 +44,7 @@ class Benchmark:
         table = Table(title)
         for _ in range(self.rounds):
             for row, call in (baselines | others).items():
-                rate = table.attempt(row, *call)
-                table.rates[row] += rate if isinstance(rate, list) else [rate] if rate else []
+                table.measure(row, *call)
         table.print(*(baselines or others))
 
     def plain(self, is_write: bool) -> Rows:

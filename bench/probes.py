@@ -37,10 +37,12 @@ def settle(device: str) -> float:
     return time.perf_counter()
 
 
-def link_rates(repeats: int) -> list[float]:
-    """Pinned host memory to the GPU, in copies of 1 GiB."""
+def link_rates(repeats: int, to_host: bool = False) -> list[float]:
+    """Pinned host memory to the GPU, or back, in copies of 1 GiB."""
     target = torch.randint(256, (1 << 30,), dtype=torch.uint8, device="cuda")
     source = torch.empty(target.shape, dtype=torch.uint8, pin_memory=True).copy_(target)
+    if to_host:
+        source, target = target, source
     rates = []
     for _ in range(repeats):
         start = settle("cuda")

@@ -129,8 +129,7 @@ class Benchmark:
         for turn in range(self.rounds):
             for row, (direct, threads) in DISK_READS.items():
                 self.model.evict()
-                rate = table.attempt(row, probes.disk_rate, self.model, direct, threads)
-                table.rates[row] += [rate] if rate else []
+                table.measure(row, probes.disk_rate, self.model, direct, threads)
             rivals = [OURS_UNCACHED, LOAD_FILE_PREAD, *self.installed(COLD_RIVALS)]
             for loader in [*(rivals if turn == 0 else []), self.reference, OURS]:
                 self.model.evict()

@@ -30,6 +30,11 @@ class Table:
             self.failures[row] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
             return None
 
+    def measure(self, row: str, probe: Callable[..., Any], *arguments: Any) -> None:
+        """Adds the rate, or the rates, that the probe returns."""
+        rates = self.attempt(row, probe, *arguments) or []
+        self.rates[row] += rates if isinstance(rates, list) else [rates]
+
     def median(self, row: str) -> float:
         return statistics.median(self.rates[row])
 

@@ -16,7 +16,7 @@ from ._errors import FormatError, UnsupportedError
 from ._job import Job, Request
 from ._selection import select
 
-# The most that lies in tensors of our own, on its way to destinations that need a cast or a scatter.
+# The most that lies in our own tensors, on its way to destinations that need a cast or a scatter.
 _STAND_IN_BYTES = 256 << 20
 
 

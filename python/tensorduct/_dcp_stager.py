@@ -44,7 +44,7 @@ def _in_place_of(tensor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
 
 
 def stage(state_dict: Any) -> Any:
-    """A copy with every tensor on the host. None if it holds tensors of a kind that we do not know."""
+    """A copy with every tensor on the host. None if it holds an unknown kind of tensor."""
     tensors = {id(tensor): tensor for tensor in _tensors_in(state_dict)}
     sources = [_local(tensor) for tensor in tensors.values()]
     if not all(map(_is_plain, sources)):

@@ -67,7 +67,9 @@ class FileSystemWriter(stock.FileSystemWriter):
         """What failed saves of ours left, and the `old` files, unless metadata names them."""
         folder = Path(self.path)
         names = os.listdir(folder)  # first, so that no save can start or commit unseen
-        is_alone = not any(each is not self and each.path == self.path for each in list(_saving_writers))
+        is_alone = not any(
+            each is not self and each.path == self.path for each in list(_saving_writers)
+        )
         named = _named_files(folder)
         for name in names:
             match = _DATA_FILE.fullmatch(name)

@@ -96,7 +96,7 @@ def save(
 
     Args:
         tensors: A mapping of names to tensors of any framework, device and strides, or a module. A
-            single torch file also takes whatever `torch.save` does, such as a nested training state.
+            single torch file also takes whatever `torch.save` does, such as a training state.
         path: A file, whose ending gives the format, or a folder.
         metadata: Strings by strings.
         format: "safetensors" or "torch", in spite of the ending.

@@ -8,7 +8,6 @@ import torch
 
 from ._errors import ArgumentError
 
-
 _STORAGES = (torch.TypedStorage, torch.UntypedStorage)
 # Most values, for which isinstance would take longer than pickling.
 _PLAIN = {int, str, tuple, bool, float}

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "format/shard_name.h"
 #include "format/shard_set.h"
 
 #include <fnmatch.h>
@@ -27,6 +28,7 @@ static const struct rule {
     {"diffusion_pytorch_model.bin", ONE_FILE},
     {"*.pt.index.json", ONE_FILE},
     {"*.pth.index.json", ONE_FILE},
+    {"*.ckpt.index.json", ONE_FILE},
     {"*.bin.index.*.json", ONE_FILE},
     {"*-[0-9]*-of-[0-9]*.bin", NUMBERED_SET},
     {"*.pt", ONE_FILE},
@@ -124,6 +126,18 @@ static duct_status open_matches(const char *folder, const struct rule *rule,
     return status;
 }
 
+static bool is_listed(const void *entries, const char *name) {
+    return store_listing_has(entries, name);
+}
+
+/* FNM_PERIOD passes over hidden files, such as the "._" ones that macOS leaves. Shards beside the
+ * file of their name are those of a save that is replacing one by the other. */
+static bool is_taken(const struct rule *rule, const struct store_listing *entries,
+                     const char *name) {
+    return fnmatch(rule->pattern, name, FNM_PERIOD | FNM_CASEFOLD) == 0 &&
+           !shard_name_has_whole(name, is_listed, entries);
+}
+
 static duct_status open_by_rules(const char *folder, const struct store_listing *entries,
                                  struct catalog *catalog, duct_error *error) {
     struct store_listing matches = {0};
@@ -131,9 +145,8 @@ static duct_status open_by_rules(const char *folder, const struct store_listing 
     const struct rule *rule = NULL;
     for (size_t tried = 0; !status && !matches.count && tried < COUNT_OF(rules); tried++) {
         rule = &rules[tried];
-        /* FNM_PERIOD passes over hidden files, such as the "._" ones that macOS leaves. */
         for (size_t index = 0; !status && index < entries->count; index++)
-            if (fnmatch(rule->pattern, entries->names[index], FNM_PERIOD | FNM_CASEFOLD) == 0 &&
+            if (is_taken(rule, entries, entries->names[index]) &&
                 !store_listing_add(&matches, entries->names[index]))
                 status = FAIL_MEMORY(error, folder);
     }

@@ -3,13 +3,12 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "format/index.h"
+#include "format/shard_name.h"
 #include "store/local_io.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <fnmatch.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,11 +19,6 @@
 /* A lock held longer than this is no commit's, but another program's. */
 #define LOCK_SECONDS 10.0
 #define LOCK_POLL_SECONDS 1e-3
-
-/* Long enough that the file system, and not a cut, refuses what is too long. */
-struct file_name {
-    char text[2 * NAME_MAX];
-};
 
 struct workshop_name commit_file_name(const struct save *save, size_t index) {
     struct workshop_name name = {WORKSHOP_ENTRY};
@@ -40,17 +34,9 @@ static struct file_name entry_name(const struct save *save, bool is_index) {
     return name;
 }
 
-/* "model-00001-of-00004.bin", or from edition 2 on, "model-v2-00001-of-00004.bin". */
 static struct file_name shard_name(const struct save *save, unsigned edition, size_t index) {
     const char *whole = save->destination.name;
-    size_t stem = destination_stem_length(whole);
-    char tag[16] = "";
-    if (edition > 1)
-        snprintf(tag, sizeof tag, "-v%u", edition);
-    struct file_name name;
-    snprintf(name.text, sizeof name.text, "%.*s%s-%05zu-of-%05zu%s", (int)stem, whole, tag,
-             index + 1, save->file_count, whole + stem);
-    return name;
+    return shard_name_make(whole, destination_stem_length(whole), edition, index, save->file_count);
 }
 
 static bool is_in_folder(const struct save *save, const char *name) {
@@ -58,15 +44,12 @@ static bool is_in_folder(const struct save *save, const char *name) {
     return fstatat(save->workshop.folder, name, &about, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
-/* An index may also name files that belong to something else, and those stay. */
-static bool is_own_shard(const struct save *save, const char *name) {
-    size_t stem = destination_stem_length(save->destination.name);
-    return strncmp(name, save->destination.name, stem) == 0 && !strchr(name, '/') &&
-           (fnmatch("-[0-9]*-of-[0-9]*", name + stem, 0) == 0 ||
-            fnmatch("-v[0-9]*-of-[0-9]*", name + stem, 0) == 0);
+static bool is_same_name(const void *name, const char *other) {
+    return strcmp(name, other) == 0;
 }
 
-/* The shards of an index that cannot be read are not known, and stay. */
+/* An index may also name files that belong to something else. Those stay, as do the shards of an
+ * index that cannot be read. */
 static duct_status list_old_shards(const struct save *save, struct store_listing *shards,
                                    duct_error *error) {
     char *index = store_path_inside(save->destination.folder, entry_name(save, true).text);
@@ -76,7 +59,7 @@ static duct_status list_old_shards(const struct save *save, struct store_listing
     free(index);
     size_t kept = 0;
     for (size_t at = 0; !status && at < shards->count; at++)
-        if (is_own_shard(save, shards->names[at]))
+        if (shard_name_has_whole(shards->names[at], is_same_name, save->destination.name))
             shards->names[kept++] = shards->names[at];
     shards->count = kept;
     return status == DUCT_ERROR_MEMORY || status == DUCT_ERROR_IO ? fail_with(error, &failure)

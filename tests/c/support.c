@@ -1,5 +1,7 @@
 #include "support.h"
 
+#include "codec/isal.h"
+
 #include <dirent.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -309,4 +311,9 @@ void block_system_call(unsigned number, unsigned flags, unsigned failure) {
     assert_int_equal(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
     assert_int_equal(
         syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program), 0);
+}
+
+void need_isal(void) {
+    if (isal_check("", NULL))
+        skip();
 }

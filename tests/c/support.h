@@ -92,6 +92,9 @@ uint64_t bytes_with(const duct_future *future, const char *word);
 void evict(const char *path);
 double cached_share(const char *path);
 
+/* Skips the test in a build without ISA-L. */
+void need_isal(void);
+
 size_t count_entries(const char *folder);
 
 /* Runs `body` in a forked child, where a failed assertion aborts, and demands success. */

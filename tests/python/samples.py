@@ -1,5 +1,6 @@
 """Sample files, written without the code under test, and other things that tests share."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -82,9 +83,40 @@ def contents_of(tensors):
     return {name: bytes_of(tensor) for name, tensor in tensors.items()}
 
 
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [(each.name, each.kind, each.default) for each in found if each.name != "self"]
+
+
+def random_tensor(dtype, shape, device="cpu"):
+    """Of any bits, NaNs included."""
+    import torch
+
+    dtype = getattr(torch, dtype)
+    count = int(numpy.prod(shape, dtype="int64")) * dtype.itemsize
+    raw = torch.randint(2 if dtype == torch.bool else 256, (count,), dtype=torch.uint8)
+    return torch.empty(0, dtype=dtype).set_(raw.untyped_storage()).reshape(shape).to(device)
+
+
+def described(tensors):
+    """Each one's dtype, shape and bytes."""
+    return {
+        name: (str(each.dtype).removeprefix("torch."), tuple(each.shape), bytes_of(each))
+        for name, each in tensors.items()
+    }
+
+
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
+    return done
+
+
+def program(*arguments, status=0, env=None, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    command = [sys.executable, "-m", "tensorduct", *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | (env or {}), **options)
+    assert done.returncode == status, done.stderr
     return done
 
 

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from samples import (
     bytes_of,
     driver_environment,
+    file_system_of,
     gds_environment,
     libcufile_environment,
     need_gpu,
@@ -312,3 +313,18 @@ print(*((each.route, each.code, each.text) for each in tensorduct.last_report().
     said = run_python(code, path, **gds_environment("modules,nvidia-fs,nodes,mount,overlay")).stdout
     assert said.startswith(f"('uncached', 'gds_refused', \"{path}: route 'cufile'")
     assert "is overlay (file_system)" in said
+
+
+def test_a_cold_range_stays_out_of_the_page_cache_unless_asked(tmp_path):
+    if file_system_of(tmp_path) not in ("ext4", "xfs"):
+        pytest.skip("needs a disk that takes O_DIRECT")
+    with tensorduct.File(tmp_path / "raw", "w") as file:
+        file.write(bytes(4 << 20), durable=True, route="uncached")
+    codes = []
+    with tensorduct.File(tmp_path / "raw", route="auto") as file:
+        for cache in None, None, "keep", None:
+            file.read(bytearray(4 << 20), cache=cache)
+            codes.append({each.code for each in tensorduct.last_report().reasons})
+    assert codes[:2] == [{"raw_file"}] * 2
+    assert "keep_requested" in codes[2]
+    assert codes[3] == {"resident"}

@@ -127,9 +127,7 @@ def test_an_ambiguous_folder_lists_the_choices(tmp_path, names):
 
 def test_a_folder_with_no_checkpoint_says_what_it_holds(tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    with pytest.raises(
-        tensorduct.FormatError, match=r"no safetensors file; it holds: config\.json"
-    ):
+    with pytest.raises(tensorduct.FormatError, match=r"no checkpoint; it holds: config\.json"):
         load(tmp_path)
 
 

@@ -140,6 +140,7 @@ def test_the_demo(tmp_path, driver):
     assert "of the ceiling" in said
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_and_cleans_up(tmp_path):
     options = ["--gigabytes", 0.02, "--rounds", 1, "--rival-rounds", 1, "--dir", tmp_path]
     said = run(sys.executable, ROOT / "bench/run.py", *options).stdout
@@ -147,10 +148,19 @@ def test_the_benchmark_runs_and_cleans_up(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_file_benchmark_runs_and_cleans_up(tmp_path):
     options = ["--gibibytes", 0.02, "--rounds", 1, "--dir", tmp_path]
     said = run(sys.executable, ROOT / "bench/files.py", *options).stdout
     assert said.count("\n| tensorduct") >= 6
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_save_benchmark_runs_and_cleans_up(tmp_path):
+    options = ["--gigabytes", 0.02, "--rounds", 1, "--dir", tmp_path]
+    said = run(sys.executable, ROOT / "bench/saves.py", *options).stdout
+    assert said.count("\n| tensorduct") >= 7
     assert not list(tmp_path.iterdir())
 
 

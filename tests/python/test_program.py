@@ -3,26 +3,16 @@
 import json
 import os
 import pty
-import subprocess
-import sys
 
 import pytest
-from samples import driver_environment, entry, file_bytes, write_random
+from samples import driver_environment, entry, file_bytes, program, write_random
 
 import tensorduct
 
 
-def program(*arguments, status=0, env=None, **options):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    command = [sys.executable, "-m", "tensorduct", *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | (env or {}), **options)
-    assert done.returncode == status, done.stderr
-    return done
-
-
 def test_help_and_version():
     assert program("--version").stdout.decode() == f"tensorduct {tensorduct.__version__}\n"
-    for command in "inspect", "cat", "load", "verify":
+    for command in "inspect", "cat", "load", "verify", "convert":
         assert f"\n  {command} ".encode() in program("--help").stdout
         assert program(command, "--help").stdout.startswith(f"usage: tensorduct {command}".encode())
 

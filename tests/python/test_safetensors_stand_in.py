@@ -1,4 +1,3 @@
-import inspect
 import io
 import sys
 
@@ -6,20 +5,16 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
-from samples import bytes_of, contents_of, write_random
+from samples import bytes_of, contents_of, parameters, write_random
 
+import tensorduct
 import tensorduct.safetensors as ours
 
 LAYOUT = {"z": ("F32", [6, 8]), "a": ("I16", [3]), "none": ("I16", [0]), "f4": ("F4", [2, 8])}
 
 
-def parameters(function):
-    found = inspect.signature(function).parameters.values()
-    return [(each.name, each.kind, each.default) for each in found if each.name != "self"]
-
-
 def test_signatures():
-    for name in "load_file", "load_model":
+    for name in "load_file", "load_model", "save_file", "save_model":
         assert parameters(getattr(ours, name)) == parameters(getattr(safetensors.torch, name))
     # The original's compiled constructor shows no defaults.
     theirs = safetensors.safe_open
@@ -117,3 +112,30 @@ def test_load_model_casts_and_knows_ties(tmp_path, device):
     )
     with pytest.raises(RuntimeError, match=r"missing keys \['2.weight', '2.bias'\]"):
         ours.load_model(target, tmp_path / "file")
+
+
+def test_save_file_writes_that_file_alone(tmp_path, device):
+    path = tmp_path / "model.safetensors"
+    tensors = {"a": torch.randn(3, 4, device=device), "b": torch.arange(5)}
+    tensorduct.save(tensors, path, max_shard_size=1)
+    before = set(tmp_path.iterdir())
+    ours.save_file(tensors, path, {"format": "pt"})
+    assert set(tmp_path.iterdir()) == before | {path}
+    assert contents_of(safetensors.torch.load_file(path)) == contents_of(tensors)
+    ours.save_file(ours.load_file(path), path)  # from mappings of the file that it replaces
+    assert contents_of(safetensors.torch.load_file(path)) == contents_of(tensors)
+    with pytest.raises(ValueError, match="tensor 'a': the source is a list"):
+        ours.save_file({"a": [1]}, tmp_path / "no ending")
+
+
+def test_save_model_leaves_out_what_the_original_does(tmp_path, device):
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4, device=device) for name in "zab"})
+    model["a"].weight = model["z"].weight
+    model["b"].register_buffer("part", model["b"].weight.detach()[1:3])
+    found = []
+    for module in ours, safetensors.torch:
+        module.save_model(model, str(tmp_path / "file"), {"note": "kept"})
+        with safetensors.safe_open(tmp_path / "file", "pt") as file:
+            found.append((file.metadata(), contents_of(file.get_tensors())))
+    assert found[0] == found[1]
+    assert found[0][0] == {"note": "kept", "z.weight": "a.weight", "b.part": "b.weight"}

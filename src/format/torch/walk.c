@@ -13,8 +13,10 @@ enum { ON_PATH = 1, BARREN = 2 };
 
 /* One part of a name. It becomes text only when a tensor is found below it. */
 struct step {
-    const struct step *parent;
+    struct step *parent;
     struct pickle_value key;
+    bool is_spelled;
+    size_t end; /* of it, in the name */
 };
 
 struct walk {
@@ -43,11 +45,12 @@ static void spell_text(struct bytes *name, const char *text, size_t length) {
     }
 }
 
-static void spell(struct bytes *name, const struct step *step) {
-    if (step->parent) {
-        spell(name, step->parent);
-        bytes_add_text(name, ".");
-    }
+static void spell(struct bytes *name, struct step *step) {
+    name->length = step ? step->end : 0;
+    if (!step || step->is_spelled)
+        return;
+    spell(name, step->parent);
+    bytes_add_text(name, step->parent ? "." : "");
     struct pickle_value key = step->key;
     if (key.kind == PICKLE_TEXT && name->length <= LIMIT_NAME_BYTES)
         spell_text(name, key.text, key.length);
@@ -57,13 +60,13 @@ static void spell(struct bytes *name, const struct step *step) {
         bytes_print(name, "%.15g", key.real);
     else
         bytes_add_text(name, key.kind != PICKLE_BOOL ? "None" : key.integer ? "True" : "False");
+    step->is_spelled = true;
+    step->end = name->length;
 }
 
-static duct_status add(struct walk *walk, const struct step *step, struct stored_view view) {
+static duct_status add(struct walk *walk, struct step *step, struct stored_view view) {
     struct catalog *catalog = walk->storages->catalog;
-    walk->name.length = 0;
-    if (step)
-        spell(&walk->name, step);
+    spell(&walk->name, step);
     if (walk->name.length > LIMIT_NAME_BYTES)
         return FAIL(walk->error, DUCT_ERROR_LIMIT, "a name is over the limit of %d bytes",
                     LIMIT_NAME_BYTES);
@@ -82,14 +85,14 @@ static duct_status add(struct walk *walk, const struct step *step, struct stored
     return status;
 }
 
-static duct_status visit(struct walk *walk, const struct step *step, struct pickle_value value);
+static duct_status visit(struct walk *walk, struct step *step, struct pickle_value value);
 
-static duct_status visit_under(struct walk *walk, const struct step *parent,
-                               struct pickle_value key, struct pickle_value value) {
-    return visit(walk, &(struct step){parent, key}, value);
+static duct_status visit_under(struct walk *walk, struct step *parent, struct pickle_value key,
+                               struct pickle_value value) {
+    return visit(walk, &(struct step){.parent = parent, .key = key}, value);
 }
 
-static duct_status visit_items(struct walk *walk, const struct step *step,
+static duct_status visit_items(struct walk *walk, struct step *step,
                                const struct pickle_list *items) {
     duct_status status = DUCT_OK;
     for (size_t index = 0; !status && index < items->count; index++)
@@ -97,12 +100,12 @@ static duct_status visit_items(struct walk *walk, const struct step *step,
     return status;
 }
 
-static duct_status visit_pair(struct walk *walk, const struct step *step, size_t position,
+static duct_status visit_pair(struct walk *walk, struct step *step, size_t position,
                               struct pickle_value key, struct pickle_value value) {
     return visit_under(walk, step, key.kind <= PICKLE_TEXT ? key : position_of(position), value);
 }
 
-static duct_status visit_pairs(struct walk *walk, const struct step *step,
+static duct_status visit_pairs(struct walk *walk, struct step *step,
                                const struct pickle_list *pairs) {
     duct_status status = DUCT_OK;
     for (size_t index = 0; !status && index < pairs->count; index += 2)
@@ -111,7 +114,7 @@ static duct_status visit_pairs(struct walk *walk, const struct step *step,
 }
 
 /* Python 2 gave an OrderedDict its items as an argument. */
-static duct_status visit_listed_pairs(struct walk *walk, const struct step *step,
+static duct_status visit_listed_pairs(struct walk *walk, struct step *step,
                                       struct pickle_value pairs) {
     duct_status status = DUCT_OK;
     for (size_t index = 0; !status && index < pairs.list->count; index++) {
@@ -122,8 +125,8 @@ static duct_status visit_listed_pairs(struct walk *walk, const struct step *step
 }
 
 /* Labels are NULL for the items that hold no tensor. */
-static duct_status visit_labelled(struct walk *walk, const struct step *step,
-                                  struct pickle_value items, const char *const labels[3]) {
+static duct_status visit_labelled(struct walk *walk, struct step *step, struct pickle_value items,
+                                  const char *const labels[3]) {
     duct_status status = DUCT_OK;
     for (size_t index = 0; !status && index < 3; index++)
         if (labels[index])
@@ -139,16 +142,16 @@ static struct stored_view view_from(struct pickle_value arguments) {
 }
 
 /* A quantised or sparse tensor is listed by its parts, so that none passes for the values. */
-static duct_status visit_quantised(struct walk *walk, const struct step *step,
+static duct_status visit_quantised(struct walk *walk, struct step *step,
                                    struct pickle_value arguments) {
-    duct_status status = add(walk, &(struct step){step, text_of("int_repr")}, view_from(arguments));
+    duct_status status =
+        add(walk, &(struct step){.parent = step, .key = text_of("int_repr")}, view_from(arguments));
     return status ? status
                   : visit_labelled(walk, step, pickle_item(arguments, 4),
                                    (const char *[]){NULL, "scales", "zero_points"});
 }
 
-static duct_status visit_sparse(struct walk *walk, const struct step *step,
-                                struct pickle_value parts) {
+static duct_status visit_sparse(struct walk *walk, struct step *step, struct pickle_value parts) {
     struct pickle_value third = pickle_item(parts, 2); /* the values, or else the size */
     bool is_compressed = third.kind == PICKLE_OBJECT &&
                          !pickle_text_is(pickle_global_in(third.object->callable, "torch"), "Size");
@@ -158,8 +161,8 @@ static duct_status visit_sparse(struct walk *walk, const struct step *step,
                               : (const char *[]){"indices", "values", NULL});
 }
 
-static duct_status visit_call(struct walk *walk, const struct step *step,
-                              struct pickle_value callable, struct pickle_value arguments) {
+static duct_status visit_call(struct walk *walk, struct step *step, struct pickle_value callable,
+                              struct pickle_value arguments) {
     struct pickle_value name = pickle_global_in(callable, "torch"),
                         first = pickle_item(arguments, 0);
     bool names_dtype = pickle_text_is(name, "_rebuild_tensor_v3");
@@ -200,7 +203,7 @@ static bool is_module_table(struct pickle_value key) {
            pickle_text_is(key, "_modules");
 }
 
-static duct_status visit_attributes(struct walk *walk, const struct step *step,
+static duct_status visit_attributes(struct walk *walk, struct step *step,
                                     const struct pickle_list *pairs) {
     duct_status status = DUCT_OK;
     for (size_t index = 0; !status && index < pairs->count; index += 2) {
@@ -211,7 +214,7 @@ static duct_status visit_attributes(struct walk *walk, const struct step *step,
     return status;
 }
 
-static duct_status visit_object(struct walk *walk, const struct step *step,
+static duct_status visit_object(struct walk *walk, struct step *step,
                                 const struct pickle_object *object) {
     duct_status status = visit_call(walk, step, object->callable, object->arguments);
     if (!status)
@@ -224,8 +227,7 @@ static duct_status visit_object(struct walk *walk, const struct step *step,
                                              : visit(walk, step, object->state);
 }
 
-static duct_status visit_inside(struct walk *walk, const struct step *step,
-                                struct pickle_value value) {
+static duct_status visit_inside(struct walk *walk, struct step *step, struct pickle_value value) {
     if (value.kind == PICKLE_SEQUENCE)
         return visit_items(walk, step, value.list);
     if (value.kind == PICKLE_DICT)
@@ -239,7 +241,7 @@ static duct_status visit_inside(struct walk *walk, const struct step *step,
 }
 
 /* A shared container is listed under each of its names, but searched in vain only once. */
-static duct_status visit(struct walk *walk, const struct step *step, struct pickle_value value) {
+static duct_status visit(struct walk *walk, struct step *step, struct pickle_value value) {
     if (++walk->visits > LIMIT_PICKLE_VISITS)
         return FAIL(walk->error, DUCT_ERROR_LIMIT,
                     "the pickle unfolds to more than the limit of %d values", LIMIT_PICKLE_VISITS);

@@ -1,0 +1,128 @@
+"""Measure saves, torch.save files and distributed checkpoints against their originals."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import file_probes
+import probes
+import save_probes as rates
+import torch
+from checkpoints import Checkpoint, llama_shapes
+from probes import READ_BYTES, isolated
+from table import Table
+
+DISK = "ceiling: O_DIRECT, 16 threads"
+LINK = "ceiling: pinned memory to GPU"
+LINK_BACK = "ceiling: GPU to pinned memory"
+
+
+class Benchmark:
+    def __init__(self, folder: Path, gigabytes: float, rounds: int, with_rivals: bool) -> None:
+        self.gpu = isolated(probes.gpu_name)
+        checkpoint = Checkpoint(folder, [], llama_shapes(gigabytes))
+        self.model = rates.Model(checkpoint, "cuda:0" if self.gpu else "cpu")
+        self.rounds = rounds
+        self.with_rivals = with_rivals
+
+    def describe(self) -> None:
+        checkpoint = self.model.checkpoint
+        print(f"- GPU: {self.gpu or 'none, so everything goes to and from host memory'}")
+        print(f"- Host: {len(os.sched_getaffinity(0))} CPUs, torch {torch.__version__}")
+        print(f"- Checkpoint: {checkpoint.nbytes / 1e9:.2f} GB, {len(checkpoint.shapes)} tensors")
+
+    def measure_disk(self, table: Table) -> None:
+        self.model.path("disk").touch()
+        nbytes = -(-self.model.checkpoint.nbytes // READ_BYTES) * READ_BYTES
+        sample = file_probes.Sample(str(self.model.path("disk")), nbytes, "cpu")
+        table.measure(DISK, file_probes.plain_rate, sample, True, True)
+
+    def save(self) -> None:
+        table = Table("Durable save")
+        ours = {"tensorduct.save, safetensors": "a.safetensors", "tensorduct.torch.save": "a.pt"}
+        for turn in range(self.rounds):
+            self.measure_disk(table)
+            for saver, name in ours.items():
+                table.measure(saver, rates.save_rate, self.model, saver, name)
+                if turn == 0:
+                    isolated(self.model.check_file, name)
+                self.model.remove(name)
+        if self.with_rivals:
+            for saver, name in (
+                ("safetensors save_file", "a.safetensors"),
+                ("torch.save", "theirs.pt"),
+            ):
+                table.measure(saver, rates.save_rate, self.model, saver, name)
+            self.model.remove("a.safetensors")
+        table.print(DISK)
+
+    def load(self) -> None:
+        table = Table("A file of torch.save's, warm")
+        if not self.model.path("theirs.pt").exists():
+            isolated(rates.save_rate, self.model, "torch.save", "theirs.pt")
+        self.model.warm_up("theirs.pt")
+        load = rates.load_rates, self.model, "theirs.pt"
+        for _ in range(self.rounds):
+            if self.gpu:
+                table.measure(LINK, probes.link_rates, 3)
+            first, *later = isolated(*load, True, 4)
+            table.rates["tensorduct.torch.load"] += later
+            table.rates["tensorduct.torch.load, a process's first call"].append(first)
+        if self.with_rivals:
+            table.measure("torch.load", *load, False, 1)
+            table.measure("torch.load, mmap", *load, False, 1, True)
+        self.model.remove("theirs.pt")
+        table.print(LINK if self.gpu else "torch.load")
+
+    def hold(self) -> None:
+        table = Table("What a save in the background holds up, as bytes over that time")
+        rows = {"tensorduct.torch.save_async": "host", "tensorduct.dcp, async_save": "dcp"}
+        if self.gpu:
+            table.measure(LINK_BACK, probes.link_rates, 3, True)
+            rows["tensorduct.torch.save_async, GPU snapshot"] = "gpu"
+        for row, how in rows.items():
+            first, *later = isolated(rates.hold_rates, self.model, how, 1 + self.rounds)
+            table.rates[row] += later
+            table.rates[f"{row}, the first save"].append(first)
+        table.print(LINK_BACK if self.gpu else "tensorduct.torch.save_async")
+
+    def dcp(self) -> None:
+        saves = Table("torch.distributed.checkpoint, durable save")
+        loads = Table("torch.distributed.checkpoint, warm load of the stock writer's files")
+        for _ in range(self.rounds):
+            saves.measure("tensorduct.dcp", rates.save_rate, self.model, "tensorduct.dcp", "dcp")
+        for saver in ["stock, 8 threads"] * self.with_rivals + ["stock"]:
+            saves.measure(saver, rates.save_rate, self.model, saver, "dcp")
+        self.model.warm_up("dcp")
+        loads.measure("tensorduct.dcp", rates.dcp_load_rates, self.model, "dcp", True, 4)
+        if self.with_rivals:
+            loads.measure("stock", rates.dcp_load_rates, self.model, "dcp", False, 1)
+        self.model.remove("dcp")
+        saves.print("stock")
+        loads.print("stock")
+
+
+CASES = ["save", "load", "hold", "dcp"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dir", default="build", help="where the checkpoints are written")
+    parser.add_argument("--gigabytes", type=float, default=16, help="the checkpoint's size")
+    parser.add_argument("--rounds", type=int, default=3, help="runs for each of our rows")
+    parser.add_argument("--no-rivals", action="store_true", help="leave the slow rows out")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    arguments = parser.parse_args()
+    os.makedirs(arguments.dir, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="tensorduct-bench-", dir=arguments.dir) as folder:
+        benchmark = Benchmark(
+            Path(folder), arguments.gigabytes, arguments.rounds, not arguments.no_rivals
+        )
+        benchmark.describe()
+        for case in arguments.cases:
+            getattr(benchmark, case)()
+
+
+if __name__ == "__main__":
+    main()

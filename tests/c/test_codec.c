@@ -1,0 +1,73 @@
+#include "codec/arrangement.h"
+#include "codec/checksum.h"
+#include "codec/isal.h"
+#include "support.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static void a_checksum_adds_up_in_any_order(void **state) {
+    (void)state;
+    need_isal();
+    assert_int_equal(crc32_of("123456789", 9), 0xcbf43926); /* the standard's check value */
+    enum { NBYTES = 70000, PARTS = 9 };
+    unsigned char *data = random_bytes(NBYTES);
+    for (int round = 0; round < 50; round++) {
+        size_t cuts[PARTS + 1] = {[PARTS] = NBYTES}, first = random_below(PARTS);
+        for (size_t part = 1; part < PARTS; part++)
+            cuts[part] = cuts[part - 1] + random_below(NBYTES / PARTS);
+        struct checksum sum = {0};
+        for (size_t turn = 0; turn < PARTS; turn++) {
+            size_t part = (first + 4 * turn) % PARTS;
+            checksum_add(&sum, data + cuts[part], cuts[part + 1] - cuts[part],
+                         NBYTES - cuts[part + 1]);
+        }
+        assert_int_equal(sum.value, crc32_of(data, NBYTES));
+    }
+    free(data);
+}
+
+static unsigned char byte_at(const struct arrangement *arrangement, const unsigned char *first,
+                             uint64_t at) {
+    size_t item_bytes = duct_dtype_size(arrangement->dtype), within = at % item_bytes;
+    uint64_t element = at / item_bytes;
+    for (uint32_t axis = arrangement->rank; axis-- > 0; element /= arrangement->shape[axis])
+        first += (int64_t)(element % arrangement->shape[axis]) * arrangement->strides[axis];
+    return first[arrangement->fixes ? item_bytes - 1 - within : within];
+}
+
+static void any_range_of_any_arrangement_is_read(void **state) {
+    (void)state;
+    static const duct_dtype dtypes[] = {DUCT_UINT8, DUCT_INT16, DUCT_FLOAT32, DUCT_INT64};
+    for (int round = 0; round < 1500; round++) {
+        uint64_t shape[3], nbytes = 0;
+        int64_t strides[3];
+        struct arrangement arrangement = {dtypes[random_below(4)], (unsigned)random_below(2),
+                                          (uint32_t)random_below(4), shape, strides};
+        int64_t item_bytes = (int64_t)duct_dtype_size(arrangement.dtype), dense = item_bytes;
+        for (uint32_t axis = arrangement.rank; axis-- > 0; dense *= (int64_t)shape[axis]) {
+            shape[axis] = 1 + random_below(axis ? 70 : 3);
+            strides[axis] = random_below(2) ? dense : ((int64_t)random_below(40) - 10) * item_bytes;
+        }
+        struct reach reach = {0};
+        assert_true(arrangement_bytes(&arrangement, &nbytes) &&
+                    arrangement_reach(&arrangement, &reach));
+        size_t offset = random_below(2) * random_below(nbytes),
+               length = 1 + random_below(nbytes - offset);
+        unsigned char *stored = random_bytes(reach.nbytes), *found = random_bytes(length);
+        arrangement_read(&arrangement, stored + reach.before, offset, found, length);
+        for (size_t at = 0; at < length; at++)
+            if (found[at] != byte_at(&arrangement, stored + reach.before, offset + at))
+                fail_msg("round %d, byte %zu", round, at);
+        free(stored);
+        free(found);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_checksum_adds_up_in_any_order),
+        cmocka_unit_test(any_range_of_any_arrangement_is_read),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,145 @@
+/* Saves from GPU memory: streams, snapshots, and a driver that fails. */
+#include "support_gpu.h"
+
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char path[] = "saved/model.safetensors";
+static duct_source source;
+static duct_save_options options;
+
+static int set_up(void **state) {
+    (void)state;
+    fixture_begin(1, 3 * MIB + 8, small_blocks(2, 8), DUCT_MEMORY_CUDA);
+    source = (duct_source)DUCT_SOURCE_INIT;
+    source.name = "t";
+    source.rank = 1;
+    source.shape = &total;
+    source.data = duct_buffer_data(buffer);
+    options = (duct_save_options)DUCT_SAVE_OPTIONS_INIT;
+    options.engine = engine;
+    options.durable = DUCT_OFF;
+    assert_ok(duct_buffer_write(buffer, 0, model.data, total, &last_error));
+    assert_ok(duct_save("saved/", &source, 1, &options, &last_error));
+    return 0;
+}
+
+static duct_status save_in_background(void) {
+    duct_future *future;
+    duct_status status = duct_save_async(path, &source, 1, &options, &future, &last_error);
+    return status ? status : finish(future);
+}
+
+static void assert_saved(const unsigned char *expected) {
+    duct_checkpoint *checkpoint = open_on(engine, path);
+    unsigned char *found = random_bytes(total);
+    duct_request request = {sizeof request, "t", found, total, DUCT_MEMORY_HOST, NULL, NULL, 0};
+    assert_ok(duct_load(checkpoint, &request, 1, NULL, &last_error));
+    assert_memory_equal(found, expected, total);
+    assert_int_equal(count_entries("saved"), 3); /* with "." and ".." */
+    free(found);
+    duct_checkpoint_close(checkpoint);
+}
+
+static bool release_stream(void *semaphore) {
+    sem_post(semaphore);
+    return false;
+}
+
+static bool give_up(void *unused) {
+    (void)unused;
+    return true;
+}
+
+static void a_snapshot_follows_the_work_on_its_stream(void **state) {
+    (void)state;
+    enter_primary(0);
+    cuda_stream stream;
+    sem_t go;
+    sem_init(&go, 0, 0);
+    assert_cuda(cuda.stream_create(&stream, CUDA_STREAM_NON_BLOCKING));
+    /* Loads the driver's memset kernel now, which may wait for the device. */
+    assert_cuda(caller.fill_async((uintptr_t)source.data, 0, total, stream));
+    assert_cuda(caller.launch_host(stream, wait_for_post, &go));
+    assert_cuda(caller.fill_async((uintptr_t)source.data, 0xee, total, stream));
+    source.stream = stream;
+    options.should_stop = give_up;
+    assert_failure(save_in_background(), DUCT_ERROR_CANCELLED, path, "cancelled");
+    assert_saved(model.data);
+    options.should_stop = release_stream;
+    options.user = &go;
+    assert_ok(save_in_background());
+    assert_saved(memset(model.data, 0xee, total));
+    assert_cuda(cuda.stream_destroy(stream));
+    cuda_leave();
+}
+
+static void snapshot_memory_is_pinned_once_and_given_back(void **state) {
+    (void)state;
+    if (!controls)
+        skip();
+    duct_engine_trim(engine);
+    long before = controls->pinned_bytes, pageable = controls->pageable_copies;
+    for (int save = 0; save < 3; save++) {
+        assert_ok(save_in_background());
+        assert_int_equal(controls->pinned_bytes - before, 4 * MIB);
+    }
+    assert_int_equal(controls->pageable_copies, pageable);
+    duct_engine_trim(engine);
+    assert_int_equal(controls->pinned_bytes, before);
+}
+
+static void any_driver_call_may_fail(void **state) {
+    (void)state;
+    if (!controls)
+        skip();
+    options.snapshot_bytes = total - 70000;
+    options.route = DUCT_ROUTE_UNCACHED;
+    size_t failures = 0;
+    for (long call = 1;; call++) {
+        duct_engine_trim(engine);
+        long streams = controls->streams, events = controls->events;
+        controls->failing_call = controls->calls + call;
+        duct_status status = save_in_background();
+        bool was_reached = controls->calls >= controls->failing_call;
+        controls->failing_call = 0;
+        if (status)
+            assert_non_null(strstr(last_error.message, path));
+        failures += status != DUCT_OK;
+        assert_true(controls->streams == streams && controls->events == events);
+        assert_saved(model.data);
+        if (!was_reached)
+            break;
+    }
+    assert_true(failures > 5);
+}
+
+static void a_wrong_call_changes_nothing(void **state) {
+    (void)state;
+    assert_failure(duct_save(path, (duct_source[]){source, source}, 2, &options, &last_error),
+                   DUCT_ERROR_ARGUMENT, path, "'t' appears twice");
+    options.spare = model.data;
+    options.spare_bytes = total;
+    assert_failure(save_in_background(), DUCT_ERROR_DEVICE, path, "the spare memory");
+    options.metadata = "{\"step\": 1}";
+    assert_failure(save_in_background(), DUCT_ERROR_ARGUMENT, path, "'step' must be a string");
+    assert_saved(model.data);
+}
+
+int main(void) {
+    if (!has_gpu()) {
+        puts("skipped: there is no GPU");
+        return 77;
+    }
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup_teardown(a_snapshot_follows_the_work_on_its_stream, set_up,
+                                        fixture_end),
+        cmocka_unit_test_setup_teardown(snapshot_memory_is_pinned_once_and_given_back, set_up,
+                                        fixture_end),
+        cmocka_unit_test_setup_teardown(any_driver_call_may_fail, set_up, fixture_end),
+        cmocka_unit_test_setup_teardown(a_wrong_call_changes_nothing, set_up, fixture_end),
+    };
+    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
+}

@@ -1,0 +1,97 @@
+"""Jobs of several ranks for test_dcp.py. usage: dcp_ranks.py FOLDER"""
+
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as stock
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import tensorduct.dcp as ours
+
+FOLDER = Path(sys.argv[1])
+
+
+def whole(seed):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = {"rows": (101, 300), "columns": (64, 70), "same": (9,), "tiny": (1, 4)}
+    return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+
+
+def spread(seed, placements):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    pairs = zip(whole(seed).items(), placements, strict=True)
+    return {name: distribute_tensor(each, mesh, [place]) for (name, each), place in pairs} | {
+        "step": seed
+    }
+
+
+def save(seed=1):
+    state = spread(seed, [Shard(0), Shard(1), Replicate(), Shard(0)])
+    stock.save(state, storage_writer=stock.FileSystemWriter(FOLDER / "stock"))
+    pending = stock.async_save(state, storage_writer=ours.FileSystemWriter(FOLDER / "ours"))
+    state["rows"].zero_()
+    pending.result()
+
+
+def load(seed=1):
+    for module, name in (stock, "ours"), (ours, "stock"), (ours, "ours"):
+        state = spread(0, [Shard(1), Shard(1), Shard(0), Replicate()])
+        stock.load(state, storage_reader=module.FileSystemReader(FOLDER / name))
+        assert state.pop("step") == seed
+        assert all(torch.equal(state[key].full_tensor(), each) for key, each in whole(seed).items())
+
+
+class DyingWriter(ours.FileSystemWriter):
+    def write_data(self, plan, planner):
+        written = super().write_data(plan, planner)
+        if dist.get_rank() == 1:
+            os.kill(os.getpid(), 9)
+        return written
+
+
+def die():
+    state = spread(2, [Shard(0)] * 4)
+    stock.save(state, storage_writer=DyingWriter(FOLDER / "ours"))
+
+
+def join(job, rank, ranks, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
+    job()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def launch(job, ranks):
+    """Forked, so that torch is imported once."""
+    store = FOLDER / f"store-{len(os.listdir(FOLDER))}-{os.urandom(4).hex()}"
+    context = multiprocessing.get_context("fork")
+    processes = [
+        context.Process(target=join, args=(job, rank, ranks, store)) for rank in range(ranks)
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return [process.exitcode for process in processes]
+
+
+def data_files():
+    return len(list((FOLDER / "ours").glob("*.distcp")))
+
+
+assert launch(save, 2) == [0, 0]
+assert launch(load, 3) == [0, 0, 0]
+needed = data_files()
+for _ in range(2):
+    assert launch(die, 2) == [1, -9]
+    assert needed < data_files() <= 2 * needed
+assert launch(load, 2) == [0, 0]
+assert launch(lambda: save(3), 2) == [0, 0]
+assert data_files() == needed
+assert launch(lambda: load(3), 1) == [0]

@@ -1,0 +1,163 @@
+"""A kill or an error at each step of a save loses nothing, and leaves nothing for long."""
+
+import errno
+import fcntl
+import itertools
+import os
+import shutil
+import subprocess
+
+import numpy
+import pytest
+from samples import BUILD, DOUBLES, contents_of, run_python
+
+import tensorduct
+
+OLD = {name: numpy.full(3000, number) for number, name in enumerate("ab")}
+NEW = {name: values + 10 for name, values in OLD.items()}
+SHARD_SIZES = {"file": None, "set": 1}
+
+
+def convert(source, path, form, at=0, fault=0):
+    """Returns the process, and its calls that change files."""
+    env = os.environ | {
+        "LD_PRELOAD": str(DOUBLES / "faults" / "libfaults.so"),
+        "TENSORDUCT_IO_URING": "off",
+        "TENSORDUCT_TEST_FAULT_AT": str(at),
+        "TENSORDUCT_TEST_FAULT": str(fault),
+    }
+    options = ["--route", "auto", *(["--max-shard-size", "1"] if form == "set" else [])]
+    command = [BUILD / "tensorduct", "convert", source, path, *options]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+    lines = [line.split() for line in done.stderr.splitlines()]
+    return done, [words for words in lines if words[0] in ("call", "fault")]
+
+
+def held_by(path):
+    return contents_of(tensorduct.load(path, framework="numpy"))
+
+
+def unused_files(path):
+    with tensorduct.open(path) as checkpoint:
+        used = {os.path.basename(each.file) for each in checkpoint.values()}
+    used.add(path.name if path.exists() else f"{path.name}.index.json")
+    return set(os.listdir(path.parent)) - used
+
+
+@pytest.fixture
+def source(tmp_path):
+    tensorduct.save(NEW, tmp_path / "source.safetensors")
+    return tmp_path / "source.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [
+        (0, "model.safetensors"),
+        (errno.EIO, "model.pt"),
+        (errno.ENOSPC, "w.safetensors"),
+        (0, "w.pt"),
+    ],
+)
+@pytest.mark.parametrize("new", SHARD_SIZES)
+@pytest.mark.parametrize("old", SHARD_SIZES)
+def test_a_fault_at_each_step(tmp_path, source, old, new, fault, name):
+    path = tmp_path / "saved" / name
+    outcomes = []
+    for step in itertools.count(1):
+        shutil.rmtree(path.parent, ignore_errors=True)
+        path.parent.mkdir()
+        tensorduct.save(OLD, path, max_shard_size=SHARD_SIZES[old], durable=False)
+        done, calls = convert(source, path, new, step, fault)
+        whole = [contents_of(NEW)] + [contents_of(OLD)] * bool(done.returncode)
+        assert held_by(path) in whole, calls
+        assert held_by(path.parent) in whole, calls
+        if fault and done.returncode:
+            assert f"tensorduct: {path}: " in done.stderr
+            assert os.strerror(fault) in done.stderr
+        if fault and held_by(path) == contents_of(OLD) == held_by(path.parent):
+            assert not unused_files(path), calls
+        outcomes.append(held_by(path) == contents_of(NEW))
+
+        # Any later save in the folder clears up.
+        tensorduct.save(OLD, path.parent / "other.pt", durable=False)
+        (path.parent / "other.pt").unlink()
+        assert held_by(path) in whole, calls
+        assert not unused_files(path), calls
+        if not done.returncode and len(calls) < step:
+            break
+    assert len(outcomes) > 8
+    assert set(outcomes) == {False, True}
+
+
+def test_everything_is_synced_before_the_step_that_relies_on_it(tmp_path, source):
+    path = tmp_path / "saved" / "m.pt"
+    path.parent.mkdir()
+
+    def steps(form):
+        calls = convert(source, path, form)[1]
+        told = [f"{call} {name}" for _, call, name in calls if call in ("sync", "rename", "unlink")]
+        return [each for each in told if ".tensorduct-" not in each and each != "unlink journal"]
+
+    assert steps("file") == ["sync entry", "rename m.pt", "sync saved"]
+    steps("set")
+    assert steps("set") == [
+        *("sync 0", "sync 1", "sync entry", "sync journal"),
+        *("rename m-v2-00001-of-00002.pt", "rename m-v2-00002-of-00002.pt", "sync saved"),
+        *("rename m.pt.index.json", "sync saved", "sync saved"),
+        *("unlink m-00001-of-00002.pt", "unlink m-00002-of-00002.pt"),
+    ]
+
+
+def test_a_dead_saves_journal_spares_files_written_since(tmp_path, source):
+    path = tmp_path / "saved" / "m.pt"
+    path.parent.mkdir()
+    tensorduct.save(OLD, path)
+    step = convert(source, path, "set")[1].index(["call", "unlink", "m.pt"]) + 1
+    tensorduct.save(OLD, path)
+    assert convert(source, path, "set", step)[0].returncode == -9
+    path.write_bytes(b"another program's")
+    tensorduct.save(OLD, path.parent / "other.pt")
+    assert path.read_bytes() == b"another program's"
+
+
+def test_a_living_save_is_not_swept(tmp_path):
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        boot = file.read(8)
+    names = {"locked": boot, "dead": boot, "elsewhere": "0000000g", "long-dead": "0000000g"}
+    folders = {name: tmp_path / f".tensorduct-{host}-{name}.tmp" for name, host in names.items()}
+    for folder in folders.values():
+        folder.mkdir()
+        (folder / "entry").touch()
+    for each in folders["long-dead"], folders["long-dead"] / "entry", folders["elsewhere"]:
+        os.utime(each, (1, 1))
+    lock = os.open(folders["locked"], os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    tensorduct.save(OLD, tmp_path / "model.pt")
+    os.close(lock)
+    assert {name for name, folder in folders.items() if folder.exists()} == {"locked", "elsewhere"}
+
+
+def test_processes_that_save_to_one_path_leave_one_whole_set(tmp_path, source):
+    path = tmp_path / "saved" / "m.pt"
+    path.parent.mkdir()
+    command = [BUILD / "tensorduct", "convert", source, path, "--max-shard-size"]
+    savers = [subprocess.Popen([*command, size], stdout=subprocess.DEVNULL) for size in ["1"] * 12]
+    assert [each.wait() for each in savers] == [0] * 12
+    assert held_by(path) == contents_of(NEW)
+    assert not unused_files(path)
+
+
+def test_the_kernels_own_refusal(tmp_path):
+    tensorduct.save(OLD, tmp_path / "model.pt")
+    run_python(
+        """
+import errno, resource, sys, numpy, pytest, tensorduct
+resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+with pytest.raises(OSError, match="model.pt: cannot write") as refusal:
+    tensorduct.save({"large": numpy.ones(1 << 20)}, sys.argv[1])
+assert refusal.value.errno == errno.EFBIG""",
+        tmp_path / "model.pt",
+    )
+    assert held_by(tmp_path / "model.pt") == contents_of(OLD)
+    assert os.listdir(tmp_path) == ["model.pt"]
