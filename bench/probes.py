@@ -19,7 +19,14 @@ READ_BYTES = 4 << 20
 
 # Forking a server that has imported torch, but not touched the GPU, saves seconds for each probe.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["torch", "numpy"])
+
+
+def preload(*modules: str) -> None:
+    """Call before the first probe."""
+    _processes.set_forkserver_preload(["torch", "numpy", *modules])
+
+
+preload()
 
 
 def isolated(probe: Callable[..., Result], *arguments: Any) -> Result:

@@ -4,9 +4,11 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -18,7 +20,7 @@ import tensorduct
 import tensorduct.dcp
 import tensorduct.torch
 
-warnings.filterwarnings("ignore", "torch.distributed is disabled")
+warnings.filterwarnings("ignore", "torch.distributed is disabled|Detected an existing checkpoint")
 
 Tensors = dict[str, torch.Tensor]
 STAGING_BYTES = 256 << 20
@@ -35,7 +37,7 @@ class Model:
     def tensors(self) -> Tensors:
         return self.checkpoint.tensors(self.device)
 
-    def timed(self, work: Callable[[], object]) -> tuple[float, object]:
+    def timed(self, work: Callable[[], object]) -> tuple[float, Any]:
         start = settle(self.device)
         result = work()
         return self.checkpoint.nbytes / (settle(self.device) - start) / 1e9, result
@@ -116,30 +118,50 @@ def dcp_load_rates(model: Model, name: str, is_ours: bool, calls: int) -> list[f
     return rates
 
 
-def hold_rates(model: Model, how: str, saves: int) -> list[float]:
-    """The bytes over the time for which each save holds the caller and the GPU. The tensors are
-    spoilt right after the last, whose file is then checked."""
-    name = "held" if how == "dcp" else "held.pt"
-    path, tensors = model.path(name), model.tensors()
-    start = {
-        "host": lambda: tensorduct.torch.save_async(tensors, path),
-        "gpu": lambda: tensorduct.torch.save_async(tensors, path, snapshot="gpu"),
-        "dcp": lambda: dcp.async_save(
-            tensors, storage_writer=tensorduct.dcp.FileSystemWriter(path)
-        ),
-    }[how]
-    rates = []
-    for number in range(saves):
-        model.remove(name)
-        rate, pending = model.timed(start)
-        for tensor in tensors.values() if number == saves - 1 else ():
-            tensor.zero_()
-        pending.result()
+def finish_spoilt(tensors: Tensors, pending: Future[object]) -> None:
+    for tensor in tensors.values():
+        tensor.zero_()
+    pending.result()
+
+
+def hold_rates(model: Model, snapshot: str, saves: int) -> tuple[float, dict[str, list[float]]]:
+    """The bytes over the time for which a save holds the caller and the GPU: the first, then the
+    later ones by function. Only the last is left to finish, and is checked."""
+    tensors = model.tensors()
+    functions = {
+        "save_async": tensorduct.save_async,
+        "torch.save_async": tensorduct.torch.save_async,
+    }
+    rates: dict[str, list[float]] = {name: [] for name in functions}
+
+    def start(name: str) -> tuple[float, Any]:
+        return model.timed(
+            partial(functions[name], tensors, model.path("held.pt"), snapshot=snapshot)
+        )
+
+    first, pending = start("save_async")
+    for name in list(functions) * saves:
+        pending.cancel()
+        rate, pending = start(name)
+        rates[name].append(rate)
+    finish_spoilt(tensors, pending)
+    model.check_file("held.pt")
+    model.remove("held.pt")
+    return first, rates
+
+
+def dcp_hold_rates(model: Model, saves: int) -> list[float]:
+    """The same for `async_save`, with a new writer each time."""
+    tensors, path = model.tensors(), model.path("held")
+    rates, pending = [], None
+    for _ in range(saves):
+        if pending:
+            pending.result()
+        writer = tensorduct.dcp.FileSystemWriter(path)
+        rate, pending = model.timed(partial(dcp.async_save, tensors, storage_writer=writer))
         rates.append(rate)
-    if how == "dcp":
-        dcp.load(tensors, storage_reader=tensorduct.dcp.FileSystemReader(path))
-        model.checkpoint.check(tensors)
-    else:
-        model.check_file(name)
-    model.remove(name)
+    finish_spoilt(tensors, pending)
+    dcp.load(tensors, storage_reader=tensorduct.dcp.FileSystemReader(path))
+    model.checkpoint.check(tensors)
+    model.remove("held")
     return rates

@@ -77,15 +77,17 @@ class Benchmark:
 
     def hold(self) -> None:
         table = Table("What a save in the background holds up, as bytes over that time")
-        rows = {"tensorduct.torch.save_async": "host", "tensorduct.dcp, async_save": "dcp"}
         if self.gpu:
             table.measure(LINK_BACK, probes.link_rates, 3, True)
-            rows["tensorduct.torch.save_async, GPU snapshot"] = "gpu"
-        for row, how in rows.items():
-            first, *later = isolated(rates.hold_rates, self.model, how, 1 + self.rounds)
-            table.rates[row] += later
-            table.rates[f"{row}, the first save"].append(first)
-        table.print(LINK_BACK if self.gpu else "tensorduct.torch.save_async")
+        for snapshot in ["host"] + ["gpu"] * bool(self.gpu):
+            first, later = isolated(rates.hold_rates, self.model, snapshot, 5)
+            for name, found in later.items():
+                table.rates[f"tensorduct.{name}, {snapshot}"] = found
+            table.rates[f"a process's first save, {snapshot}"].append(first)
+        first, *later = isolated(rates.dcp_hold_rates, self.model, 1 + self.rounds)
+        table.rates["tensorduct.dcp, async_save"] = later
+        table.rates["a process's first save, dcp"].append(first)
+        table.print(LINK_BACK if self.gpu else "tensorduct.save_async, host")
 
     def dcp(self) -> None:
         saves = Table("torch.distributed.checkpoint, durable save")
@@ -114,6 +116,7 @@ def main() -> None:
     parser.add_argument("--no-rivals", action="store_true", help="leave the slow rows out")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     arguments = parser.parse_args()
+    probes.preload("torch.distributed.checkpoint")
     os.makedirs(arguments.dir, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="tensorduct-bench-", dir=arguments.dir) as folder:
         benchmark = Benchmark(

@@ -2,13 +2,17 @@
 
 import gc
 import os
+import time
 import weakref
 from typing import Any
 
 from ._buffers import pinned_buffer
 
+_RETURN_SECONDS = 0.02
+
 # Only appended to and popped from, since a finaliser may run between any two lines.
 _idle: list[Any] = []
+_inherited: list[Any] = []
 _lent: "weakref.WeakSet[_Loan]" = weakref.WeakSet()
 
 
@@ -30,14 +34,21 @@ def _reuse(nbytes: int) -> Any:
     return arena
 
 
+def _await_return() -> None:
+    """A save's future resolves just before its thread lets go of the tensors."""
+    deadline = time.monotonic() + _RETURN_SECONDS
+    while _lent and not _idle and time.monotonic() < deadline:
+        time.sleep(_RETURN_SECONDS / 100)
+    if _lent and not _idle:
+        gc.collect()
+
+
 def borrow(nbytes: int) -> Any:
     """A NumPy array of at least so many bytes."""
     import numpy
 
+    _await_return()
     arena = _reuse(nbytes)
-    if arena is None and _lent:  # a finished save's tensors may be garbage by now
-        gc.collect()
-        arena = _reuse(nbytes)
     loan = _Loan(pinned_buffer(nbytes) if arena is None else arena)
     _lent.add(loan)
     return numpy.asarray(loan)
@@ -47,6 +58,10 @@ def trim() -> None:
     _idle.clear()
 
 
-# Pinned memory is of no use to a child, and must not be freed by it.
-_inherited: list[Any] = []
-os.register_at_fork(after_in_child=lambda: (_inherited.extend(_idle), _idle.clear()))
+def _forget_parent() -> None:
+    """A child must neither use nor free its parent's pinned memory."""
+    _inherited.extend(_idle)
+    _idle.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

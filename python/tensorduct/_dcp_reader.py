@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as stock
+from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
@@ -23,7 +24,7 @@ _STAND_IN_BYTES = 256 << 20
 def _resolves_in_place(planner: LoadPlanner) -> bool:
     """Another planner may hand out a temporary tensor for each item, or the same one for all."""
     steps = "resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor"
-    default = stock.DefaultLoadPlanner
+    default = DefaultLoadPlanner
     return all(getattr(type(planner), step, None) is getattr(default, step) for step in steps)
 
 
@@ -92,7 +93,7 @@ def _run(parts: Checkpoint, wave: list[_Read], planner: LoadPlanner) -> None:
         planner.commit_tensor(read.item, read.target)
 
 
-class FileSystemReader(stock.FileSystemReader):
+class FileSystemReader(filesystem.FileSystemReader):
     """Reads only each destination's own part of a stored tensor, straight into it."""
 
     def _place(self, item: ReadItem) -> tuple[str, int, int] | None:

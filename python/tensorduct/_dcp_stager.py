@@ -35,10 +35,10 @@ def _room(tensor: torch.Tensor) -> int:
     return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def _in_place_of(tensor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+def _in_place_of(tensor: torch.Tensor, local: torch.Tensor) -> Any:
     if not isinstance(tensor, DTensor):
         return local
-    staged = tensor.detach()
+    staged: Any = tensor.detach()
     staged._local_tensor = local
     return staged
 

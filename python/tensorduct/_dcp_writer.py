@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch.distributed.checkpoint as stock
 from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
@@ -39,12 +39,12 @@ def _named_files(folder: Path) -> set[str]:
     return {match[0] for text in texts for match in _DATA_FILE.finditer(text)}
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # which a file system without such a thing answers
+        if error.errno != errno.EINVAL:  # from a file system that cannot sync a folder
             raise
     finally:
         os.close(descriptor)
@@ -52,11 +52,11 @@ def _sync_folder(folder: Path) -> None:
 
 def _resolves_in_place(planner: SavePlanner) -> bool:
     steps = "resolve_data", "lookup_object", "transform_object"
-    default = stock.DefaultSavePlanner
+    default = DefaultSavePlanner
     return all(getattr(type(planner), step, None) is getattr(default, step) for step in steps)
 
 
-class FileSystemWriter(stock.FileSystemWriter):
+class FileSystemWriter(filesystem.FileSystemWriter):
     """Writes from GPU or host memory at the disk's speed, and stages for `async_save`."""
 
     def _own_rank(self) -> int | None:
@@ -110,7 +110,9 @@ class FileSystemWriter(stock.FileSystemWriter):
                 if item.type == WriteItemType.BYTE_IO or not self._is_served():
                     raise UnsupportedError
                 tensor = planner.resolve_data(item)
-                [(_, source)] = _saving.describe(os.fspath(self.path), [("", tensor)], None)
+                [(_, source)] = _saving.describe(
+                    os.fspath(self.path), [(item.index.fqn, tensor)], None
+                )
             except UnsupportedError:
                 left.append(item)
                 continue
@@ -134,7 +136,11 @@ class FileSystemWriter(stock.FileSystemWriter):
         if left:
             prefix = filesystem._StoragePrefix(fresh_prefix())
             rest = dataclasses.replace(plan, items=left, storage_data=prefix)
-            results += super().write_data(rest, planner).wait()
+            theirs = super().write_data(rest, planner).wait()
+            # Older stock writers sync before they flush.
+            for name in {each.storage_data.relative_path for each in theirs if self.sync_files}:
+                _sync(Path(self.path, name))
+            results += theirs
         future: Future[list[WriteResult]] = Future()
         future.set_result(results)
         return future
@@ -155,10 +161,10 @@ class FileSystemWriter(stock.FileSystemWriter):
             if self.sync_files:
                 file.flush()
                 os.fsync(file.fileno())
-                _sync_folder(path.parent)  # for the names of the data files
+                _sync(path.parent)  # for the names of the data files
         temporary.replace(path)
         if self.sync_files:
-            _sync_folder(path.parent)
+            _sync(path.parent)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         folder = Path(self.path)

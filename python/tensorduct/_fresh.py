@@ -69,13 +69,17 @@ def start(
     route: str | None,
     cache: str | None,
     progress: Progress,
+    unfilled: dict[str, Any] | None = None,
 ) -> Job[dict[str, Any]]:
-    """Allocate and start everything in `wanted`, each cut by `slices`."""
+    """Allocate and start everything in `wanted`, each cut by `slices`.
+
+    `unfilled` gets the tensors at once, for a caller that will not touch them before the end.
+    """
     try:
         allocator = _frameworks.allocator_for(framework, device, stream)
     except Error as error:
         raise type(error)(f"{path}: {error}") from error.__cause__
-    tensors: dict[str, Any] = {}
+    tensors = {} if unfilled is None else unfilled
     with (
         collector_paused(),
         allocator.active(),

@@ -1,7 +1,6 @@
 """`load` and `load_async`."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable
 from typing import Any
 
 from . import _fresh
@@ -79,13 +78,3 @@ def load_async(
 ) -> Future[dict[str, Any]]:
     """Like `load`, but return once the checkpoint is open and the tensors are allocated."""
     return Future(_start(path, device, names, framework, stream, route, cache, progress))
-
-
-def load_to_devices(checkpoint: Checkpoint, names: Mapping[Any, list[str]]) -> dict[str, Any]:
-    """torch tensors, given their names by device. All devices are filled at the same time."""
-    with ExitStack() as started:
-        jobs = [
-            started.enter_context(_start(checkpoint, device, each, "torch", None, None, None, None))
-            for device, each in names.items()
-        ]
-        return {name: tensor for job in jobs for name, tensor in job.wait().items()}

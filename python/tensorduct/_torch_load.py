@@ -1,7 +1,9 @@
 """Stands in for `torch.load`. torch's own function runs, with its rules for `weights_only` and
-`map_location`; only its zip reader is ours, and hands it storages that are in place already."""
+`map_location`; only its zip reader is ours, and hands it storages on their final devices."""
 
+import io
 import os
+import pickle
 import re
 import types
 from collections.abc import Iterator
@@ -10,11 +12,16 @@ from typing import Any
 
 import torch
 
-from . import _load
+from . import _fresh
 from ._checkpoint import Checkpoint, Parts
 from ._errors import Error, FormatError
+from ._job import Job
 
 _serialization: Any = torch.serialization
+_WRAPPERS = re.compile(
+    r"collections\.OrderedDict|torch\.(Size|device|\w+Storage|storage\.UntypedStorage"
+    r"|_utils\._rebuild_(tensor_v2|tensor_v3|parameter))"
+)
 
 
 class _ArchiveError(FormatError, RuntimeError):
@@ -35,6 +42,33 @@ def _device_for(saved_from: str | None, map_location: Any) -> str | None:
     return None if callable(map_location) else _usable_device(map_location)
 
 
+class _Inert(dict[Any, Any]):
+    def __init__(self, *_: object) -> None:
+        pass
+
+
+class _Rehearsal(pickle.Unpickler):
+    """Runs through a pickle with a stub for each function that only wraps a storage."""
+
+    def find_class(self, module: str, name: str) -> type:
+        if not _WRAPPERS.fullmatch(f"{module}.{name}") and not (
+            module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        ):
+            raise pickle.UnpicklingError
+        return _Inert
+
+    def persistent_load(self, identifier: object) -> None:
+        return None
+
+
+def _may_read_values(data: bytes) -> bool:
+    try:
+        _Rehearsal(io.BytesIO(data)).load()
+    except Exception:
+        return True
+    return False
+
+
 class _Reader:
     """torch's reader for everything but the storages."""
 
@@ -42,32 +76,60 @@ class _Reader:
         self._theirs = theirs
         self._storages = storages
         self._map_location = map_location
-        self._loaded: dict[str, Any] | None = None
+        self._started: dict[str, Any] | None = None
+        self._jobs: list[Job[Any]] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._theirs, name)
 
-    def _load_all(self) -> dict[str, Any]:
-        """At once, and before the first is handed out: unpickling may read a tensor's values."""
-        keys: dict[str | None, list[str]] = {}
-        for key, storage in self._storages.items():
-            keys.setdefault(_device_for(storage.device, self._map_location), []).append(key)
+    def _start_all(self, started: dict[str, Any]) -> None:
+        checkpoint = self._storages
+        wanted: dict[str | None, list[_fresh.Wanted]] = {}
+        for key, storage in checkpoint.items():
+            device = _device_for(storage.device, self._map_location)
+            wanted.setdefault(device, []).append(checkpoint._entry(key))
         # The rest go one by one, since each may be on its way to somewhere else.
-        keys.pop(None, None)
-        return _load.load_to_devices(self._storages, keys)
+        wanted.pop(None, None)
+        for device, entries in wanted.items():
+            job = _fresh.start(
+                checkpoint._open_handle(),
+                checkpoint.path,
+                entries,
+                device=device,
+                framework="torch",
+                stream=None,
+                route=None,
+                cache=None,
+                progress=None,
+                unfilled=started,
+            )
+            self._jobs.append(job)
+        # torch takes an eighth of the link's time to unpickle a model, so where it can, it does so
+        # while the bytes arrive.
+        if _may_read_values(self._theirs.get_record("data.pkl")):
+            self.wait()
+
+    def wait(self) -> None:
+        while self._jobs:
+            self._jobs.pop().wait()
+
+    def stop(self) -> None:
+        """Also lets go of the memory, which a traceback must not keep."""
+        while self._jobs:
+            self._jobs.pop().stop()
+        if self._started:
+            self._started.clear()
 
     def get_storage_from_record(self, name: str, nbytes: int, kind: Any) -> Any:
         key = name.removeprefix("data/")
-        if (
-            kind is not torch.UntypedStorage
-            or key not in self._storages
-            or self._storages[key].nbytes != nbytes
-        ):
+        entry = self._storages._entries.get(key)
+        if kind is not torch.UntypedStorage or entry is None or entry[3] != nbytes:
             return self._theirs.get_storage_from_record(name, nbytes, kind)
-        if self._loaded is None:
-            self._loaded = self._load_all()
-        loaded = self._loaded.pop(key, None)
-        return self._storages[key].read(device="cpu") if loaded is None else loaded
+        if self._started is None:
+            self._started = {}
+            self._start_all(self._started)
+        started = self._started.pop(key, None)
+        return self._storages[key].read(device="cpu") if started is None else started
 
 
 def _is_little_endian(reader: Any) -> bool:
@@ -100,8 +162,9 @@ def _open_reader(path: str, opened: Any, map_location: Any) -> Iterator[Any]:
             reader = _Reader(theirs, storages, map_location)
             try:
                 yield reader
+                reader.wait()
             finally:
-                reader._loaded = None  # a traceback must not keep a model's worth of memory
+                reader.stop()
 
 
 def load(

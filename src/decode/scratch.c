@@ -11,11 +11,23 @@
 
 /* What may lie idle when another is filled. Views of one storage come one after the other. */
 #define IDLE_BYTES (64 * MIB)
+/* What may be in use at once, unless one alone is larger. */
+#define BUSY_BYTES GIB
 #define FILL_POLL_SECONDS 200e-6
 enum { MOST_IDLE = 64 };
 
 /* Those with data, the most recently used first. */
 static struct scratch *newest;
+static uint64_t busy_bytes;
+static unsigned busy_generation;
+
+struct scratch *scratch_create(struct arena *arena, struct store_object *object, uint64_t offset,
+                               uint64_t nbytes) {
+    struct scratch *scratch = arena_allocate(arena, sizeof *scratch);
+    if (scratch)
+        *scratch = (struct scratch){.object = object, .offset = offset, .nbytes = nbytes};
+    return scratch;
+}
 
 static void unlist(const struct scratch *scratch) {
     struct scratch **link = &newest;
@@ -87,24 +99,30 @@ static duct_status fill(const struct scratch *scratch, unsigned char **result, d
     return status;
 }
 
-/* Polled, since a condition would not survive a fork. Nor does the thread that was filling it. */
-static void lock_when_settled(const struct scratch *scratch) {
-    for (process_lock(); scratch->is_filling && scratch->generation == process_generation();
-         process_lock()) {
+/* The threads that were filling or using one do not survive a fork. */
+static bool must_wait(const struct scratch *scratch) {
+    if (busy_generation != process_generation())
+        busy_bytes = 0;
+    busy_generation = process_generation();
+    if (scratch->is_filling)
+        return scratch->generation == busy_generation;
+    return !scratch->data && busy_bytes && busy_bytes + scratch->nbytes > BUSY_BYTES;
+}
+
+/* It polls, since a condition would not survive a fork either. */
+duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data,
+                            duct_error *error) {
+    for (process_lock(); must_wait(scratch); process_lock()) {
         process_unlock();
         clock_sleep(FILL_POLL_SECONDS);
     }
-}
-
-duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data,
-                            duct_error *error) {
+    busy_bytes += scratch->users++ ? 0 : scratch->nbytes;
     duct_status status = DUCT_OK;
-    lock_when_settled(scratch);
     if (scratch->data) {
         unlist(scratch);
     } else {
         scratch->is_filling = true;
-        scratch->generation = process_generation();
+        scratch->generation = busy_generation;
         process_unlock();
         unsigned char *filled = NULL;
         status = fill(scratch, &filled, error);
@@ -112,18 +130,18 @@ duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data,
         scratch->is_filling = false;
         scratch->data = filled;
     }
-    if (!status) {
+    if (!status)
         list_first(scratch);
-        scratch->users++;
-    }
     *data = scratch->data;
     process_unlock();
+    if (status)
+        scratch_release(scratch);
     return status;
 }
 
 void scratch_release(struct scratch *scratch) {
     process_lock();
-    scratch->users--;
+    busy_bytes -= --scratch->users ? 0 : scratch->nbytes;
     process_unlock();
 }
 

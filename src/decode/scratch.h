@@ -20,7 +20,11 @@ struct scratch {
     unsigned generation;
 };
 
-/* May wait for the disk, or for another thread that is filling it. */
+/* For a range that is stored as it is. It lives in the arena. NULL when out of memory. */
+struct scratch *scratch_create(struct arena *arena, struct store_object *object, uint64_t offset,
+                               uint64_t nbytes);
+
+/* May wait for the disk, or for other threads: hold only one at a time. */
 duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data, duct_error *error);
 void scratch_release(struct scratch *scratch);
 

@@ -60,18 +60,10 @@ static struct store_object *create(struct arena *arena, const char *path, struct
 
 struct store_object *view_of_scratch(struct arena *arena, struct scratch *scratch, uint64_t first,
                                      const struct arrangement *arrangement) {
-    return create(arena, scratch->object->path, (struct view){.scratch = scratch, .first = first},
-                  arrangement);
-}
-
-struct store_object *view_of_range(struct arena *arena, struct store_object *object,
-                                   uint64_t offset, struct reach reach,
-                                   const struct arrangement *arrangement) {
-    struct scratch *scratch = arena_allocate(arena, sizeof *scratch);
     if (!scratch)
         return NULL;
-    *scratch = (struct scratch){.object = object, .offset = offset, .nbytes = reach.nbytes};
-    return view_of_scratch(arena, scratch, reach.before, arrangement);
+    return create(arena, scratch->object->path, (struct view){.scratch = scratch, .first = first},
+                  arrangement);
 }
 
 struct store_object *view_of_memory(struct arena *arena, const char *path, const void *first,

@@ -6,15 +6,10 @@
 #include "decode/scratch.h"
 
 /* The first element lies `first` bytes into the scratch, which views may share. The object lives in
- * the arena, and must be closed before that or the scratch goes. NULL when out of memory. */
+ * the arena, and must be closed before that or the scratch goes. NULL when out of memory, as the
+ * scratch may be. */
 struct store_object *view_of_scratch(struct arena *arena, struct scratch *scratch, uint64_t first,
                                      const struct arrangement *arrangement);
-
-/* The same for a range of an object that starts with the first element, or `reach.before` sooner.
- */
-struct store_object *view_of_range(struct arena *arena, struct store_object *object,
-                                   uint64_t offset, struct reach reach,
-                                   const struct arrangement *arrangement);
 
 /* The same in host memory. Messages call it `path`. */
 struct store_object *view_of_memory(struct arena *arena, const char *path, const void *first,

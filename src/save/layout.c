@@ -41,33 +41,46 @@ static int compare_elements_then_order(const void *left, const void *right) {
     return order ? order : compare_numbers((uintptr_t)first->tensor, (uintptr_t)second->tensor);
 }
 
-static void list_members(const struct save *save, const struct outgoing_tensor *first, size_t count,
-                         struct member *members) {
-    for (size_t index = 0, at = (size_t)(first - save->tensors); index < count; index++, at++)
+/* NULL when out of memory. */
+static struct member *sorted_members(const struct save *save, const struct outgoing_tensor *first,
+                                     size_t count, int (*compare)(const void *, const void *)) {
+    struct member *members = calloc(count + 1, sizeof *members);
+    for (size_t index = 0, at = (size_t)(first - save->tensors); members && index < count;
+         index++, at++)
         members[index] = (struct member){&save->tensors[at], &save->origins[at]};
+    if (members)
+        qsort(members, count, sizeof *members, compare);
+    return members;
 }
 
-static duct_status check_names(const struct save *save, struct member *members, duct_error *error) {
-    list_members(save, save->tensors, save->count, members);
-    qsort(members, save->count, sizeof *members, compare_names);
-    for (size_t index = 1; index < save->count; index++)
+static duct_status check_names(const struct save *save, duct_error *error) {
+    size_t count = save->count;
+    struct member *members = sorted_members(save, save->tensors, count, compare_names);
+    duct_status status = members ? DUCT_OK : FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    for (size_t index = 1; !status && index < count; index++)
         if (!compare_names(&members[index - 1], &members[index]))
-            return FAIL(error, DUCT_ERROR_ARGUMENT, "tensor '%s' appears twice",
-                        members[index].tensor->info.name);
-    return DUCT_OK;
+            status = FAIL(error, DUCT_ERROR_ARGUMENT, "tensor '%s' appears twice",
+                          members[index].tensor->info.name);
+    free(members);
+    return status;
 }
 
-static void find_twins(const struct save *save, const struct outgoing_file *file,
-                       struct member *members) {
-    list_members(save, file->tensors, file->count, members);
-    qsort(members, file->count, sizeof *members, compare_elements_then_order);
-    for (size_t first = 0, index = 1; index < file->count; index++) {
+static duct_status find_twins(const struct save *save, const struct outgoing_file *file,
+                              duct_error *error) {
+    size_t count = file->count;
+    struct member *members =
+        sorted_members(save, file->tensors, count, compare_elements_then_order);
+    if (!members)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    for (size_t first = 0, index = 1; index < count; index++) {
         if (members[index].tensor->info.nbytes &&
             !compare_elements(&members[first], &members[index]))
             members[index].tensor->twin = members[first].tensor;
         else
             first = index;
     }
+    free(members);
+    return DUCT_OK;
 }
 
 /* In the order given. Only counts the files if there is no room for them yet. */
@@ -113,20 +126,18 @@ static duct_status make_files(struct save *save, duct_error *error) {
 
 duct_status save_lay_out(struct save *save, duct_error *error) {
     const struct writer *writer = save->destination.writer;
-    struct member *members = calloc(save->count + 1, sizeof *members);
-    duct_status status =
-        members ? make_files(save, error) : FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    duct_status status = make_files(save, error);
     if (!status && save->has_unique_names)
-        status = check_names(save, members, error);
+        status = check_names(save, error);
     for (size_t index = 0; !status && index < save->file_count; index++) {
         struct save_file *file = &save->files[index];
         struct frame frame = {.error = error};
         if (writer->shares_twins && !file->outgoing.pickle)
-            find_twins(save, &file->outgoing, members);
-        status = writer_frame(writer, &file->outgoing, &frame);
+            status = find_twins(save, &file->outgoing, error);
+        if (!status)
+            status = writer_frame(writer, &file->outgoing, &frame);
         file->nbytes = frame.start;
     }
-    free(members);
     return status;
 }
 

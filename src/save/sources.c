@@ -48,7 +48,9 @@ static struct store_object *view_of_source(struct save *save, const struct origi
         return NULL;
     *range = (struct device_range){
         {&device_store, path, reach.nbytes}, origin->channel->place, origin->data - reach.before};
-    return view_of_range(&save->arena, &range->object, 0, reach, arrangement);
+    return view_of_scratch(&save->arena,
+                           scratch_create(&save->arena, &range->object, 0, reach.nbytes),
+                           reach.before, arrangement);
 }
 
 static void *copy_axes(struct save *save, const void *numbers, uint32_t rank) {

@@ -80,6 +80,8 @@ static void any_changed_byte_is_read_or_refused(void **state) {
     need_isal();
     assert_ok(save_sample());
     int descriptor = open("sample.pt", O_RDWR);
+    if (descriptor < 0)
+        abort();
     size_t refused = 0;
     for (off_t at = 0, size = lseek(descriptor, 0, SEEK_END); at < size;
          at += at == 500 ? 3500 : 1) {

@@ -128,6 +128,19 @@ def test_weights_only_is_torchs_own(tmp_path):
     assert ours.load(path, weights_only=False).total == 4 << 20
 
 
+def test_a_file_that_shrinks_while_it_is_unpickled_is_an_error(tmp_path, monkeypatch):
+    torch.save([torch.ones(9), torch.ones(1 << 20)], tmp_path / "state")
+    count = torch._utils._element_size
+
+    def shrink(dtype):  # which torch calls before it asks for the first storage
+        os.truncate(tmp_path / "state", 1 << 20)
+        return count(dtype)
+
+    monkeypatch.setattr(torch._utils, "_element_size", shrink)
+    with pytest.raises(OSError, match="state: the file shrank"):
+        ours.load(tmp_path / "state")
+
+
 def test_a_missing_gpu_fails_in_torchs_words(tmp_path):
     torch.save(torch.ones(2), tmp_path / "state")
     with pytest.raises(RuntimeError, match="Attempting to deserialize object on"):

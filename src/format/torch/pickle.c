@@ -140,7 +140,7 @@ static size_t above_mark(const struct machine *machine) {
 static bool has(struct machine *machine, size_t count) {
     if (above_mark(machine) < count)
         fail(machine, "its stack is too short");
-    return !machine->status;
+    return !machine->status && machine->stack.values;
 }
 
 static struct pickle_value top(struct machine *machine) {
@@ -225,7 +225,7 @@ static void record_instance(struct machine *machine) {
 
 static void remember(struct machine *machine, uint64_t index) {
     struct pickle_list *memo = &machine->memo;
-    if (!reserve(machine, memo, index + 1))
+    if (!reserve(machine, memo, index + 1) || !memo->values)
         return;
     while (memo->count <= index)
         memo->values[memo->count++] = unset;

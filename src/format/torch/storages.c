@@ -87,7 +87,7 @@ struct storage *storages_find(const struct storages *storages, struct pickle_val
 
 /* A tensor's place in its storage, in bytes. */
 struct placement {
-    const struct storage *storage;
+    struct storage *storage;
     struct torch_type type;
     uint64_t start, room; /* its first element, and what follows that in the storage */
     uint64_t shape[LIMIT_RANK];
@@ -167,8 +167,28 @@ static duct_status take_axes(const struct stored_view *view, struct placement *p
 }
 
 static bool has_flag(struct pickle_value flags, const char *name) {
+    enum { MOST_FLAGS = 16 }; /* or one long dictionary would be searched for every tensor */
+    if (flags.kind != PICKLE_DICT || flags.list->count > 2 * MOST_FLAGS)
+        return false;
     struct pickle_value flag = pickle_lookup(flags, name);
     return (flag.kind == PICKLE_BOOL || flag.kind == PICKLE_INTEGER) && flag.integer;
+}
+
+/* Views that reach over much of a storage, as its columns do, share one reading of it. */
+static struct store_object *make_view(const struct storages *storages,
+                                      const struct placement *placement, struct reach reach) {
+    struct storage *storage = placement->storage;
+    struct arena *arena = &storages->catalog->arena;
+    if (!storage->deflated && reach.nbytes < storage->nbytes / 4) {
+        struct scratch *own = scratch_create(arena, storages->file,
+                                             storage->file_offset + placement->start, reach.nbytes);
+        return view_of_scratch(arena, own, 0, &placement->arrangement);
+    }
+    if (!storage->whole)
+        storage->whole = storage->deflated ? storage->deflated
+                                           : scratch_create(arena, storages->file,
+                                                            storage->file_offset, storage->nbytes);
+    return view_of_scratch(arena, storage->whole, placement->start, &placement->arrangement);
 }
 
 /* A chunk of the storage if its bytes are the values, or else a view that makes them. */
@@ -182,11 +202,7 @@ static bool find_chunk(const struct storages *storages, const struct placement *
     tensor->info.is_plain = is_plain && !storage->deflated;
     if (is_plain)
         return true;
-    tensor->chunk.object =
-        storage->deflated ? view_of_scratch(&catalog->arena, storage->deflated, placement->start,
-                                            &placement->arrangement)
-                          : view_of_range(&catalog->arena, storages->file, tensor->chunk.offset,
-                                          reach, &placement->arrangement);
+    tensor->chunk.object = make_view(storages, placement, reach);
     tensor->chunk.offset = 0;
     return tensor->chunk.object && catalog_add_object(catalog, tensor->chunk.object);
 }
@@ -249,7 +265,7 @@ duct_status storages_add_view(const struct storages *storages, const char *name,
 duct_status storages_add_all(const struct storages *storages, duct_error *error) {
     duct_status status = DUCT_OK;
     for (size_t index = 0; !status && index < storages->count; index++) {
-        const struct storage *storage = &storages->all[index];
+        struct storage *storage = &storages->all[index];
         struct placement placement = {
             .storage = storage, .type = {DUCT_UINT8, "uint8"}, .room = storage->nbytes};
         take_whole(&placement);

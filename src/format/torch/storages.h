@@ -14,6 +14,8 @@ struct storage {
     struct chunk contents;
     uint64_t file_offset;
     struct scratch *deflated; /* or NULL */
+
+    struct scratch *whole; /* made for the first view that needs it */
 };
 
 struct storages {
