@@ -4,6 +4,8 @@ PREFIX ?= /usr/local
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
+# Each pytest process imports PyTorch and JAX, so more would only cost memory.
+PYTEST_JOBS := --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 
 VENV := $(abspath $(BUILD))/venv
 NEED := scripts/install-packages
@@ -47,13 +49,13 @@ test-build: package
 	@$(MAKE) all CMAKE_FLAGS="$(CMAKE_FLAGS) -DDUCT_TESTS=ON"
 
 test-python: test-build
-	TENSORDUCT_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/python -m pytest $(PYTEST_FLAGS)
+	TENSORDUCT_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/python -m pytest $(PYTEST_JOBS) $(PYTEST_FLAGS)
 
 test-models: package
 	$(VENV)/bin/python -m pytest -m models
 
 test-cufile: test-build
-	scripts/test-cufile $(abspath $(BUILD)) $(VENV)/bin/python $(PYTEST_FLAGS)
+	scripts/test-cufile $(abspath $(BUILD)) $(VENV)/bin/python $(PYTEST_JOBS) $(PYTEST_FLAGS)
 
 bench-files: package
 	@$(NEED) fio

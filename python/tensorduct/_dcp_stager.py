@@ -59,6 +59,7 @@ def stage(state_dict: Any) -> Any:
         local.copy_(source.detach(), non_blocking=True)
         staged[key] = _in_place_of(tensor, local)
         start += _room(source)
+    copied = copy.deepcopy(state_dict, staged)  # while the tensors cross the link
     for device in {source.device for source in sources if source.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
-    return copy.deepcopy(state_dict, staged)
+    return copied
