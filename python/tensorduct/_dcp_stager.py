@@ -26,9 +26,10 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
     is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    is_served = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense
-    return is_served and (tensor.is_cuda or tensor.is_cpu)
+    return is_dense and (tensor.is_cuda or tensor.is_cpu)
 
 
 def _room(tensor: torch.Tensor) -> int:

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from . import _native, _saving
@@ -62,16 +63,15 @@ def _take(path: str, tensors: Any, options: Options, stream: Any) -> tuple[Named
     is_torch = (options.format or _native.format_of_path(os.fsencode(path))) == "torch"
     may_pickle = is_torch and "torch" in sys.modules and not options.max_shard_bytes
     flat = {"": tensors} if _is_array(tensors) else tensors
-    try:
-        if not isinstance(flat, Mapping):
-            raise ArgumentError(
-                f"{path}: tensors must be a mapping or a module, not {type(tensors)}"
-            )
-        if not may_pickle or all(map(_is_array, flat.values())):
+    is_mapping = isinstance(flat, Mapping)
+    if not may_pickle:
+        if not is_mapping:
+            kind = type(tensors).__name__
+            raise ArgumentError(f"{path}: tensors must be a mapping or a module, not a {kind}")
+        return _saving.describe(path, flat.items(), stream), options
+    if is_mapping and all(isinstance(name, str) and _is_array(each) for name, each in flat.items()):
+        with suppress(UnsupportedError):  # a sparse tensor, say
             return _saving.describe(path, flat.items(), stream), options
-    except (ArgumentError, UnsupportedError):
-        if not may_pickle:
-            raise
     from ._torch_pickle import pickled
 
     pickle, storages = pickled(path, tensors)

@@ -69,7 +69,7 @@ def join(job, rank, ranks, store):
 
 def launch(job, ranks):
     """Forked, so that torch is imported once."""
-    store = FOLDER / f"store-{len(os.listdir(FOLDER))}-{os.urandom(4).hex()}"
+    store = FOLDER / f"store-{os.urandom(4).hex()}"
     context = multiprocessing.get_context("fork")
     processes = [
         context.Process(target=join, args=(job, rank, ranks, store)) for rank in range(ranks)

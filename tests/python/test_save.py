@@ -154,6 +154,7 @@ FREED.untyped_storage().resize_(0)
         ("of no plain layout", {"a": torch.eye(2).to_sparse()}, {}),
         ("not to 'meta'", {"a": torch.ones(1, device="meta")}, {}),
         ("larger than its storage", {"a": FREED}, {}),
+        ("larger than its storage", {"a": FREED}, {"format": "torch"}),
         ("must be a mapping or a module", [torch.ones(1)], {}),
         ("must map strings to strings", ONE, {"metadata": {"step": 3}}),
         ("max_shard_size is 'big'", ONE, {"max_shard_size": "big"}),
