@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 struct caller_functions caller;
 struct cuda_double_controls *controls;
@@ -43,5 +44,9 @@ cuda_context enter_primary(int gpu) {
 }
 
 void wait_for_post(void *semaphore) {
-    sem_wait(semaphore);
+    enum { MOST_SECONDS = 60 };
+    if (sem_timedwait(semaphore, &(struct timespec){.tv_sec = time(NULL) + MOST_SECONDS}) != 0) {
+        fputs("the test never released its stream, so something waits for it\n", stderr);
+        abort();
+    }
 }

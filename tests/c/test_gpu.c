@@ -83,6 +83,11 @@ static void check_order_on(cuda_stream stream) {
 
 static void a_load_waits_for_its_stream_without_holding_a_worker(void **state) {
     (void)state;
+    /* With more, a DMA route could grow its ring while the stream is held, and that may wait for
+     * it. */
+    duct_engine_options options = small_blocks(1, 4);
+    options.queue_depth = 1;
+    assert_ok(duct_engine_configure(engine, &options, &last_error));
     enter_primary(0);
     cuda_stream stream;
     assert_cuda(cuda.stream_create(&stream, CUDA_STREAM_NON_BLOCKING));
@@ -181,6 +186,14 @@ static void a_gpu_load_does_not_wait_for_a_long_host_load(void **state) {
     sample_free(&large);
 }
 
+/* NVIDIA's cuFile keeps buffers in the contexts that it has used, so it must not outlast one. */
+static void close_real_cufile(void) {
+    duct_engine_options settings = DUCT_ENGINE_OPTIONS_INIT;
+    assert_ok(duct_engine_settings(engine, &settings, &last_error));
+    if (!controls && settings.route == DUCT_ROUTE_CUFILE)
+        duct_engine_trim(engine);
+}
+
 static void contexts_may_be_made_and_destroyed_between_loads(void **state) {
     (void)state;
     long pageable = controls ? controls->pageable_copies : 0;
@@ -193,12 +206,14 @@ static void contexts_may_be_made_and_destroyed_between_loads(void **state) {
         assert_cuda(cuda.context_current(&current));
         assert_ptr_equal(current, own);
         assert_sample_at(address);
+        close_real_cufile();
         assert_cuda(caller.context_destroy(own));
     }
     assert_ok(load_on(duct_buffer_data(buffer), NULL));
     assert_holds_sample(buffer, &model);
 
     duct_buffer_destroy(buffer);
+    close_real_cufile();
     assert_cuda(caller.primary_reset(0));
     buffer = buffer_of(DUCT_MEMORY_CUDA, total);
     assert_ok(load_on(duct_buffer_data(buffer), NULL));
