@@ -13,7 +13,7 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python test-models test-cufile bench bench-files bench-saves wheel lint format install clean \
+.PHONY: all demo test test-c test-python test-models test-cufile bench bench-files bench-saves bench-swaps wheel lint format install clean \
 	packages package test-build
 
 all:
@@ -63,6 +63,10 @@ bench-files: package
 
 bench-saves: package
 	$(VENV)/bin/python bench/saves.py $(BENCH_FLAGS)
+
+bench-swaps: package
+	@$(NEED) libaio-dev
+	$(VENV)/bin/python bench/swaps.py $(BENCH_FLAGS)
 
 bench: package
 	$(VENV)/bin/python bench/run.py $(BENCH_FLAGS)

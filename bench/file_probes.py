@@ -75,36 +75,49 @@ class Sample:
         return rates
 
 
-def plain_rate(sample: Sample, is_write: bool, direct: bool) -> float:
-    """16 threads of pread or pwrite, each on a stretch of its own. A write is to a new file."""
-    threads, path = 16, sample.path + (".plain" if is_write else "")
-    flags = (os.O_WRONLY | os.O_CREAT if is_write else os.O_RDONLY) | (os.O_DIRECT if direct else 0)
-    stretch = -(-sample.nbytes // threads // READ_BYTES) * READ_BYTES
+def plain_work(
+    stretches: list[tuple[str, range]], is_write: bool, direct: bool
+) -> Callable[[], None]:
+    """pread or pwrite at each offset, with a thread for each stretch of a file."""
+    flags = (os.O_WRONLY if is_write else os.O_RDONLY) | (os.O_DIRECT if direct else 0)
     noise = os.urandom(READ_BYTES)
-    buffers = [mmap.mmap(-1, READ_BYTES, mmap.MAP_PRIVATE) for _ in range(threads)]
+    buffers = [mmap.mmap(-1, READ_BYTES, mmap.MAP_PRIVATE) for _ in stretches]
     for buffer in buffers:
         buffer.madvise(mmap.MADV_HUGEPAGE)
         buffer.write(noise)
 
-    def move(thread: int) -> int:
-        descriptor = os.open(path, flags)
-        offsets = range(thread * stretch, min(sample.nbytes, (thread + 1) * stretch), READ_BYTES)
+    def move(buffer: mmap.mmap, stretch: tuple[str, range]) -> None:
+        descriptor = os.open(stretch[0], flags)
         call = os.pwritev if is_write else os.preadv
-        count = sum(call(descriptor, [buffers[thread]], offset) for offset in offsets)
+        assert all(call(descriptor, [buffer], offset) == READ_BYTES for offset in stretch[1])
         os.close(descriptor)
-        return count
 
     def work() -> None:
-        descriptor = os.open(path, flags)
-        if is_write:
-            os.posix_fallocate(descriptor, 0, sample.nbytes)
-        with ThreadPoolExecutor(threads) as pool:
-            assert sum(pool.map(move, range(threads))) == sample.nbytes
-        os.fdatasync(descriptor)
-        os.close(descriptor)
+        with ThreadPoolExecutor(len(stretches)) as pool:
+            list(pool.map(move, buffers, stretches))
+
+    return work
+
+
+def stretches_of(path: str, nbytes: int, count: int) -> list[tuple[str, range]]:
+    length = -(-nbytes // count // READ_BYTES) * READ_BYTES
+    starts = range(0, nbytes, length)
+    return [(path, range(start, min(nbytes, start + length), READ_BYTES)) for start in starts]
+
+
+def plain_rate(sample: Sample, is_write: bool, direct: bool) -> float:
+    """16 threads. A write is to a new file."""
+    path = sample.path + (".plain" if is_write else "")
+    move = plain_work(stretches_of(path, sample.nbytes, 16), is_write, direct)
+
+    def write() -> None:
+        with open(path, "wb") as file:
+            os.posix_fallocate(file.fileno(), 0, sample.nbytes)
+            move()
+            os.fdatasync(file.fileno())
 
     sample.set_cached(False)
-    rate = sample.rate_of(work)
+    rate = sample.rate_of(write if is_write else move)
     if is_write:
         os.unlink(path)
     return rate

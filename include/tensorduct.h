@@ -632,6 +632,37 @@ duct_status duct_file_write_async(duct_file *file, const duct_range *ranges, siz
                                   const duct_transfer_options *options, duct_future **future,
                                   duct_error *error);
 
+/* ---- Queues ---------------------------------------------------------------------------------- */
+
+/* Transfers that name their file by its path, as swapping does. Submitting does not wait for the
+ * file system: the queue's thread opens the files, a few dozen at a time however many transfers are
+ * pending. They run at the same time, yet the outcome is that of the order of submission: one waits
+ * for those before it that touch the same bytes of a file or of memory, if either changes them. A
+ * failure or a cancel ends only its own transfer. */
+typedef struct duct_queue duct_queue;
+
+duct_status duct_queue_create(const duct_open_options *options, duct_queue **queue,
+                              duct_error *error);
+
+/* Waits until nothing of it is in flight. Its futures stay yours. */
+void duct_queue_destroy(duct_queue *queue);
+
+/* Reads all of one range. A file that is missing or too short fails at the future. */
+duct_status duct_queue_read(duct_queue *queue, const char *path, const duct_range *range,
+                            const duct_transfer_options *options, duct_future **future,
+                            duct_error *error);
+
+/* Writes all of one range. The file is created or extended as needed, and never cut. */
+duct_status duct_queue_write(duct_queue *queue, const char *path, const duct_range *range,
+                             const duct_transfer_options *options, duct_future **future,
+                             duct_error *error);
+
+/* The same for the file of a descriptor, which you keep open until the future resolves. If it has
+ * become another file's by then, the write fails and that file is left alone. */
+duct_status duct_queue_write_descriptor(duct_queue *queue, int descriptor, const duct_range *range,
+                                        const duct_transfer_options *options, duct_future **future,
+                                        duct_error *error);
+
 /* ---- Diagnosis ------------------------------------------------------------------------------- */
 
 /* Both calls return the JSON that docs/command-line.md describes, which you give to free(). They

@@ -66,7 +66,7 @@ static PyObject *file_sync(PyObject *Py_UNUSED(module), PyObject *capsule) {
     return status ? raise_error(&error) : Py_BuildValue("");
 }
 
-static bool parse_range(PyObject *row, duct_range *range) {
+bool parse_range(PyObject *row, duct_range *range) {
     unsigned long data, stream;
     PyObject *owner;
     *range = (duct_range)DUCT_RANGE_INIT;

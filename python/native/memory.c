@@ -40,6 +40,17 @@ static PyObject *advise_huge_pages(PyObject *Py_UNUSED(module), PyObject *argume
     Py_RETURN_NONE;
 }
 
+static PyObject *set_locked(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    unsigned long address, length;
+    int is_locked;
+    if (!PyArg_ParseTuple(arguments, "kkp", &address, &length, &is_locked))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    int result = is_locked ? mlock((void *)address, length) : munlock((void *)address, length);
+    PyEval_RestoreThread(thread);
+    return PyBool_FromLong(result == 0);
+}
+
 static const char buffer_name[] = "tensorduct.buffer";
 
 static void destroy_buffer(PyObject *capsule) {
@@ -85,6 +96,7 @@ static PyObject *set_registered(PyObject *Py_UNUSED(module), PyObject *arguments
 PyMethodDef memory_functions[] = {
     {"pinned_allocate", pinned_allocate, METH_VARARGS, NULL},
     {"set_registered", set_registered, METH_VARARGS, NULL},
+    {"set_locked", set_locked, METH_VARARGS, NULL},
     {"dlpack_view", dlpack_view, METH_O, NULL},
     {"advise_huge_pages", advise_huge_pages, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

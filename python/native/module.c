@@ -43,17 +43,28 @@ static PyObject *check_route(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    duct_engine_options options = DUCT_ENGINE_OPTIONS_INIT;
+bool parse_settings(PyObject *arguments, duct_engine_options *settings) {
+    *settings = (duct_engine_options)DUCT_ENGINE_OPTIONS_INIT;
     const char *route, *cache, *gds;
-    if (!PyArg_ParseTuple(arguments, "kkIIzzIIzk", &options.staging_bytes, &options.block_bytes,
-                          &options.threads, &options.queue_depth, &route, &cache, &options.io_uring,
-                          &options.log, &gds, &options.gds_threshold_bytes) ||
-        !parse_route_and_cache(route, cache, &options.route, &options.cache))
+    if (!PyArg_ParseTuple(arguments, "(kkIIzzIIzk)", &settings->staging_bytes,
+                          &settings->block_bytes, &settings->threads, &settings->queue_depth,
+                          &route, &cache, &settings->io_uring, &settings->log, &gds,
+                          &settings->gds_threshold_bytes) ||
+        !parse_route_and_cache(route, cache, &settings->route, &settings->cache))
+        return false;
+    duct_error error;
+    if (gds && duct_gds_parse(gds, &settings->gds, &error)) {
+        raise_error(&error);
+        return false;
+    }
+    return true;
+}
+
+static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    duct_engine_options options;
+    if (!parse_settings(arguments, &options))
         return NULL;
     duct_error error;
-    if (gds && duct_gds_parse(gds, &options.gds, &error))
-        return raise_error(&error);
     PyThreadState *thread = PyEval_SaveThread();
     duct_status status = duct_engine_configure(NULL, &options, &error);
     PyEval_RestoreThread(thread);
@@ -95,6 +106,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                    PyModule_AddFunctions(module, job_functions) ||
                    PyModule_AddFunctions(module, notice_functions) ||
                    PyModule_AddFunctions(module, memory_functions) ||
+                   PyModule_AddFunctions(module, queue_functions) ||
                    PyModule_AddFunctions(module, save_functions) ||
                    PyModule_AddStringConstant(module, "version", duct_version())))
         Py_CLEAR(module);

@@ -23,5 +23,11 @@ PyObject *job_of_future(duct_future *future, PyObject *owners);
 bool parse_route_and_cache(const char *route_name, const char *cache_name, duct_route *route,
                            duct_cache *cache);
 
+/* The one argument is an EngineOptions. */
+bool parse_settings(PyObject *arguments, duct_engine_options *settings);
+
+/* An offset and a Span. */
+bool parse_range(PyObject *row, duct_range *range);
+
 extern PyMethodDef checkpoint_functions[], file_functions[], job_functions[], notice_functions[],
-    memory_functions[], save_functions[];
+    memory_functions[], queue_functions[], save_functions[];

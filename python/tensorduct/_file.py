@@ -30,7 +30,7 @@ Ranges = Iterable[tuple[Any, int]]
 _first: Callable[[tuple[int, ...]], int] = operator.itemgetter(0)
 
 
-def _position(name: str, value: int) -> int:
+def checked_position(name: str, value: int) -> int:
     position = operator.index(value)
     if not 0 <= position < 1 << 63:
         raise ArgumentError(f"{name} is {position}, which is out of range")
@@ -117,7 +117,7 @@ class File:
 
     def truncate(self, size: int) -> None:
         """Cut the file, or extend it with zeros."""
-        _native.file_truncate(self._open_handle(), _position(f"{self.path}: size", size))
+        _native.file_truncate(self._open_handle(), checked_position(f"{self.path}: size", size))
 
     def sync(self) -> None:
         """Wait for its futures as `close` does, then until the writes would survive a power cut."""
@@ -139,7 +139,10 @@ class File:
         try:
             rows = tuple(
                 [
-                    (_position("offset", offset), _frameworks.span(buffer, stream, not is_write))
+                    (
+                        checked_position("offset", offset),
+                        _frameworks.span(buffer, stream, not is_write),
+                    )
                     for buffer, offset in ranges
                 ]
             )

@@ -1,4 +1,4 @@
-from typing import final
+from typing import TypeAlias, final
 
 version: str
 
@@ -11,20 +11,17 @@ class JobHandle: ...
 @final
 class FileHandle: ...
 
+@final
+class QueueHandle: ...
+
 def check_route(route: str | None, cache: str | None, /) -> None: ...
-def configure(
-    staging_bytes: int,
-    block_bytes: int,
-    threads: int,
-    queue_depth: int,
-    route: str | None,
-    cache: str | None,
-    io_uring: int,
-    log: int,
-    gds: str | None,
-    gds_threshold_bytes: int,
-    /,
-) -> None: ...
+
+# Staging, block, threads, depth, route, cache, io_uring, log, gds and its threshold.
+EngineOptions: TypeAlias = tuple[
+    int, int, int, int, str | None, str | None, int, int, str | None, int
+]
+
+def configure(options: EngineOptions, /) -> None: ...
 def settings() -> tuple[int, int, int, int, str, str, int, int, str, int]: ...
 def trim() -> None: ...
 def open(path: bytes, /) -> CheckpointHandle: ...
@@ -87,6 +84,18 @@ def file_transfer(
     durable: bool,
     /,
 ) -> tuple[JobHandle, tuple[int, ...]]: ...
+def queue_create(options: EngineOptions, /) -> QueueHandle: ...
+def queue_trim(queue: QueueHandle, /) -> None: ...
+
+# With an empty path it writes to `descriptor`.
+def queue_submit(
+    queue: QueueHandle,
+    is_write: bool,
+    path: bytes,
+    descriptor: int,
+    offset_and_span: tuple[int, tuple[int, int, int, int, object]],
+    /,
+) -> JobHandle: ...
 
 # The rows are _saving.Row, and the options _saving.Options. Also returns the parts' ends.
 def save_begin(
@@ -106,6 +115,9 @@ def dtype_names() -> set[str]: ...
 # The owner, and the address.
 def pinned_allocate(nbytes: int, /) -> tuple[object, int]: ...
 def set_registered(address: int, nbytes: int, is_registered: bool, /) -> None: ...
+
+# mlock or munlock, and whether it worked.
+def set_locked(address: int, nbytes: int, is_locked: bool, /) -> bool: ...
 
 # Address, (type code, bits, lanes), shape, strides, whether writable.
 def dlpack_view(

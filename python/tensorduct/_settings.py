@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from . import _arenas, _native
+from . import _arenas, _native, _queue
 from ._errors import ArgumentError
 
 # By duct_switch and duct_log_level.
@@ -54,6 +54,23 @@ def _choice(values: dict[str, Any], name: str, choices: tuple[object, ...]) -> i
     return choices.index(values.get(name))
 
 
+def engine_options(**changes: Any) -> "_native.EngineOptions":
+    """What has been configured, with these changes."""
+    values = _chosen | changes
+    return (
+        _amount(values, "staging_bytes", 64),
+        _amount(values, "block_bytes", 64),
+        _amount(values, "threads", 32),
+        _amount(values, "queue_depth", 32),
+        values.get("route"),
+        values.get("cache"),
+        _choice(values, "io_uring", _SWITCHES),
+        _choice(values, "log", _LEVELS),
+        values.get("gds"),
+        _amount(values, "gds_threshold_bytes", 63),
+    )
+
+
 def configure(
     *,
     staging_bytes: int | _Keep | None = _Keep.KEEP,
@@ -73,19 +90,7 @@ def configure(
     """
     given = {name: value for name, value in locals().items() if value is not _Keep.KEEP}
     with _lock:
-        values = _chosen | given
-        _native.configure(
-            _amount(values, "staging_bytes", 64),
-            _amount(values, "block_bytes", 64),
-            _amount(values, "threads", 32),
-            _amount(values, "queue_depth", 32),
-            values.get("route"),
-            values.get("cache"),
-            _choice(values, "io_uring", _SWITCHES),
-            _choice(values, "log", _LEVELS),
-            values.get("gds"),
-            _amount(values, "gds_threshold_bytes", 63),
-        )
+        _native.configure(engine_options(**given))
         _chosen.update(given)
 
 
@@ -98,4 +103,5 @@ def settings() -> Settings:
 def trim() -> None:
     """Wait for the transfers in progress, then give back the threads and all pinned memory."""
     _native.trim()
+    _queue.trim()
     _arenas.trim()

@@ -9,9 +9,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 static duct_status open_file(const char *path, const char *name, int flags,
                              const duct_open_options *options, duct_file **result,
@@ -59,10 +57,10 @@ duct_status duct_file_open(const char *path, unsigned flags, const duct_open_opt
 duct_status duct_file_open_descriptor(int descriptor, const char *name,
                                       const duct_open_options *options, duct_file **file,
                                       duct_error *error) {
-    char link[DESCRIPTOR_LINK_BYTES], target[PATH_MAX] = "";
+    char link[DESCRIPTOR_LINK_BYTES], target[PATH_MAX];
     descriptor_link(link, descriptor);
     if (!name)
-        name = readlink(link, target, sizeof target - 1) > 0 ? target : link;
+        name = descriptor_path(target, descriptor);
     int flags = fcntl(descriptor, F_GETFL);
     if (flags < 0 || flags & O_PATH)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: descriptor %d is not open for I/O", name,

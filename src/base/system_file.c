@@ -3,7 +3,6 @@
 #include <ctype.h>
 #include <dirent.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -70,6 +69,15 @@ unsigned system_list(void (*visit)(void *context, const char *name), void *conte
 char *descriptor_link(char link[DESCRIPTOR_LINK_BYTES], int descriptor) {
     snprintf(link, DESCRIPTOR_LINK_BYTES, "/proc/self/fd/%d", descriptor);
     return link;
+}
+
+char *descriptor_path(char path[PATH_MAX], int descriptor) {
+    char link[DESCRIPTOR_LINK_BYTES];
+    ssize_t length = readlink(descriptor_link(link, descriptor), path, PATH_MAX - 1);
+    if (length <= 0)
+        return descriptor_link(path, descriptor);
+    path[length] = '\0';
+    return path;
 }
 
 uint64_t number_or(const char *text, uint64_t fallback) {

@@ -1,6 +1,7 @@
 /* The small text files of /proc, /sys and /run. Paths are given as printf formats. */
 #pragma once
 
+#include <limits.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -26,6 +27,9 @@ system_list(void (*visit)(void *context, const char *name), void *context, const
 
 /* Returns `link`: a path that reaches an open file even after a rename or an unlink. */
 char *descriptor_link(char link[DESCRIPTOR_LINK_BYTES], int descriptor);
+
+/* Returns `path`: what to call an open file in a message. Failing that, its link. */
+char *descriptor_path(char path[PATH_MAX], int descriptor);
 
 /* "max" and "-1" are no numbers. */
 uint64_t number_or(const char *text, uint64_t fallback);

@@ -145,6 +145,15 @@ bool local_may_write_direct(struct local_file *file) {
     return file->direct_alignment >= 0;
 }
 
+void local_follow_precedent(struct local_file *file, struct direct_precedent *precedent) {
+    if (file->lives_in_memory || !local_may_write_direct(file)) /* which opens it for O_DIRECT */
+        return;
+    if (precedent->alignment && precedent->device == file->device)
+        file->direct_alignment = precedent->alignment;
+    local_direct_alignment(file);
+    *precedent = (struct direct_precedent){file->device, file->direct_alignment};
+}
+
 /* The kernel cuts a write at the limit on file sizes, and O_DIRECT then refuses the odd length. */
 static bool passes_size_limit(uint64_t offset, const struct iovec *parts, size_t count) {
     struct rlimit limit;

@@ -11,7 +11,17 @@ duct_status local_check_unchanged(struct store_object *object, duct_error *error
 /* What O_DIRECT asks of a read's offset, length and address; 0 if the file system refuses it. */
 size_t local_direct_alignment(struct local_file *file);
 
-/* The same for a read or a write of a file known to take O_DIRECT. Never 0. */
+/* What the last probed file asked, on which device. */
+struct direct_precedent {
+    dev_t device;
+    int alignment;
+};
+
+/* Settles that for a file that is not empty, without a trial read if the precedent applies: behind
+ * a deep queue, that read takes as long as all of the queue. */
+void local_follow_precedent(struct local_file *file, struct direct_precedent *precedent);
+
+/* What O_DIRECT asks of a read or a write of a file known to take it. Never 0. */
 size_t local_alignment(struct local_file *file, bool is_write);
 
 /* Reads an aligned range with O_DIRECT. The file may end after its first `needed` bytes. */

@@ -35,6 +35,7 @@ void assert_failure(duct_status found, duct_status expected, const char *file, c
 
 int enter_scratch(void **state) {
     (void)state;
+    strcpy(strchr(scratch, '-'), "-XXXXXX"); /* a suite may have several groups */
     return !mkdtemp(scratch) || chmod(scratch, 0755) || chdir(scratch);
 }
 

@@ -1,0 +1,133 @@
+"""Measure `tensorduct.deepspeed` against the disk and DeepSpeed's own I/O. Prints Markdown."""
+
+import argparse
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from typing import Any
+
+import probes
+import swap_probes
+from probes import isolated
+from swap_probes import Swap
+from table import Table
+
+DIRECTIONS = {"in": False, "out": True}
+RIVAL = "DeepSpeed aio_handle"
+
+
+def describe(swap: Swap) -> str:
+    block, depth, _, _, threads = swap.settings
+    return f"{swap.kind}, {block >> 20} MiB, depth {depth}, parallelism {threads}"
+
+
+class Benchmark:
+    def __init__(self, folder: str, count: int, rounds: int) -> None:
+        self.gpu = isolated(probes.gpu_name)
+        self.rounds = rounds
+        self.swap = Swap(folder, count)
+        self.devices = ["cpu", "cuda:0"] if self.gpu else ["cpu"]
+        self.has_rival = importlib.util.find_spec("deepspeed") is not None
+        for each in folder, f"{folder}/plain":
+            isolated(swap_probes.generate, replace(self.swap, folder=each))
+        print(f"- GPU: {self.gpu or 'none'}; {len(os.sched_getaffinity(0))} CPUs")
+        print(f"- {count} tensors of {swap_probes.TENSOR_BYTES >> 20} MiB")
+
+    def contenders(self, device: str) -> list[Swap]:
+        kinds = ["tensorduct aio_handle"]
+        kinds += ["tensorduct gds_handle"] * (device != "cpu") + [RIVAL] * self.has_rival
+        return [replace(self.swap, device=device, kind=kind) for kind in kinds]
+
+    def rates(self) -> None:
+        for direction, is_write in DIRECTIONS.items():
+            table, ceiling = Table(f"Swapping {direction}"), "ceiling: O_DIRECT, 16 threads"
+            rows = {}
+            for swap in (each for device in self.devices for each in self.contenders(device)):
+                best = table.attempt(swap.kind, swap_probes.best_settings, swap, is_write)
+                for each in [replace(swap, settings=best), swap] if best else []:
+                    rows[f"{describe(each)}, {each.device}"] = each
+            for _ in range(self.rounds):
+                table.measure(ceiling, swap_probes.plain_rate, self.swap, is_write)
+                for row, swap in rows.items():
+                    table.measure(row, swap_probes.swap_rate, swap, is_write)
+            table.print(ceiling)
+
+    def submit(self) -> None:
+        print("\n### Submitting, median µs\n\n| | in | in, idle | out | out, idle |")
+        print("|---|--:|--:|--:|--:|")
+        for swap in (each for device in self.devices for each in self.contenders(device)):
+            costs = [
+                isolated(swap_probes.submit_microseconds, swap, each) for each in (False, True)
+            ]
+            cells = " | ".join(f"{cost:.0f}" for pair in costs for cost in pair)
+            print(f"| {swap.kind}, {swap.device} | {cells} |", flush=True)
+
+    def sharing(self) -> None:
+        table = Table("A swap-in, a swap-out and a save at the same time")
+        swap = replace(self.swap, device=self.devices[-1], settings=(1 << 20, 128, False, False, 1))
+        for _ in range(self.rounds):
+            rates = isolated(swap_probes.shared_rates, swap, 5)
+            for row, rate in zip(["swap-in", "swap-out", "save"], rates, strict=True):
+                table.rates[row].append(rate)
+        table.print(*table.rates)
+
+    def product(self) -> None:
+        if not self.gpu:
+            return
+        print("\n### A matrix product's time beside swapping\n\n| | in | out |\n|---|--:|--:|")
+        for device in self.devices:
+            swap = replace(self.swap, device=device, settings=(1 << 20, 32, False, True, 2))
+            ratios = [isolated(swap_probes.product_slowdown, swap, each) for each in (False, True)]
+            print(f"| {device} | {ratios[0]:.3f} | {ratios[1]:.3f} |", flush=True)
+
+    def _train(self, flags: list[str]) -> dict[str, Any]:
+        script = os.path.join(os.path.dirname(__file__), "zero_training.py")
+        with tempfile.TemporaryDirectory(dir=self.swap.folder) as folder:
+            size = ["--width=4000", "--layers=6", "--steps=6"]
+            output = subprocess.check_output([sys.executable, script, folder, *size, *flags])
+        return json.loads(output.splitlines()[-1])
+
+    def training(self) -> None:
+        if not self.has_rival:
+            return
+        rows = {"CPU offload": ["--offload=cpu"], "NVMe, DeepSpeed's I/O": ["--io=deepspeed"]}
+        rows |= {"NVMe, tensorduct": []}
+        rows |= {"NVMe, tensorduct, use_gds": ["--use-gds"]} if self.gpu else {}
+        print("\n### ZeRO stage 3\n\n| | median seconds a step | range |\n|---|--:|--:|")
+        runs = [
+            {row: self._train(flags) for row, flags in rows.items()} for _ in range(self.rounds)
+        ]
+        for row in rows:
+            assert all(run[row]["losses"] == runs[0]["CPU offload"]["losses"] for run in runs), row
+            seconds = [each for run in runs for each in run[row]["seconds"][2:]]
+            spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
+            print(f"| {row} | {statistics.median(seconds):.2f} | {spread} |")
+
+
+CASES = ["rates", "submit", "sharing", "product", "training"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dir", default="build", help="where the files are written")
+    parser.add_argument("--tensors", type=int, default=8, help="of 256 MiB each")
+    parser.add_argument("--rounds", type=int, default=3, help="processes for each row")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    arguments = parser.parse_args()
+    os.makedirs(arguments.dir, exist_ok=True)
+    os.environ["PATH"] = os.pathsep.join(
+        [os.path.dirname(sys.executable), os.environ["PATH"]]
+    )  # ninja
+    with tempfile.TemporaryDirectory(prefix="tensorduct-bench-", dir=arguments.dir) as folder:
+        benchmark = Benchmark(folder, arguments.tensors, arguments.rounds)
+        for case in arguments.cases:
+            getattr(benchmark, case)()
+
+
+if __name__ == "__main__":
+    main()

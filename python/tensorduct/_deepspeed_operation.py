@@ -1,0 +1,80 @@
+"""What one of DeepNVMe's operations needs beside the transfer: checks, and a dense copy."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ._errors import ArgumentError, StorageError
+from ._file import File
+from ._frameworks import torch_adapter
+from ._frameworks.base import Span
+
+_COMPARED_BYTES = 32 << 20
+
+
+def bytes_at(storage: Any, address: int, nbytes: int) -> torch.Tensor:
+    empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
+    return empty.set_(storage, address - storage.data_ptr() if nbytes else 0, (nbytes,))
+
+
+def seems_to_open(path: bytes, is_write: bool) -> bool:
+    """Takes microseconds, where opening may wait for the disk."""
+    if os.access(path, os.W_OK if is_write else os.R_OK):
+        return True
+    if not is_write or os.access(path, os.F_OK):
+        return False
+    return os.access(os.path.dirname(path) or b".", os.W_OK)
+
+
+def is_plain(buffer: torch.Tensor) -> bool:
+    if not isinstance(buffer, torch.Tensor):
+        raise ArgumentError(f"the buffer is a {type(buffer).__name__}, not a tensor")
+    return buffer.is_contiguous() and not (buffer.is_conj() or buffer.is_neg())
+
+
+def plain_span(buffer: torch.Tensor) -> Span:
+    """Autograd is not told of a read, as DeepSpeed does not tell it: slices of one swap buffer
+    share a version."""
+    return torch_adapter.span(buffer, None, False)
+
+
+def _compare(path: bytes, offset: int, span: Span) -> None:
+    found = torch.empty(min(span.nbytes, _COMPARED_BYTES), dtype=torch.uint8, device="cpu")
+    with File(os.fsdecode(path), cache="bypass") as file:
+        for start in range(0, span.nbytes, _COMPARED_BYTES):
+            nbytes = min(span.nbytes - start, _COMPARED_BYTES)
+            expected = bytes_at(span.owner, span.address + start, nbytes).cpu()
+            count = file.read(found[:nbytes], offset + start)
+            if count < nbytes or not found[:nbytes].equal(expected):
+                differs = found[:count] != expected[:count]
+                first = int(differs.byte().argmax()) if differs.any() else count
+                raise StorageError(
+                    f"{file.path}: validation failed: the file and the tensor differ at offset "
+                    f"{offset + start + first}"
+                )
+
+
+def span_and_last_step(
+    buffer: torch.Tensor, is_write: bool, validated: bytes | None, offset: int
+) -> tuple[Span, Callable[[], None]]:
+    """For a tensor of any strides, and the path of a file to compare it with afterwards."""
+    assign = None
+    if is_write:
+        span = plain_span(buffer.detach().resolve_conj().resolve_neg().contiguous())
+    elif is_plain(buffer):
+        span = plain_span(buffer)
+    else:
+        make_dense = torch_adapter.describe(buffer, None).stand_in
+        assert make_dense
+        dense, assign = make_dense()
+        span = torch_adapter.span(dense.owner, None, False)
+
+    def last_step() -> None:
+        if validated:
+            _compare(validated, offset, span)
+        if assign:
+            assign()
+
+    return span, last_step

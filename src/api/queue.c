@@ -1,0 +1,242 @@
+/* Transfers by path. The submitting thread only marks its stream; the queue's own thread opens the
+ * files, in order, and starts each transfer when its turn has come. */
+#include "api/file_call.h"
+#include "api/sized.h"
+#include "base/error.h"
+#include "base/system_file.h"
+#include "base/thread.h"
+#include "engine/engine.h"
+#include "engine/window.h"
+#include "store/local_io.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+struct duct_queue {
+    duct_open_options options;
+    /* The rest are made at the first submission of each process. */
+    unsigned generation;
+    struct thread_pool *opener;
+    struct window window;
+    struct direct_precedent precedent; /* the opener's */
+};
+
+struct operation {
+    struct pool_work work;
+    duct_queue *queue;
+    struct file_call *call;
+    duct_range range;
+    struct channel *channel;
+    struct footprint footprint; /* for a descriptor, with the file that it had at submission */
+    int descriptor;             /* or -1 */
+    char path[];
+};
+
+static void end_operation(void *context) {
+    struct operation *operation = context;
+    window_leave(&operation->queue->window, &operation->footprint);
+    free(operation);
+}
+
+static duct_status open_file(const struct operation *operation, duct_file **file,
+                             duct_error *error) {
+    const duct_open_options *options = &operation->queue->options;
+    const struct footprint *footprint = &operation->footprint;
+    if (operation->descriptor < 0) {
+        unsigned flags = footprint->is_write ? DUCT_FILE_WRITE | DUCT_FILE_CREATE : DUCT_FILE_READ;
+        return duct_file_open(operation->path, flags, options, file, error);
+    }
+    duct_status status =
+        duct_file_open_descriptor(operation->descriptor, operation->path, options, file, error);
+    if (!status &&
+        ((*file)->local->device != footprint->device || (*file)->local->inode != footprint->inode))
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: descriptor %d was closed before its write",
+                    operation->path, operation->descriptor);
+    return status;
+}
+
+static void await_turn(struct operation *operation, const struct local_file *local) {
+    struct footprint *footprint = &operation->footprint;
+    footprint->device = local->device;
+    footprint->inode = local->inode;
+    footprint->needs_growth =
+        !footprint->is_write && footprint->offset + footprint->nbytes > local->object.size;
+    operation->call->on_end = end_operation;
+    window_enter(&operation->queue->window, footprint);
+}
+
+static duct_status add_range(struct operation *operation, duct_error *error) {
+    struct file_call *call = operation->call;
+    duct_status status = file_call_fit(call, &operation->range, false, error);
+    if (!status && !call->is_write && operation->range.nbytes)
+        local_follow_precedent(call->file->local, &operation->queue->precedent);
+    if (!status)
+        status = file_call_add(call, &operation->range, operation->channel, error);
+    if (status)
+        error_prefix(error, "%s", operation->path);
+    return status;
+}
+
+static duct_status prepare(struct operation *operation, duct_error *error) {
+    if (operation->call->draft.job->future->stopping)
+        return FAIL(error, DUCT_ERROR_CANCELLED, "%s: the transfer was cancelled", operation->path);
+    duct_file *file = NULL;
+    duct_status status = open_file(operation, &file, error);
+    if (!status) {
+        await_turn(operation, file->local);
+        status = file_call_attach(operation->call, file, error);
+    }
+    duct_file_close(file);
+    return status ? status : add_range(operation, error);
+}
+
+static void start_operation(struct pool_work *work) {
+    struct operation *operation = CONTAINER_OF(work, struct operation, work);
+    struct job *job = operation->call->draft.job;
+    duct_error error;
+    if (file_call_start(operation->call, prepare(operation, &error), &error))
+        future_fail(job->future, &error);
+    scheduler_close_job(job);
+}
+
+static bool runs_here(const duct_queue *queue) {
+    return queue->opener && queue->generation == process_generation();
+}
+
+/* What a fork has left behind has no thread and may hold locks, so it is abandoned. */
+static bool make_ready(duct_queue *queue) {
+    process_lock();
+    if (!runs_here(queue)) {
+        queue->generation = process_generation();
+        queue->opener = thread_pool_create("duct-queue", 1);
+        window_init(&queue->window);
+    }
+    bool is_ready = queue->opener != NULL;
+    process_unlock();
+    return is_ready;
+}
+
+/* Takes the operation, unless it fails. */
+static duct_status begin_operation(struct operation *operation, const duct_range *range,
+                                   const duct_transfer_options *options, duct_future **future,
+                                   duct_error *error) {
+    duct_queue *queue = operation->queue;
+    struct footprint *footprint = &operation->footprint;
+    if (!range)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "the range is NULL");
+    duct_status status = sized_import(&operation->range, range, "duct_range", error);
+    if (!status)
+        status = file_call_begin(queue->options.engine, operation->path, footprint->is_write, 1,
+                                 options, &operation->call, error);
+    if (status)
+        return status;
+    struct file_call *call = operation->call;
+    duct_error failure;
+    status = file_call_reach(call, &operation->range, &operation->channel, &failure);
+    if (status) {
+        file_call_start(call, status, NULL);
+        abandon_job(call->draft.job, &failure);
+        return fail_with(error, &failure);
+    }
+    footprint->offset = operation->range.offset;
+    footprint->nbytes = operation->range.nbytes;
+    footprint->address = (uintptr_t)operation->range.data;
+    call->on_end = free; /* until it enters the window, which alone keeps the queue alive */
+    call->context = operation;
+    *future = call->draft.job->future;
+    thread_pool_submit(queue->opener, &operation->work);
+    return DUCT_OK;
+}
+
+static duct_status submit(duct_queue *queue, const char *path, int descriptor,
+                          struct footprint footprint, const duct_range *range,
+                          const duct_transfer_options *options, duct_future **future,
+                          duct_error *error) {
+    struct operation *operation =
+        make_ready(queue) ? malloc(sizeof *operation + strlen(path) + 1) : NULL;
+    if (!operation)
+        return FAIL_MEMORY(error, path);
+    *operation = (struct operation){.work.run = start_operation,
+                                    .queue = queue,
+                                    .range = DUCT_RANGE_INIT,
+                                    .footprint = footprint,
+                                    .descriptor = descriptor};
+    memcpy(operation->path, path, strlen(path) + 1);
+    duct_status status = begin_operation(operation, range, options, future, error);
+    if (status) {
+        error_prefix(error, "%s", path);
+        free(operation);
+    }
+    return status;
+}
+
+/* The working folder may have changed by the time the file is opened. */
+static duct_status submit_path(duct_queue *queue, const char *path, bool is_write,
+                               const duct_range *range, const duct_transfer_options *options,
+                               duct_future **future, duct_error *error) {
+    char absolute[PATH_MAX];
+    if (!path || !*path)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");
+    if (*path != '/') {
+        if (!getcwd(absolute, sizeof absolute))
+            return fail_errno(error, errno, path, "cannot find the working folder");
+        if (strlen(absolute) + strlen(path) + 2 > sizeof absolute)
+            return fail_errno(error, ENAMETOOLONG, path, "cannot open");
+        stpcpy(stpcpy(strchr(absolute, '\0'), absolute[1] ? "/" : ""), path);
+    }
+    return submit(queue, *path == '/' ? path : absolute, -1,
+                  (struct footprint){.is_write = is_write}, range, options, future, error);
+}
+
+duct_status duct_queue_read(duct_queue *queue, const char *path, const duct_range *range,
+                            const duct_transfer_options *options, duct_future **future,
+                            duct_error *error) {
+    return submit_path(queue, path, false, range, options, future, error);
+}
+
+duct_status duct_queue_write(duct_queue *queue, const char *path, const duct_range *range,
+                             const duct_transfer_options *options, duct_future **future,
+                             duct_error *error) {
+    return submit_path(queue, path, true, range, options, future, error);
+}
+
+duct_status duct_queue_write_descriptor(duct_queue *queue, int descriptor, const duct_range *range,
+                                        const duct_transfer_options *options, duct_future **future,
+                                        duct_error *error) {
+    struct stat about;
+    char path[PATH_MAX];
+    if (fstat(descriptor, &about) != 0)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "descriptor %d is not open", descriptor);
+    struct footprint footprint = {.is_write = true, .device = about.st_dev, .inode = about.st_ino};
+    return submit(queue, descriptor_path(path, descriptor), descriptor, footprint, range, options,
+                  future, error);
+}
+
+duct_status duct_queue_create(const duct_open_options *options, duct_queue **result,
+                              duct_error *error) {
+    duct_open_options ours = DUCT_OPEN_OPTIONS_INIT;
+    duct_status status = sized_import(&ours, options, "duct_open_options", error);
+    if (status)
+        return status;
+    duct_queue *queue = calloc(1, sizeof *queue);
+    if (!queue)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    queue->options = ours;
+    engine_retain(ours.engine);
+    *result = queue;
+    return DUCT_OK;
+}
+
+void duct_queue_destroy(duct_queue *queue) {
+    if (!queue)
+        return;
+    if (runs_here(queue)) {
+        thread_pool_destroy(queue->opener);
+        window_destroy(&queue->window);
+    }
+    engine_release(queue->options.engine);
+    free(queue);
+}
