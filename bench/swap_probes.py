@@ -147,8 +147,7 @@ def _swapper(swap: Swap, is_write: bool) -> Callable[[], None]:
 
 def shared_rates(swap: Swap, seconds: float) -> list[float]:
     """Of a swap-in, a swap-out and a durable save, all repeated at the same time."""
-    swap = replace(swap, count=1)
-    state = {"w": swap.samples[0].contents()}
+    state = {sample.path: sample.contents() for sample in swap.samples}
     works = [
         _swapper(swap, False),
         _swapper(replace(swap, folder=f"{swap.folder}/plain"), True),
@@ -161,7 +160,10 @@ def shared_rates(swap: Swap, seconds: float) -> list[float]:
     stop.set()
     for thread in threads:
         thread.join()
-    return [TENSOR_BYTES * len(times) / (times[-1] - start) / 1e9 for times in ends]
+    # Rounds that ended later had the disk partly to themselves.
+    counted = [[end for end in times if end < start + seconds] for times in ends]
+    gigabytes = swap.count * TENSOR_BYTES / 1e9
+    return [gigabytes * len(times) / (times[-1] - start) if times else 0.0 for times in counted]
 
 
 def product_slowdown(swap: Swap, is_write: bool) -> float:

@@ -71,7 +71,7 @@ class Benchmark:
         table = Table("A swap-in, a swap-out and a save at the same time")
         swap = replace(self.swap, device=self.devices[-1], settings=(1 << 20, 128, False, False, 1))
         for _ in range(self.rounds):
-            rates = isolated(swap_probes.shared_rates, swap, 5)
+            rates = isolated(swap_probes.shared_rates, swap, 15)
             for row, rate in zip(["swap-in", "swap-out", "save"], rates, strict=True):
                 table.rates[row].append(rate)
         table.print(*table.rates)

@@ -3,6 +3,7 @@ offloaded. Prints each step's loss and seconds as JSON, on the last line. RANK a
 """
 
 import argparse
+import collections
 import json
 import os
 import time
@@ -48,7 +49,7 @@ def start_engine(arguments: argparse.Namespace) -> Any:
 
         tensorduct.deepspeed.install()
     if not torch.cuda.is_available():  # or it compiles collectives over shared memory, for minutes
-        deepspeed.ops.__compatible_ops__ = {}
+        deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
     for name in "RANK", "LOCAL_RANK":
         os.environ.setdefault(name, "0")
     os.environ.setdefault("WORLD_SIZE", "1")

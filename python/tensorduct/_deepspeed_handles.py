@@ -44,7 +44,8 @@ def _engine_settings(block_size: int, queue_depth: int, parallelism: int) -> dic
         "block_bytes": block_bytes,
         "queue_depth": depth,
         "threads": threads,
-        "staging_bytes": min(budget, (depth + 2 * threads) * block_bytes),
+        # Twice what is in flight, so that a request is ready whenever the disk ends one.
+        "staging_bytes": min(budget, 2 * (depth + 2 * threads) * block_bytes),
         "cache": "bypass",
     }
 
@@ -122,16 +123,17 @@ class aio_handle:
     ) -> "tuple[_native.JobHandle, LastStep]":
         try:
             offset = checked_position("file_offset", offset)
+            span = operation.plain_span(buffer)
             # The engine orders transfers, but knows nothing of the copies and comparisons here.
-            runs_alone = not operation.is_plain(buffer) or bool(validate)
+            runs_alone = span is None or bool(validate)
             if runs_alone or self._latest_runs_alone:
                 self._queue.settle()
             self._latest_runs_alone = runs_alone
-            if runs_alone:
-                validated = os.path.abspath(file) if validate and isinstance(file, bytes) else None
-                span, last_step = operation.span_and_last_step(buffer, is_write, validated, offset)
-            else:
-                span, last_step = operation.plain_span(buffer), None
+            last_step = None
+            if span is None:
+                span, last_step = operation.dense_span(buffer, is_write)
+            if validate and isinstance(file, bytes):
+                last_step = operation.comparison(file, offset, span, then=last_step)
         except Error as error:
             name = f"descriptor {file}" if isinstance(file, int) else os.fsdecode(file)
             raise type(error)(f"{name}: {error}") from None

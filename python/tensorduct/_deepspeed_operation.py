@@ -1,7 +1,6 @@
 """What one of DeepNVMe's operations needs beside the transfer: checks, and a dense copy."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from ._errors import ArgumentError, StorageError
 from ._file import File
 from ._frameworks import torch_adapter
 from ._frameworks.base import Span
+from ._queue import LastStep
 
 _COMPARED_BYTES = 32 << 20
 
@@ -28,16 +28,31 @@ def seems_to_open(path: bytes, is_write: bool) -> bool:
     return os.access(os.path.dirname(path) or b".", os.W_OK)
 
 
-def is_plain(buffer: torch.Tensor) -> bool:
+def plain_span(buffer: torch.Tensor) -> Span | None:
+    """None unless its bytes are its values, in order.
+
+    Autograd is not told of a read, as DeepSpeed does not tell it: slices of one swap buffer share
+    a version.
+    """
     if not isinstance(buffer, torch.Tensor):
         raise ArgumentError(f"the buffer is a {type(buffer).__name__}, not a tensor")
-    return buffer.is_contiguous() and not (buffer.is_conj() or buffer.is_neg())
+    try:
+        return torch_adapter.span(buffer, None, False)
+    except ArgumentError:  # asking first would slow every submission
+        if buffer.is_contiguous() and not (buffer.is_conj() or buffer.is_neg()):
+            raise
+        return None
 
 
-def plain_span(buffer: torch.Tensor) -> Span:
-    """Autograd is not told of a read, as DeepSpeed does not tell it: slices of one swap buffer
-    share a version."""
-    return torch_adapter.span(buffer, None, False)
+def dense_span(buffer: torch.Tensor, is_write: bool) -> tuple[Span, LastStep]:
+    """Of a copy, which after a read is assigned to the tensor."""
+    if is_write:
+        copy = buffer.detach().resolve_conj().resolve_neg().contiguous()
+        return torch_adapter.span(copy, None, False), None
+    make_dense = torch_adapter.describe(buffer, None).stand_in
+    assert make_dense
+    dense, assign = make_dense()
+    return torch_adapter.span(dense.owner, None, False), assign
 
 
 def _compare(path: bytes, offset: int, span: Span) -> None:
@@ -56,25 +71,13 @@ def _compare(path: bytes, offset: int, span: Span) -> None:
                 )
 
 
-def span_and_last_step(
-    buffer: torch.Tensor, is_write: bool, validated: bytes | None, offset: int
-) -> tuple[Span, Callable[[], None]]:
-    """For a tensor of any strides, and the path of a file to compare it with afterwards."""
-    assign = None
-    if is_write:
-        span = plain_span(buffer.detach().resolve_conj().resolve_neg().contiguous())
-    elif is_plain(buffer):
-        span = plain_span(buffer)
-    else:
-        make_dense = torch_adapter.describe(buffer, None).stand_in
-        assert make_dense
-        dense, assign = make_dense()
-        span = torch_adapter.span(dense.owner, None, False)
+def comparison(path: bytes, offset: int, span: Span, then: LastStep) -> LastStep:
+    """Reads the file again, and compares it with the memory."""
+    path = os.path.join(os.getcwdb(), path)
 
     def last_step() -> None:
-        if validated:
-            _compare(validated, offset, span)
-        if assign:
-            assign()
+        _compare(path, offset, span)
+        if then:
+            then()
 
-    return span, last_step
+    return last_step

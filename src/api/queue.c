@@ -73,6 +73,8 @@ static duct_status add_range(struct operation *operation, duct_error *error) {
     duct_status status = file_call_fit(call, &operation->range, false, error);
     if (!status && !call->is_write && operation->range.nbytes)
         local_follow_precedent(call->file->local, &operation->queue->precedent);
+    if (!status && (uintptr_t)operation->range.data % LEAST_DIRECT_ALIGNMENT)
+        local_relax_addresses(call->file->local); /* ZeRO cuts its buffers at multiples of 1 KiB */
     if (!status)
         status = file_call_add(call, &operation->range, operation->channel, error);
     if (status)

@@ -64,9 +64,11 @@ enum task_state route_uncached(struct task *task) {
     bool is_write = task_is_write(task);
     size_t alignment = local_alignment(task_file(task), is_write);
     size_t head = range->offset % alignment;
+    size_t relaxed = task_file(task)->address_alignment;
     task->way = (struct way){DUCT_ROUTE_UNCACHED, task->way.reason, VIA_URING, DUCT_DMA_NO};
     task->in_place = task_has_host_pieces(task) && first->row_bytes == range->length &&
-                     (range->offset | range->length | (uintptr_t)first->data) % alignment == 0;
+                     (range->offset | range->length) % alignment == 0 &&
+                     (uintptr_t)first->data % (relaxed ? relaxed : alignment) == 0;
     task->ring_request = (struct uring_request){
         .is_write = is_write,
         .offset = range->offset - head,

@@ -24,6 +24,7 @@ struct local_file {
     int buffered;
     atomic_int direct;           /* likewise, and -1 until first needed */
     atomic_int direct_alignment; /* 0: not tried yet; -1: no O_DIRECT */
+    size_t address_alignment;    /* what O_DIRECT asks of memory, if known to be less; or 0 */
     size_t write_grain;          /* whole multiples of this may be written past the page cache */
     atomic_bool has_unsynced_name;
     atomic_int sync_errno; /* the kernel reports a lost write only once */

@@ -8,8 +8,10 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 static duct_status compare_with_opening(struct local_file *file, const struct stat *now,
@@ -153,6 +155,30 @@ void local_follow_precedent(struct local_file *file, struct direct_precedent *pr
     local_direct_alignment(file);
     *precedent = (struct direct_precedent){file->device, file->direct_alignment};
 }
+
+#ifdef STATX_DIOALIGN
+/* Before Linux 6.5, a fork during a direct read could lose the bytes of a page that the program's
+ * own writes share. */
+static bool direct_io_pins_pages(void) {
+    struct utsname system;
+    return uname(&system) == 0 && strverscmp(system.release, "6.5") >= 0;
+}
+
+void local_relax_addresses(struct local_file *file) {
+    enum { SECTOR_BYTES = 512 };
+    struct statx about;
+    if (direct_io_pins_pages() &&
+        statx(file->buffered, "", AT_EMPTY_PATH, STATX_DIOALIGN, &about) == 0 &&
+        about.stx_mask & STATX_DIOALIGN && about.stx_dio_mem_align)
+        /* With less than a block, the parts into which the kernel cuts a request may be refused. */
+        file->address_alignment =
+            larger(SECTOR_BYTES, larger(about.stx_dio_mem_align, about.stx_dio_offset_align));
+}
+#else
+void local_relax_addresses(struct local_file *file) {
+    (void)file;
+}
+#endif
 
 /* The kernel cuts a write at the limit on file sizes, and O_DIRECT then refuses the odd length. */
 static bool passes_size_limit(uint64_t offset, const struct iovec *parts, size_t count) {

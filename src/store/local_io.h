@@ -21,6 +21,10 @@ struct direct_precedent {
  * a deep queue, that read takes as long as all of the queue. */
 void local_follow_precedent(struct local_file *file, struct direct_precedent *precedent);
 
+/* Lets O_DIRECT reach memory that is aligned to a sector and not to a page, if the file system and
+ * the kernel allow it. Call it before the file's first transfer. */
+void local_relax_addresses(struct local_file *file);
+
 /* What O_DIRECT asks of a read or a write of a file known to take it. Never 0. */
 size_t local_alignment(struct local_file *file, bool is_write);
 

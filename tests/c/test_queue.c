@@ -1,4 +1,7 @@
 /* Queues: the order of their transfers, their failures, and what they hold. */
+#include "api/file.h"
+#include "base/system_file.h"
+#include "store/local_io.h"
 #include "support_gds.h"
 #include "support_gpu.h"
 
@@ -49,7 +52,8 @@ static duct_future *start(bool is_write, const char *path, duct_range range, duc
 
 static uint64_t random_place(uint64_t limit) {
     uint64_t place = random_below(limit);
-    return random_below(2) ? place : round_down(place, 4096);
+    static const uint64_t grains[] = {1, 512, 4096};
+    return round_down(place, grains[random_below(COUNT_OF(grains))]);
 }
 
 /* Files and memory are small, so that most transfers are in one another's way. */
@@ -119,6 +123,39 @@ static void a_failure_ends_only_its_own_transfer(void **state) {
     assert_failure(duct_queue_write_descriptor(queue, -1, &nowhere, NULL, futures, &last_error),
                    DUCT_ERROR_ARGUMENT, "descriptor -1", "not open");
     assert_int_not_equal(access("never", F_OK), 0);
+}
+
+static long resident_kib(void) {
+    char text[SYSTEM_TEXT_BYTES];
+    return (long)labelled_number(system_text(text, "/proc/self/smaps_rollup"), "Anonymous:", 0);
+}
+
+/* Staging memory becomes resident only when bytes pass through it. */
+static void memory_aligned_to_a_sector_needs_no_copy(void **state) {
+    (void)state;
+    enum { NBYTES = 32 << 20, SKEW = 1024 };
+    unsigned char *expected = write_random("swap", NBYTES);
+    duct_file *file = file_on(engine, "swap", DUCT_FILE_READ);
+    local_relax_addresses(file->local);
+    size_t alignment = file->local->address_alignment;
+    duct_file_close(file);
+    if (!alignment || alignment > SKEW) {
+        free(expected);
+        skip();
+        return;
+    }
+    duct_engine_options options = {sizeof options, .block_bytes = NBYTES};
+    assert_ok(duct_engine_configure(engine, &options, &last_error));
+    buffer = buffer_of(DUCT_MEMORY_HOST, NBYTES + SKEW);
+    duct_range range = range_of(0, (char *)duct_buffer_data(buffer) + SKEW, NBYTES);
+    memset(range.data, 1, NBYTES);
+    long before = resident_kib();
+    assert_ok(finish(start(false, "swap", range, DUCT_ROUTE_UNCACHED)));
+    assert_ok(finish(start(true, "copy", range, DUCT_ROUTE_UNCACHED)));
+    assert_true(resident_kib() - before < NBYTES / 2 / 1024);
+    assert_file_holds("copy", expected, NBYTES);
+    duct_buffer_destroy(buffer);
+    free(expected);
 }
 
 /* Stops the queue's thread: a write waits for a stream, and a second for the first. */
@@ -228,6 +265,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_forked_child_with_few_descriptors_can_use_the_queue),
         TEST(a_failure_ends_only_its_own_transfer),
+        TEST(memory_aligned_to_a_sector_needs_no_copy),
         TEST(a_descriptor_decides_the_access),
         TEST(what_changes_after_a_submission_misleads_nothing),
     };

@@ -114,10 +114,12 @@ def _assign(tensor: torch.Tensor, dense: torch.Tensor, stream: torch.cuda.Stream
 def _check_plain(role: str, tensor: torch.Tensor) -> None:
     if not (tensor.is_cuda or tensor.is_cpu):
         _check_device_type(tensor.device)
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    kind = type(tensor)
+    is_subclass = kind is not torch.Tensor
+    is_wrapper = is_subclass and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise UnsupportedError(f"the {role} is a {type(tensor).__name__} of no plain layout")
-    if torch.nn.parameter.is_lazy(tensor):
+        raise UnsupportedError(f"the {role} is a {kind.__name__} of no plain layout")
+    if is_subclass and torch.nn.parameter.is_lazy(tensor):
         raise UnsupportedError(f"the {role} is a lazy parameter, which has no memory yet")
 
 
