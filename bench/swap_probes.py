@@ -29,7 +29,7 @@ SWEEP: list[Settings] = [
 
 @dataclass(frozen=True)
 class Swap:
-    """Tensors that have a file each. It is overwritten, as in every step of training but the first."""
+    """Tensors that have a file each. It is overwritten, as in training."""
 
     folder: str
     count: int
@@ -145,14 +145,19 @@ def _swapper(swap: Swap, is_write: bool) -> Callable[[], None]:
     return lambda: swap.move(handle, tensors, is_write)
 
 
-def shared_rates(swap: Swap, seconds: float) -> list[float]:
-    """Of a swap-in, a swap-out and a durable save, all repeated at the same time."""
-    state = {sample.path: sample.contents() for sample in swap.samples}
-    works = [
-        _swapper(swap, False),
-        _swapper(replace(swap, folder=f"{swap.folder}/plain"), True),
-        lambda: tensorduct.save(state, f"{swap.folder}/state.safetensors"),
-    ]
+def shared_rates(swap: Swap, names: list[str], seconds: float) -> list[float]:
+    """Of any of "swap-in", "swap-out" and a durable "save", repeated at the same time."""
+
+    def saver() -> Callable[[], None]:
+        state = {sample.path: sample.contents() for sample in swap.samples}
+        return lambda: tensorduct.save(state, f"{swap.folder}/state.safetensors")
+
+    makers = {
+        "swap-in": lambda: _swapper(swap, False),
+        "swap-out": lambda: _swapper(replace(swap, folder=f"{swap.folder}/plain"), True),
+        "save": saver,
+    }
+    works = [makers[name]() for name in names]
     stop, start = threading.Event(), time.perf_counter()
     ends: list[list[float]] = [[] for _ in works]
     threads = [_repeat(work, stop, times) for work, times in zip(works, ends, strict=True)]

@@ -70,10 +70,12 @@ class Benchmark:
     def sharing(self) -> None:
         table = Table("A swap-in, a swap-out and a save at the same time")
         swap = replace(self.swap, device=self.devices[-1], settings=(1 << 20, 128, False, False, 1))
+        names = ["swap-in", "swap-out", "save"]
         for _ in range(self.rounds):
-            rates = isolated(swap_probes.shared_rates, swap, 15)
-            for row, rate in zip(["swap-in", "swap-out", "save"], rates, strict=True):
-                table.rates[row].append(rate)
+            rates = isolated(swap_probes.shared_rates, swap, names, 20)
+            for name, rate in zip(names, rates, strict=True):
+                table.measure(f"{name}, alone", swap_probes.shared_rates, swap, [name], 6)
+                table.rates[f"{name}, together"].append(rate)
         table.print(*table.rates)
 
     def product(self) -> None:

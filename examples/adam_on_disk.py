@@ -1,4 +1,4 @@
-"""Adam with its moments on disk: it reads the next block and writes the last while it steps this one.
+"""Adam with its moments on disk. While it steps one block, it reads the next and writes the last.
 
 usage: python adam_on_disk.py SWAP_FILE [DEVICE]
 """

@@ -63,7 +63,7 @@ def install() -> None:
         import deepspeed
     except ModuleNotFoundError as error:
         raise UnsupportedError(
-            f"cannot import DeepSpeed ({error}); the handles work without it, but install() does not"
+            f"cannot import DeepSpeed ({error}); only install() needs it"
         ) from error
     _check_version(deepspeed.__version__)
     ops: dict[tuple[str, str], object] = {
@@ -77,7 +77,7 @@ def install() -> None:
         found = [(_builder_class(*names), op) for names, op in ops.items()]
     except (ImportError, AttributeError) as error:
         raise UnsupportedError(
-            f"DeepSpeed {deepspeed.__version__} has op builders that tensorduct does not know: {error}"
+            f"DeepSpeed {deepspeed.__version__} has op builders that are unknown here: {error}"
         ) from error
     for builder, op in found:
         _replace(builder, op)

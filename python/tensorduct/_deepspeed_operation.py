@@ -16,7 +16,7 @@ _COMPARED_BYTES = 32 << 20
 
 def bytes_at(storage: Any, address: int, nbytes: int) -> torch.Tensor:
     empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
-    return empty.set_(storage, address - storage.data_ptr() if nbytes else 0, (nbytes,))
+    return empty.set_(storage, address - storage.data_ptr() if nbytes else 0, (nbytes,), (1,))
 
 
 def seems_to_open(path: bytes, is_write: bool) -> bool:

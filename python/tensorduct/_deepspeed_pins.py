@@ -59,7 +59,7 @@ def new_locked(count: int, dtype: torch.dtype) -> torch.Tensor:
     storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     _native.set_locked(storage.data_ptr(), nbytes, True)  # past the limit, O_DIRECT works anyway
     _remember(pages, storage.data_ptr(), nbytes, False)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (count,))
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (count,), (1,))
 
 
 def register(tensor: torch.Tensor) -> None:

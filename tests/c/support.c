@@ -50,7 +50,7 @@ int leave_scratch(void **state) {
     return chdir("..") || nftw(scratch, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
 }
 
-uint64_t random_below(uint64_t limit) {
+UNWATCHED uint64_t random_below(uint64_t limit) {
     static uint64_t state = 1;
     state = state * 6364136223846793005U + 1442695040888963407U;
     return (state ^ state >> 29) / 8 % limit;
@@ -70,7 +70,7 @@ static FILE *create(const char *path) {
     return file;
 }
 
-unsigned char *random_bytes(size_t nbytes) {
+UNWATCHED unsigned char *random_bytes(size_t nbytes) {
     uint32_t *words = allocate(nbytes / 4, 4);
     for (size_t index = 0; index <= nbytes / 4; index++)
         words[index] = (uint32_t)random_below(UINT32_MAX);

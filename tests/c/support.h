@@ -12,6 +12,9 @@
 
 #include <tensorduct.h>
 
+/* For loops over single bytes on one thread, which ThreadSanitizer slows down most. */
+#define UNWATCHED __attribute__((no_sanitize("thread")))
+
 extern duct_error last_error;
 
 #define assert_ok(call)                                                                            \

@@ -36,12 +36,12 @@ static duct_slice random_slice(uint64_t extent) {
     return (duct_slice){start, extent - random_below(extent - start + 1), step};
 }
 
-static bool selects(duct_slice slice, uint64_t index) {
+UNWATCHED static bool selects(duct_slice slice, uint64_t index) {
     return index >= slice.start && index < slice.stop && (index - slice.start) % slice.step == 0;
 }
 
 /* Returns the bytes selected, and writes them to `out`. */
-static size_t reference(const struct trial *trial, size_t request, unsigned char *out) {
+UNWATCHED static size_t reference(const struct trial *trial, size_t request, unsigned char *out) {
     const struct sample_tensor *tensor = &trial->tensors[trial->sources[request]];
     const unsigned char *item = trial->sample.data + trial->sample.offsets[trial->sources[request]];
     const duct_slice *slices = trial->slices[request];
@@ -49,10 +49,9 @@ static size_t reference(const struct trial *trial, size_t request, unsigned char
     for (uint64_t i = 0; i < tensor->shape[0]; i++)
         for (uint64_t j = 0; j < tensor->shape[1]; j++)
             for (uint64_t k = 0; k < tensor->shape[2]; k++, item += tensor->item_bytes)
-                if (selects(slices[0], i) && selects(slices[1], j) && selects(slices[2], k)) {
-                    memcpy(out + nbytes, item, tensor->item_bytes);
-                    nbytes += tensor->item_bytes;
-                }
+                if (selects(slices[0], i) && selects(slices[1], j) && selects(slices[2], k))
+                    for (size_t byte = 0; byte < tensor->item_bytes; byte++)
+                        out[nbytes++] = item[byte];
     return nbytes;
 }
 

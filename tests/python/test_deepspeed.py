@@ -119,3 +119,13 @@ def test_zero_has_the_losses_of_cpu_offload_also_across_a_resume(tmp_path, use_g
     assert first["losses"] == expected
     assert len(list((tmp_path / "nvme" / "swap").rglob("*_param.tensor.swp"))) == 3
     assert train(tmp_path / "nvme", "--resume", "--pipeline", *flags)["losses"] == expected[3:]
+
+
+@needs_deepspeed
+@pytest.mark.slow
+def test_two_ranks_swap_into_one_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # they would each need a GPU
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    expected = train(tmp_path / "cpu", "--offload=cpu", "--steps=3", ranks=2)["losses"]
+    assert train(tmp_path / "nvme", "--steps=3", ranks=2)["losses"] == expected
+    assert len(list((tmp_path / "nvme" / "swap").rglob("*_param.tensor.swp"))) == 6

@@ -21,6 +21,8 @@ from samples import (
     ROOT,
     bytes_of,
     file_system_of,
+    gds_environment,
+    libcufile_environment,
     need_gpu,
     random_tensor,
     run,
@@ -339,6 +341,51 @@ def test_pinned_device_tensors_are_known_to_every_handle(path):
     del found
     assert storage() is None
     assert one.is_pinned(torch.empty(5, pin_memory=True))
+
+
+@pytest.mark.parametrize("has_gds", [True, False])
+def test_gds_handle_takes_dma_from_the_first_byte_or_says_why_not(path, has_gds):
+    """torch cannot run on the doubles, so this goes to the handles' queues."""
+    code = """if True:
+        import os, sys, driver_arrays, tensorduct
+        from tensorduct.deepspeed import aio_handle, gds_handle
+        for queue in aio_handle()._queue, gds_handle()._queue:
+            array = driver_arrays.Array(2 << 20)
+            span = tensorduct._frameworks.span(array, None, True)
+            for is_write in False, True:
+                queue.add(queue.start(is_write, os.fsencode(sys.argv[1]), 0, span), None)
+                queue.drain()
+                print(*{f"{each.route}:{each.code}" for each in tensorduct.last_report().reasons})
+            assert array.read() == open(sys.argv[1], "rb").read()
+            os.posix_fadvise(os.open(sys.argv[1], os.O_RDONLY), 0, 0, os.POSIX_FADV_DONTNEED)
+    """
+    if file_system_of(os.path.dirname(path)) == "tmpfs":
+        pytest.skip("tmpfs is the page cache")
+    aio_handle().sync_pwrite(noise(2 * MIB), path)
+    environment = gds_environment() if has_gds else gds_environment("modules,udev")
+    # By its path, since torch has loaded NVIDIA's under that name.
+    environment["TENSORDUCT_CUFILE_LIBRARY"] = str(DOUBLES / "gds" / "libcufile.so.0")
+    plain, gds = "uncached:bypass_requested", "uncached:gds_refused"
+    if has_gds:
+        plain, gds = "uncached:too_small_for_gds", "cufile:bypass_requested"
+    assert run_python(code, path, **environment).stdout.split() == [plain, plain, gds, gds]
+
+
+def test_the_real_libcufile_takes_a_handles_settings(path):
+    code = """if True:
+        import os, sys, driver_arrays, tensorduct
+        from tensorduct.deepspeed import gds_handle
+        for settings in (), (1 << 20, 8, False, True, 1), (1, 1), (1 << 30, 5000, True, True, 99):
+            queue, array = gds_handle(*settings)._queue, driver_arrays.Array(2 << 20)
+            span = tensorduct._frameworks.span(array, None, True)
+            queue.add(queue.start(False, os.fsencode(sys.argv[1]), 0, span), None)
+            queue.drain()
+            assert tensorduct.last_report().routes == {"cufile": 2 << 20}
+            assert array.read() == open(sys.argv[1], "rb").read()
+            tensorduct.trim()  # closes the driver
+    """
+    aio_handle().sync_pwrite(noise(2 * MIB), path)
+    run_python(code, path, **libcufile_environment("modules,udev"), TENSORDUCT_ROUTE="cufile")
 
 
 def test_a_read_does_not_disturb_autograd(handle, path):
