@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import itertools
 import json
 import os
 import statistics
@@ -47,9 +48,15 @@ class Benchmark:
         for direction, is_write in DIRECTIONS.items():
             table, ceiling = Table(f"Swapping {direction}"), "ceiling: O_DIRECT, 16 threads"
             rows = {}
-            for swap in (each for device in self.devices for each in self.contenders(device)):
-                best = table.attempt(swap.kind, swap_probes.best_settings, swap, is_write)
-                for each in [replace(swap, settings=best), swap] if best else []:
+            for contenders in map(self.contenders, self.devices):
+                # A sweep is noisy, so each is also timed at the others' best settings.
+                bests = [
+                    table.attempt(swap.kind, swap_probes.best_settings, swap, is_write)
+                    for swap in contenders
+                ]
+                chosen = sorted({*filter(None, bests), swap_probes.ZERO_DEFAULTS})
+                for swap, settings in itertools.product(contenders, chosen):
+                    each = replace(swap, settings=settings)
                     rows[f"{describe(each)}, {each.device}"] = each
             for _ in range(self.rounds):
                 table.measure(ceiling, swap_probes.plain_rate, self.swap, is_write)
