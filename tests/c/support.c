@@ -35,7 +35,7 @@ void assert_failure(duct_status found, duct_status expected, const char *file, c
 
 int enter_scratch(void **state) {
     (void)state;
-    strcpy(strchr(scratch, '-'), "-XXXXXX"); /* a suite may have several groups */
+    memset(strchr(scratch, '-') + 1, 'X', 6); /* a suite may have several groups */
     return !mkdtemp(scratch) || chmod(scratch, 0755) || chdir(scratch);
 }
 

@@ -204,7 +204,7 @@ static void what_changes_after_a_submission_misleads_nothing(void **state) {
     int descriptor = open("first", O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
     assert_ok(duct_queue_write_descriptor(queue, descriptor, &range, NULL, &stale, &last_error));
     int other = open("second", O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
-    assert_int_equal(dup2(other, descriptor), descriptor);
+    assert_true(other >= 0 && descriptor >= 0 && dup2(other, descriptor) == descriptor);
     assert_true(mkdir("elsewhere", 0755) == 0 && chdir("elsewhere") == 0);
     assert_int_equal(symlink("../dam", "dam"), 0);
     open_dam();
