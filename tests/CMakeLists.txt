@@ -37,7 +37,10 @@ foreach(suite ${on_this_machine})
   set_tests_properties(${suite} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77)
 endforeach()
 
+# GCC 12's sanitizers now and then misjudge where a loaded library's thread-local data lies, and the
+# leak check then crashes (google/sanitizers#1322).
 set(on_doubles
+  ASAN_OPTIONS=intercept_tls_get_addr=0 TSAN_OPTIONS=intercept_tls_get_addr=0
   "LD_LIBRARY_PATH=${doubles}:${doubles}/gds" TENSORDUCT_TEST_NEED_GPU=1
   TENSORDUCT_TEST_NEED_ROUTES=cufile,fgds TENSORDUCT_TEST_MACHINE=modules,udev,pci,eight-fgds
   TENSORDUCT_CUFILE_LIBRARY=)
