@@ -1,8 +1,10 @@
 """The stand-ins for DeepNVMe's handles, without DeepSpeed."""
 
 import contextlib
+import ctypes
 import errno
 import gc
+import mmap
 import os
 import resource
 import signal
@@ -398,13 +400,23 @@ def test_a_read_does_not_disturb_autograd(handle, path):
     assert weight.grad.equal(torch.ones(10))
 
 
+def cached_pages(path):
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) as pages:
+        states = ctypes.create_string_buffer(-(-len(pages) // mmap.PAGESIZE))
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(pages)))
+        assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(pages)), states) == 0
+    return sum(state & 1 for state in states.raw)
+
+
 def test_swap_traffic_stays_out_of_the_page_cache(handle, path, configure):
     if file_system_of(os.path.dirname(path)) == "tmpfs":
         pytest.skip("tmpfs is the page cache")
     configure(cache="keep", route="auto")
     handle, tensor = type(handle)(), noise(8 * MIB + 1024)
     assert handle.sync_pwrite(tensor, path) == handle.pread(tensor, path, True, False) == 1
-    assert int(run("fincore", "--noheadings", "--output=PAGES", path).stdout) <= 1
+    assert cached_pages(path) <= 1
+    contents(path)
+    assert cached_pages(path) > 1
 
 
 def test_swaps_and_a_save_all_advance(tmp_path):
