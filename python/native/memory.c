@@ -46,9 +46,9 @@ static PyObject *set_locked(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "kkp", &address, &length, &is_locked))
         return NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    int result = is_locked ? mlock((void *)address, length) : munlock((void *)address, length);
+    (is_locked ? mlock : munlock)((void *)address, length);
     PyEval_RestoreThread(thread);
-    return PyBool_FromLong(result == 0);
+    Py_RETURN_NONE;
 }
 
 static const char buffer_name[] = "tensorduct.buffer";

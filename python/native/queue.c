@@ -50,7 +50,7 @@ static PyObject *queue_trim(PyObject *Py_UNUSED(module), PyObject *capsule) {
 
 static duct_status submit(duct_queue *queue, bool is_write, const char *path, int descriptor,
                           const duct_range *range, duct_future **future, duct_error *error) {
-    if (!*path && descriptor >= 0)
+    if (descriptor >= 0)
         return duct_queue_write_descriptor(queue, descriptor, range, NULL, future, error);
     return is_write ? duct_queue_write(queue, path, range, NULL, future, error)
                     : duct_queue_read(queue, path, range, NULL, future, error);

@@ -93,7 +93,6 @@ class aio_handle:
         self._parallelism = _positive("intra_op_parallelism", intra_op_parallelism)
         chosen = _engine_settings(self._block_size, self._queue_depth, self._parallelism)
         self._queue = Queue(engine_options(**chosen, **self._gds_settings()))
-        self._latest_runs_alone = False
         weakref.finalize(self, self._queue.abandon)
 
     def _gds_settings(self) -> dict[str, Any]:
@@ -125,10 +124,8 @@ class aio_handle:
             offset = checked_position("file_offset", offset)
             span = operation.plain_span(buffer)
             # The engine orders transfers, but knows nothing of the copies and comparisons here.
-            runs_alone = span is None or bool(validate)
-            if runs_alone or self._latest_runs_alone:
+            if span is None or validate or self._queue.ends_with_last_step():
                 self._queue.settle()
-            self._latest_runs_alone = runs_alone
             last_step = None
             if span is None:
                 span, last_step = operation.dense_span(buffer, is_write)

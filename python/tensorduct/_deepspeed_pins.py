@@ -5,7 +5,8 @@ import mmap
 import operator
 import sys
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -13,29 +14,37 @@ from . import _native
 from ._errors import ArgumentError, OutOfMemoryError
 from ._frameworks import torch_adapter
 
-# Address, bytes, and whether on a GPU, under a key that ends with the memory or when called.
+
+class _Pin(NamedTuple):
+    address: int
+    nbytes: int
+    on_gpu: bool
+    undo: Callable[[], object]
+    """Acts once: when it is called, or when the memory goes."""
+
+
 # Only single steps change it, since a finaliser may run between any two lines.
-_pins: "dict[weakref.finalize[Any, Any], tuple[int, int, bool]]" = {}
+_pins: dict[object, _Pin] = {}
 
 
-def _undo(key: list[Any]) -> None:
-    address, nbytes, on_gpu = _pins.pop(key[0])
-    (_native.set_registered if on_gpu else _native.set_locked)(address, nbytes, False)
+def _undo(key: object) -> None:
+    pin = _pins.pop(key)
+    (_native.set_registered if pin.on_gpu else _native.set_locked)(pin.address, pin.nbytes, False)
 
 
 def _remember(owner: object, address: int, nbytes: int, on_gpu: bool) -> None:
     """ZeRO never frees its buffers by hand, so a pin must not keep its memory alive."""
-    key: list[Any] = []
-    key.append(weakref.finalize(owner, _undo, key))
-    key[0].atexit = False
-    _pins[key[0]] = address, nbytes, on_gpu
+    key = object()
+    undo = weakref.finalize(owner, _undo, key)
+    undo.atexit = False
+    _pins[key] = _Pin(address, nbytes, on_gpu, undo)
 
 
 def release(tensor: torch.Tensor, on_gpu: bool) -> bool:
     """Undo one pin that starts where the tensor does. Its memory goes with its last view."""
-    for key, (address, _, is_on_gpu) in _pins.copy().items():
-        if (address, is_on_gpu) == (tensor.data_ptr(), on_gpu):
-            key()
+    for pin in _pins.copy().values():
+        if (pin.address, pin.on_gpu) == (tensor.data_ptr(), on_gpu):
+            pin.undo()
             return True
     return False
 
@@ -57,7 +66,7 @@ def new_locked(count: int, dtype: torch.dtype) -> torch.Tensor:
     with contextlib.suppress(OSError):  # they make a request one segment and not hundreds
         pages.madvise(mmap.MADV_HUGEPAGE)
     storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-    _native.set_locked(storage.data_ptr(), nbytes, True)  # past the limit, O_DIRECT works anyway
+    _native.set_locked(storage.data_ptr(), nbytes, True)
     _remember(pages, storage.data_ptr(), nbytes, False)
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (count,), (1,))
 
@@ -81,7 +90,10 @@ def is_pinned(tensor: torch.Tensor) -> bool:
     start = tensor.data_ptr()
     end = start + tensor.nbytes
     return (
-        any(at <= start and end <= at + nbytes for at, nbytes, _ in _pins.copy().values())
+        any(
+            pin.address <= start and end <= pin.address + pin.nbytes
+            for pin in _pins.copy().values()
+        )
         or tensor.is_pinned()
         or _is_pinned_by_deepspeed(tensor)
     )

@@ -44,6 +44,9 @@ class Queue:
         self._count += 1
         self._pending.append((job, last_step))
 
+    def ends_with_last_step(self) -> bool:
+        return bool(self._pending and self._pending[-1][1])
+
     def settle(self) -> None:
         """Wait for all, and keep the outcome for `drain`. Ctrl-C at any point loses nothing."""
         while self._pending:
