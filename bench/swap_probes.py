@@ -1,5 +1,6 @@
 """The measurements of swapping. Each runs in a process of its own, and rates are in GB/s."""
 
+import collections
 import itertools
 import os
 import statistics
@@ -86,6 +87,10 @@ def generate(swap: Swap) -> None:
         sample.set_cached(False)
 
 
+def build(swap: Swap) -> None:
+    swap.new_handle()
+
+
 def plain_rate(swap: Swap, is_write: bool) -> float:
     """O_DIRECT on 16 threads. A write is to files of their own, since it changes them."""
     if is_write:
@@ -95,38 +100,56 @@ def plain_rate(swap: Swap, is_write: bool) -> float:
     return swap.rate_of(plain_work(stretches, is_write, True))
 
 
-def swap_rate(swap: Swap, is_write: bool) -> float:
-    """A handle's second round. Every byte is read and compared at the end."""
-    handle, tensors = swap.new_handle(), swap.new_tensors()
-    swap.move(handle, tensors, is_write)
-    rate = swap.rate_of(lambda: swap.move(handle, tensors, is_write))
-    swap.move(handle, [tensor.zero_() for tensor in tensors], False)
-    for sample, tensor in zip(swap.samples, tensors, strict=True):
-        sample.check(tensor)
-    return rate
+def _second_rate(swap: Swap, tensors: list[torch.Tensor], is_write: bool) -> float:
+    """After one tensor, which pays for a new handle's threads and buffers."""
+    handle = swap.new_handle()
+    replace(swap, count=1).move(handle, tensors[:1], is_write)
+    return swap.rate_of(lambda: swap.move(handle, tensors, is_write))
 
 
-def best_settings(swap: Swap, is_write: bool) -> Settings:
-    swap = replace(swap, count=min(swap.count, 4))
-    tensors = swap.new_tensors()
-
-    def rate(settings: Settings) -> float:
-        handle = replace(swap, settings=settings).new_handle()
-        return swap.rate_of(lambda: swap.move(handle, tensors, is_write))
-
-    return max(SWEEP, key=rate)
+def _best_settings(swap: Swap, tensors: list[torch.Tensor], is_write: bool) -> Settings:
+    few = replace(swap, count=min(swap.count, 2))
+    return max(
+        SWEEP,
+        key=lambda each: _second_rate(replace(few, settings=each), tensors[: few.count], is_write),
+    )
 
 
-def submit_microseconds(swap: Swap, is_write: bool) -> tuple[float, float]:
-    """The median of all calls, and of those that find the handle asleep."""
-    handle, tensors = swap.new_handle(), swap.new_tensors()
-    rounds = []
-    for _ in range(6):
-        rounds.append(swap.submit(handle, tensors, is_write))
-        assert handle.wait() == swap.count
-    del rounds[0]
-    firsts = [each[0] for each in rounds]
-    return 1e6 * statistics.median(itertools.chain(*rounds)), 1e6 * statistics.median(firsts)
+def compared_rates(
+    contenders: list[Swap], is_write: bool, rounds: int
+) -> dict[Swap | None, list[float]]:
+    """The contenders take turns with the plain rate, whose key is None. They share a process, so
+    that the turns are short: a disk drifts. Every byte is read and compared at the end."""
+    tensors = {swap: swap.new_tensors() for swap in contenders}
+    # A sweep is noisy, so each is also timed at the others' best settings.
+    chosen = {
+        ZERO_DEFAULTS,
+        *(_best_settings(swap, tensors[swap], is_write) for swap in contenders),
+    }
+    rates: dict[Swap | None, list[float]] = collections.defaultdict(list)
+    for _, swap in itertools.product(range(rounds), contenders):
+        rates[None].append(plain_rate(swap, is_write))
+        for each in (replace(swap, settings=settings) for settings in sorted(chosen)):
+            rates[each].append(_second_rate(each, tensors[swap], is_write))
+    for swap, own in tensors.items():
+        swap.move(swap.new_handle(), [tensor.zero_() for tensor in own], False)
+        for sample, tensor in zip(swap.samples, own, strict=True):
+            sample.check(tensor)
+    return rates
+
+
+def submit_costs(swap: Swap) -> list[float]:
+    """Median microseconds, in and then out: of all calls, and of those that find the handle idle."""
+    handle, tensors, costs = swap.new_handle(), swap.new_tensors(), []
+    for is_write in False, True:
+        rounds = []
+        for _ in range(6):
+            rounds.append(swap.submit(handle, tensors, is_write))
+            assert handle.wait() == swap.count
+        del rounds[0]
+        for seconds in itertools.chain(*rounds), (each[0] for each in rounds):
+            costs.append(1e6 * statistics.median(seconds))
+    return costs
 
 
 def _repeat(work: Callable[[], None], stop: threading.Event, ends: list[float]) -> threading.Thread:

@@ -1,7 +1,7 @@
 """Measure `tensorduct.deepspeed` against the disk and DeepSpeed's own I/O. Prints Markdown."""
 
 import argparse
-import importlib.util
+import functools
 import itertools
 import json
 import os
@@ -33,11 +33,19 @@ class Benchmark:
         self.rounds = rounds
         self.swap = Swap(folder, count)
         self.devices = ["cpu", "cuda:0"] if self.gpu else ["cpu"]
-        self.has_rival = importlib.util.find_spec("deepspeed") is not None
         for each in folder, f"{folder}/plain":
             isolated(swap_probes.generate, replace(self.swap, folder=each))
         print(f"- GPU: {self.gpu or 'none'}; {len(os.sched_getaffinity(0))} CPUs")
         print(f"- {count} tensors of {swap_probes.TENSOR_BYTES >> 20} MiB")
+
+    @functools.cached_property
+    def has_rival(self) -> bool:
+        try:
+            isolated(swap_probes.build, replace(self.swap, kind=RIVAL))
+        except (ImportError, RuntimeError) as error:
+            print(f"- {RIVAL} is left out: {error}")
+            return False
+        return True
 
     def contenders(self, device: str) -> list[Swap]:
         kinds = ["tensorduct aio_handle"]
@@ -45,33 +53,19 @@ class Benchmark:
         return [replace(self.swap, device=device, kind=kind) for kind in kinds]
 
     def rates(self) -> None:
-        for direction, is_write in DIRECTIONS.items():
-            table, ceiling = Table(f"Swapping {direction}"), "ceiling: O_DIRECT, 16 threads"
-            rows = {}
-            for contenders in map(self.contenders, self.devices):
-                # A sweep is noisy, so each is also timed at the others' best settings.
-                bests = [
-                    table.attempt(swap.kind, swap_probes.best_settings, swap, is_write)
-                    for swap in contenders
-                ]
-                chosen = sorted({*filter(None, bests), swap_probes.ZERO_DEFAULTS})
-                for swap, settings in itertools.product(contenders, chosen):
-                    each = replace(swap, settings=settings)
-                    rows[f"{describe(each)}, {each.device}"] = each
-            for _ in range(self.rounds):
-                table.measure(ceiling, swap_probes.plain_rate, self.swap, is_write)
-                for row, swap in rows.items():
-                    table.measure(row, swap_probes.swap_rate, swap, is_write)
+        ceiling = "ceiling: O_DIRECT, 16 threads"
+        for (direction, is_write), device in itertools.product(DIRECTIONS.items(), self.devices):
+            table = Table(f"Swapping {direction}, {device}")
+            call = swap_probes.compared_rates, self.contenders(device), is_write, self.rounds
+            for swap, rates in isolated(*call).items():
+                table.rates[describe(swap) if swap else ceiling] = rates
             table.print(ceiling)
 
     def submit(self) -> None:
         print("\n### Submitting, median µs\n\n| | in | in, idle | out | out, idle |")
         print("|---|--:|--:|--:|--:|")
         for swap in (each for device in self.devices for each in self.contenders(device)):
-            costs = [
-                isolated(swap_probes.submit_microseconds, swap, each) for each in (False, True)
-            ]
-            cells = " | ".join(f"{cost:.0f}" for pair in costs for cost in pair)
+            cells = " | ".join(f"{cost:.0f}" for cost in isolated(swap_probes.submit_costs, swap))
             print(f"| {swap.kind}, {swap.device} | {cells} |", flush=True)
 
     def sharing(self) -> None:
@@ -125,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", default="build", help="where the files are written")
     parser.add_argument("--tensors", type=int, default=8, help="of 256 MiB each")
-    parser.add_argument("--rounds", type=int, default=3, help="processes for each row")
+    parser.add_argument("--rounds", type=int, default=3, help="measurements for each row")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     arguments = parser.parse_args()
     os.makedirs(arguments.dir, exist_ok=True)
