@@ -139,7 +139,7 @@ def compared_rates(
 
 
 def submit_costs(swap: Swap) -> list[float]:
-    """Median microseconds, in and then out: of all calls, and of those that find the handle idle."""
+    """Median microseconds, in and then out: of all calls, and of those that find it idle."""
     handle, tensors, costs = swap.new_handle(), swap.new_tensors(), []
     for is_write in False, True:
         rounds = []
