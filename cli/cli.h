@@ -8,6 +8,7 @@ enum { DEVICE_HOST = -1, DEVICE_ANY = -2 };
 struct invocation {
     const char *path, *name; /* the operands */
     const char *format;
+    duct_dtype dtype;
     uint64_t max_shard_bytes;
     bool json;
     int device; /* a GPU's number, or one of the above */

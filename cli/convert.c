@@ -34,6 +34,7 @@ duct_status command_convert(const struct invocation *invocation, duct_error *err
     options.route = invocation->load.route;
     options.cache = invocation->load.cache;
     options.format = invocation->format;
+    options.dtype = invocation->dtype;
     options.max_shard_bytes = invocation->max_shard_bytes;
     duct_checkpoint *checkpoint = NULL;
     duct_future *future = NULL;

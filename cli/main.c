@@ -23,6 +23,8 @@ static const struct flag {
      "--cache C    what route auto does with uncached data: auto, keep or bypass"},
     {{"format", required_argument, NULL, 'f'},
      "--format F   safetensors or torch; by default what DST's ending says"},
+    {{"dtype", required_argument, NULL, 'y'},
+     "--dtype T    cast the floating-point tensors to float64, float32, float16 or bfloat16"},
     {{"max-shard-size", required_argument, NULL, 'm'},
      "--max-shard-size S\n               write a set of files with an index, each with at most "
      "this, such as 5G"},
@@ -56,7 +58,8 @@ static const struct command {
      path_help, command_load},
     {"verify", "PATH", 1, 1, "rch", "check the structure, every byte and every checksum", path_help,
      command_verify},
-    {"convert", "SRC DST", 2, 2, "fmrch", "write the tensors of SRC in another format, atomically",
+    {"convert", "SRC DST", 2, 2, "fymrch",
+     "write the tensors of SRC in another format or dtype, atomically",
      "DST ends in .safetensors, .pt, .pth, .bin or .ckpt, or is a folder.", command_convert},
     {"doctor", "[DIR]", 0, 1, "qtjh",
      "say whether GPUDirect Storage works here, and what to change",
@@ -141,6 +144,7 @@ static int take_flag(int flag, const char *value, struct invocation *invocation)
     if (flag == 'd' && !parse_device(value, &invocation->device))
         return wrong_call("device is '%s', but must be cpu, cuda or cuda:N", value);
     if ((flag == 'r' && duct_route_parse(value, &invocation->load.route, &error)) ||
+        (flag == 'y' && duct_dtype_parse(value, &invocation->dtype, &error)) ||
         (flag == 'c' && duct_cache_parse(value, &invocation->load.cache, &error)))
         return wrong_call("%s", error.message);
     if (flag == 'f')

@@ -59,6 +59,7 @@ typedef struct duct_error {
 /* ---- Element types --------------------------------------------------------------------------- */
 
 typedef enum duct_dtype {
+    DUCT_AS_STORED = 0, /* where a cast may be asked for: none */
     DUCT_BOOL = 1,
     DUCT_UINT8 = 2,
     DUCT_INT8 = 3,
@@ -88,6 +89,9 @@ const char *duct_dtype_name(duct_dtype dtype);
 
 /* Bytes in an element. 0 for a value that is no dtype. */
 size_t duct_dtype_size(duct_dtype dtype);
+
+/* The dtype of that name. */
+duct_status duct_dtype_parse(const char *name, duct_dtype *dtype, duct_error *error);
 
 /* ---- Routes ---------------------------------------------------------------------------------- */
 
@@ -155,7 +159,7 @@ typedef void duct_log_callback(void *user, duct_log_level level, const char *mes
 typedef struct duct_engine_options {
     size_t size;
     uint64_t staging_bytes; /* the most pinned memory that the engine may hold */
-    uint64_t block_bytes;   /* the size of one request: a power of two, 64 KiB to 1 GiB */
+    uint64_t block_bytes;   /* the size of one request: a power of two, 128 KiB to 1 GiB */
     uint32_t threads;       /* workers that copy; others only wait for the disk */
     uint32_t
         queue_depth; /* blocks asked of the disk at once, or as many bytes in smaller requests */
@@ -167,6 +171,8 @@ typedef struct duct_engine_options {
     void *user;
     duct_gds gds;
     uint64_t gds_threshold_bytes; /* the work that makes DUCT_ROUTE_AUTO open that driver */
+    uint32_t
+        local_ranks; /* processes that load at once here; the default `threads` is their share */
 } duct_engine_options;
 
 #define DUCT_ENGINE_OPTIONS_INIT                                                                   \
@@ -182,6 +188,7 @@ typedef struct duct_engine_options {
      NULL,                                                                                         \
      NULL,                                                                                         \
      DUCT_GDS_DEFAULT,                                                                             \
+     0,                                                                                            \
      0}
 
 duct_status duct_engine_create(const duct_engine_options *options, duct_engine **engine,
@@ -284,6 +291,11 @@ typedef struct duct_open_options {
 duct_status duct_checkpoint_open(const char *path, const duct_open_options *options,
                                  duct_checkpoint **checkpoint, duct_error *error);
 
+/* Opens one or more files as one checkpoint, in this order. No two may hold the same name. */
+duct_status duct_checkpoint_open_files(const char *const *paths, size_t count,
+                                       const duct_open_options *options,
+                                       duct_checkpoint **checkpoint, duct_error *error);
+
 /* What torch.save wrote, alone in a file or among other things, as torch.distributed.checkpoint
  * stores it. */
 typedef struct duct_part {
@@ -321,6 +333,11 @@ const duct_tensor *duct_checkpoint_tensor(const duct_checkpoint *checkpoint, siz
 duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *name,
                                  const duct_tensor **tensor, duct_error *error);
 
+/* Whether all its floating-point tensors may be cast to `dtype`. It fails if there are any of 8
+ * bits or fewer, since their scales are ordinary float32 tensors that such a cast would damage. */
+duct_status duct_checkpoint_check_cast(const duct_checkpoint *checkpoint, duct_dtype dtype,
+                                       duct_error *error);
+
 /* ---- Futures --------------------------------------------------------------------------------- */
 
 /* A future resolves only when nothing is in flight. After success the data is ready on every
@@ -339,7 +356,7 @@ typedef struct duct_reason {
 } duct_reason;
 
 typedef struct duct_report {
-    uint64_t nbytes; /* delivered */
+    uint64_t nbytes; /* delivered; a load's are counted as stored, before any cast */
     double seconds;
     uint64_t pinned_bytes; /* staging memory that the engine held pinned at the end */
     size_t reason_count;
@@ -357,7 +374,7 @@ bool duct_future_poll(duct_future *future, double seconds);
  * completes or fails first. A signal handler may call this. */
 void duct_future_cancel(duct_future *future);
 
-/* Bytes delivered so far, and asked for. Either pointer may be NULL. */
+/* Bytes delivered so far, and asked for, counted as in the report. Either pointer may be NULL. */
 void duct_future_progress(const duct_future *future, uint64_t *done, uint64_t *total);
 
 /* Owned by the future. NULL until it resolves. */
@@ -381,12 +398,12 @@ typedef struct duct_slice {
     uint64_t start, stop, step;
 } duct_slice;
 
-/* One tensor, or part of one, and where it goes: dense, in C order, at any alignment. */
+/* One tensor, or part of one, and where it goes, at any alignment. */
 typedef struct duct_request {
     size_t size;
     const char *name;
     void *data;
-    uint64_t nbytes; /* the size of `data`, which must equal that of the elements asked for */
+    uint64_t nbytes; /* of the destination's elements, which must be as many as are asked for */
     duct_memory memory;
     /* A CUstream or cudaStream_t; NULL is the legacy default stream. GPU and pinned memory are
      * touched only after the work queued on this stream at submission. Later work is not held
@@ -394,9 +411,15 @@ typedef struct duct_request {
     void *stream;
     const duct_slice *slices; /* for the first `slice_count` axes; the others are whole */
     size_t slice_count;
+    /* Casts among float64, float32, float16 and bfloat16: once, to the nearest, ties to even. */
+    duct_dtype dtype;
+    /* In bytes, for each of the tensor's axes; `data` is the first element. NULL for C order. On a
+     * GPU, short runs along the last axis are slow: load those densely, and permute them there. */
+    const int64_t *strides;
 } duct_request;
 
-#define DUCT_REQUEST_INIT {sizeof(duct_request), NULL, NULL, 0, DUCT_MEMORY_AUTO, NULL, NULL, 0}
+#define DUCT_REQUEST_INIT                                                                          \
+    {sizeof(duct_request), NULL, NULL, 0, DUCT_MEMORY_AUTO, NULL, NULL, 0, DUCT_AS_STORED, NULL}
 
 /* Says that the load's request number `index` has arrived and is ready on every stream. Runs on
  * the engine's threads, perhaps on several at once, before the future resolves; for an empty
@@ -410,10 +433,12 @@ typedef struct duct_load_options {
     duct_cache cache; /* DEFAULT: the engine's */
     duct_tensor_callback *on_tensor;
     void *user;
+    duct_gds gds; /* DEFAULT: the engine's */
 } duct_load_options;
 
 #define DUCT_LOAD_OPTIONS_INIT                                                                     \
-    {sizeof(duct_load_options), DUCT_ROUTE_DEFAULT, DUCT_CACHE_DEFAULT, NULL, NULL}
+    {sizeof(duct_load_options), DUCT_ROUTE_DEFAULT, DUCT_CACHE_DEFAULT, NULL, NULL,                \
+     DUCT_GDS_DEFAULT}
 
 /* Loads a batch, in any order, to any mix of host memory and GPUs. Every request is checked before
  * a byte is written. Destinations must not overlap. GPU memory is written in the context that owns
@@ -504,6 +529,10 @@ typedef struct duct_save_options {
     void *spare_stream;
     duct_stop_callback *should_stop;
     void *user;
+
+    /* For duct_convert_async(): casts the floating-point tensors, after
+     * duct_checkpoint_check_cast(). */
+    duct_dtype dtype;
 } duct_save_options;
 
 #define DUCT_SAVE_OPTIONS_INIT                                                                     \
@@ -526,7 +555,8 @@ typedef struct duct_save_options {
      0,                                                                                            \
      NULL,                                                                                         \
      NULL,                                                                                         \
-     NULL}
+     NULL,                                                                                         \
+     DUCT_AS_STORED}
 
 /* The format that a save to this path takes by its ending, or NULL. */
 const char *duct_format_of_path(const char *path);

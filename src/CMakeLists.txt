@@ -7,7 +7,7 @@ foreach(optional uring isal)
     list(FILTER sources EXCLUDE REGEX "/${optional}\\.c$")
   endif()
 endforeach()
-set(libraries PkgConfig::DUCT_DEPENDENCIES Threads::Threads ${CMAKE_DL_LIBS})
+set(libraries PkgConfig::DUCT_DEPENDENCIES Threads::Threads ${CMAKE_DL_LIBS} m)
 
 add_library(tensorduct_objects OBJECT ${sources})
 target_include_directories(tensorduct_objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)

@@ -61,7 +61,7 @@ duct_status duct_buffer_read(const duct_buffer *buffer, uint64_t offset, void *h
     duct_status status = check_range(buffer, offset, nbytes, error);
     if (status || !nbytes)
         return status;
-    struct copy copy = {host, (char *)buffer->data + offset, nbytes};
+    struct copy copy = {.to = host, .from = (char *)buffer->data + offset, .length = nbytes};
     return buffer->place.memory->copy(&buffer->place, &copy, error);
 }
 
@@ -70,7 +70,7 @@ duct_status duct_buffer_write(duct_buffer *buffer, uint64_t offset, const void *
     duct_status status = check_range(buffer, offset, nbytes, error);
     if (status || !nbytes)
         return status;
-    struct copy copy = {(char *)buffer->data + offset, host, nbytes};
+    struct copy copy = {.to = (char *)buffer->data + offset, .from = host, .length = nbytes};
     return buffer->place.memory->copy(&buffer->place, &copy, error);
 }
 

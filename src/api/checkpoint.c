@@ -2,14 +2,17 @@
 
 #include "api/sized.h"
 #include "base/error.h"
+#include "codec/cast.h"
 #include "engine/engine.h"
+#include "format/shard_set.h"
 #include "format/torch/parts.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* With no parts, `path` is opened. */
-static duct_status open_checkpoint(const char *path, const duct_part *parts, size_t count,
+/* With neither parts nor paths, `path` is opened. */
+static duct_status open_checkpoint(const char *path, const duct_part *parts,
+                                   const char *const *paths, size_t count,
                                    const duct_open_options *options, duct_checkpoint **result,
                                    duct_error *error) {
     duct_open_options ours = DUCT_OPEN_OPTIONS_INIT;
@@ -19,8 +22,9 @@ static duct_status open_checkpoint(const char *path, const duct_part *parts, siz
     duct_checkpoint *checkpoint = calloc(1, sizeof *checkpoint + strlen(path) + 1);
     if (!checkpoint)
         return FAIL_MEMORY(error, path);
-    status = parts ? torch_parts_open(parts, count, &checkpoint->catalog, error)
-                   : format_open(path, &checkpoint->catalog, error);
+    status = parts   ? torch_parts_open(parts, count, &checkpoint->catalog, error)
+             : paths ? shard_set_open(paths, count, &checkpoint->catalog, error)
+                     : format_open(path, &checkpoint->catalog, error);
     if (status) {
         free(checkpoint);
         return status;
@@ -36,7 +40,18 @@ duct_status duct_checkpoint_open(const char *path, const duct_open_options *opti
                                  duct_checkpoint **checkpoint, duct_error *error) {
     if (!path || !*path)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");
-    return open_checkpoint(path, NULL, 0, options, checkpoint, error);
+    return open_checkpoint(path, NULL, NULL, 0, options, checkpoint, error);
+}
+
+duct_status duct_checkpoint_open_files(const char *const *paths, size_t count,
+                                       const duct_open_options *options,
+                                       duct_checkpoint **checkpoint, duct_error *error) {
+    if (!paths || !count)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "there are no files to open");
+    for (size_t index = 0; index < count; index++)
+        if (!paths[index] || !*paths[index])
+            return FAIL(error, DUCT_ERROR_ARGUMENT, "the path of file %zu is empty", index);
+    return open_checkpoint(*paths, NULL, paths, count, options, checkpoint, error);
 }
 
 duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
@@ -54,7 +69,7 @@ duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
             status = FAIL(error, DUCT_ERROR_ARGUMENT, "the path of part %zu is empty", index);
     }
     if (!status)
-        status = open_checkpoint(ours->path, ours, count, options, checkpoint, error);
+        status = open_checkpoint(ours->path, ours, NULL, count, options, checkpoint, error);
     free(ours);
     return status;
 }
@@ -93,4 +108,27 @@ duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *
                     name);
     *tensor = &found->info;
     return DUCT_OK;
+}
+
+/* Those that torch has no type for are delivered as bytes. */
+static bool is_small_float(const duct_tensor *tensor) {
+    return (tensor->dtype >= DUCT_FLOAT8_E4M3FN && tensor->dtype <= DUCT_FLOAT4_E2M1FN_X2) ||
+           (tensor->dtype == DUCT_UINT8 && tensor->stored_dtype[0] == 'F');
+}
+
+duct_status duct_checkpoint_check_cast(const duct_checkpoint *checkpoint, duct_dtype dtype,
+                                       duct_error *error) {
+    struct cast cast;
+    duct_status status = cast_make(DUCT_FLOAT32, dtype, &cast, error);
+    if (status)
+        error_prefix(error, "%s", checkpoint->path);
+    for (size_t index = 0; !status && dtype && index < checkpoint->catalog.count; index++) {
+        const duct_tensor *tensor = &checkpoint->catalog.tensors[index].info;
+        if (is_small_float(tensor))
+            status = FAIL(error, DUCT_ERROR_ARGUMENT,
+                          "%s: tensor '%s' is %s, so a cast of everything to %s could damage its "
+                          "scales; choose the tensors to cast by name",
+                          tensor->file, tensor->name, tensor->stored_dtype, duct_dtype_name(dtype));
+    }
+    return status;
 }

@@ -26,10 +26,13 @@ static duct_status start_job(duct_loader *loader, duct_error *error) {
                                   .path = checkpoint->path,
                                   .route = loader->options.route,
                                   .cache = loader->options.cache,
+                                  .gds = loader->options.gds,
                                   .stored_bytes = checkpoint->catalog.nbytes,
                                   .on_end = release_checkpoint,
                                   .context = checkpoint};
     duct_status status = settings_check_route(options.route, options.cache, error);
+    if (!status && options.gds && !duct_gds_name(options.gds))
+        status = FAIL(error, DUCT_ERROR_ARGUMENT, "%d is no value of gds", (int)options.gds);
     if (!status)
         status = engine_start_job(checkpoint->engine, &options, &loader->job, error);
     if (!status)

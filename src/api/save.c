@@ -43,6 +43,8 @@ static duct_status start(const char *path, const duct_source *sources, size_t co
                          duct_error *error) {
     struct save *save;
     duct_error failure;
+    if (options->dtype)
+        return FAIL(error, DUCT_ERROR_UNSUPPORTED, "%s: only a conversion can cast", path);
     if (save_begin(path, options, ends ? &torch_parts_writer : NULL, count, &save, &failure))
         return fail_with(error, &failure);
     duct_status status = add_sources(save, sources, count, &failure);
@@ -108,7 +110,10 @@ static duct_status add_checkpoint(struct save *save, duct_checkpoint *checkpoint
                         info.stored_dtype);
         if (is_from_torch)
             info.stored_dtype = NULL;
-        save_add_stored(save, &info, tensor->chunk.object, tensor->chunk.offset);
+        duct_status status =
+            save_add_stored(save, &info, tensor->chunk.object, tensor->chunk.offset, error);
+        if (status)
+            return status;
     }
     return save_lay_out(save, error);
 }
@@ -118,6 +123,8 @@ duct_status duct_convert_async(duct_checkpoint *checkpoint, const char *path,
                                duct_error *error) {
     duct_save_options ours;
     duct_status status = import_options(path, options, &ours, error);
+    if (!status)
+        status = duct_checkpoint_check_cast(checkpoint, ours.dtype, error);
     if (status)
         return status;
     ours.snapshot = DUCT_OFF;

@@ -1,6 +1,7 @@
 #include "base/arithmetic.h"
+#include "base/error.h"
 
-#include <tensorduct.h>
+#include <string.h>
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || __SIZEOF_POINTER__ != 8
 #error "tensorduct needs a 64-bit little-endian machine"
@@ -40,4 +41,16 @@ const char *duct_dtype_name(duct_dtype dtype) {
 
 size_t duct_dtype_size(duct_dtype dtype) {
     return (size_t)dtype < COUNT_OF(dtypes) ? dtypes[dtype].size : 0;
+}
+
+duct_status duct_dtype_parse(const char *name, duct_dtype *dtype, duct_error *error) {
+    for (size_t index = DUCT_BOOL; name && index < COUNT_OF(dtypes); index++) {
+        if (strcmp(dtypes[index].name, name) == 0) {
+            *dtype = (duct_dtype)index;
+            return DUCT_OK;
+        }
+    }
+    return FAIL(error, DUCT_ERROR_ARGUMENT,
+                "dtype is '%s', but must have one of PyTorch's names, such as bfloat16",
+                name ? name : "");
 }

@@ -163,12 +163,12 @@ static duct_status resolve_count(struct amount amount, uint32_t *count, duct_err
 
 static duct_status resolve_memory(duct_engine_options *settings, duct_error *error) {
     struct amount staging = {"staging_bytes", "TENSORDUCT_STAGING_BYTES", DEFAULT_STAGING_BYTES,
-                             64 * KIB, 64 * GIB};
+                             LEAST_BLOCK_BYTES, 64 * GIB};
     duct_status status = resolve_amount(staging, &settings->staging_bytes, error);
     if (status)
         return status;
-    struct amount block = {"block_bytes", "TENSORDUCT_BLOCK_BYTES", DEFAULT_BLOCK_BYTES, 64 * KIB,
-                           smaller(GIB, settings->staging_bytes)};
+    struct amount block = {"block_bytes", "TENSORDUCT_BLOCK_BYTES", DEFAULT_BLOCK_BYTES,
+                           LEAST_BLOCK_BYTES, smaller(GIB, settings->staging_bytes)};
     while (block.fallback > block.most)
         block.fallback /= 2;
     status = resolve_amount(block, &settings->block_bytes, error);
@@ -180,13 +180,18 @@ static duct_status resolve_memory(duct_engine_options *settings, duct_error *err
 }
 
 static duct_status resolve_parallelism(duct_engine_options *settings, duct_error *error) {
-    struct amount threads = {"threads", "TENSORDUCT_THREADS",
-                             smaller(machine_cpus(""), MOST_DEFAULT_THREADS), 1, MOST_THREADS};
+    struct amount ranks = {"local_ranks", "TENSORDUCT_LOCAL_RANKS", 1, 1, MOST_THREADS};
+    duct_status status = resolve_count(ranks, &settings->local_ranks, error);
+    if (status)
+        return status;
+    uint64_t cpus = larger(machine_cpus("") / settings->local_ranks, 1);
+    struct amount threads = {"threads", "TENSORDUCT_THREADS", smaller(cpus, MOST_DEFAULT_THREADS),
+                             1, MOST_THREADS};
     /* Half the blocks wait for the disk; the rest serve the GPU and other loads meanwhile. */
     uint64_t half = larger(1, settings->staging_bytes / settings->block_bytes / 2);
     struct amount depth = {"queue_depth", "TENSORDUCT_QUEUE_DEPTH", smaller(half, MOST_QUEUE_DEPTH),
                            1, MOST_QUEUE_DEPTH};
-    duct_status status = resolve_count(threads, &settings->threads, error);
+    status = resolve_count(threads, &settings->threads, error);
     return status ? status : resolve_count(depth, &settings->queue_depth, error);
 }
 

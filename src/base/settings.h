@@ -2,6 +2,8 @@
 
 #include <tensorduct.h>
 
+enum { LEAST_BLOCK_BYTES = 128 << 10 };
+
 /* NULL if the variable is unset or empty. */
 const char *from_environment(const char *variable);
 

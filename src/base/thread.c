@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 
+#include <fenv.h>
 #include <signal.h>
 #include <stdatomic.h>
 
@@ -13,7 +14,12 @@ bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), voi
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+    /* A thread inherits flushing to zero and the rounding mode, which would change casts. */
+    fenv_t callers;
+    fegetenv(&callers);
+    fesetenv(FE_DFL_ENV);
     bool started = pthread_create(thread, NULL, run, argument) == 0;
+    fesetenv(&callers);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (started)
         pthread_setname_np(*thread, name);

@@ -56,6 +56,21 @@ static int64_t place_of_run(const struct arrangement *arrangement, uint32_t rank
     return place;
 }
 
+struct rectangle arrangement_rectangle(const struct arrangement *arrangement, uint64_t offset,
+                                       size_t most) {
+    uint64_t run_bytes;
+    uint32_t rank = outer_rank(arrangement, &run_bytes);
+    uint64_t run = offset / run_bytes, within = offset % run_bytes;
+    struct rectangle found = {place_of_run(arrangement, rank, run) + (int64_t)within,
+                              smaller(run_bytes - within, most), 1, 0};
+    if (rank && found.row_bytes == run_bytes) {
+        uint64_t width = arrangement->shape[rank - 1];
+        found.count = smaller(width - run % width, most / run_bytes);
+        found.stride = arrangement->strides[rank - 1];
+    }
+    return found;
+}
+
 /* Copies as many whole runs, from number `run` on, as make one rectangle. Returns how many. */
 static uint64_t gather_runs(const struct arrangement *arrangement, uint32_t rank,
                             uint64_t run_bytes, const unsigned char *from, uint64_t run,

@@ -1,5 +1,4 @@
-/* Elements that lie at any strides, or whose bytes are not yet their values, read out in C order.
- */
+/* Elements that lie at any strides, or whose bytes are not yet their values, taken in C order. */
 #pragma once
 
 #include <tensorduct.h>
@@ -27,6 +26,17 @@ bool arrangement_reach(const struct arrangement *arrangement, struct reach *reac
 
 /* Whether its bytes are its values in C order already. */
 bool arrangement_is_plain(const struct arrangement *arrangement);
+
+/* Rows at even distances. */
+struct rectangle {
+    int64_t place; /* of the first, from the first element */
+    size_t row_bytes, count;
+    int64_t stride;
+};
+
+/* Where the values from byte `offset` on lie: as many of the next `most` bytes as make one. */
+struct rectangle arrangement_rectangle(const struct arrangement *arrangement, uint64_t offset,
+                                       size_t most);
 
 /* Gives `length` bytes of the values, from byte `offset` on. `first` is the first element. */
 void arrangement_read(const struct arrangement *arrangement, const unsigned char *first,

@@ -2,30 +2,42 @@
 
 #include <string.h>
 
-static inline void gather(char *to, const char *from, size_t row_bytes, size_t rows,
-                          ptrdiff_t stride) {
-    for (size_t row = 0; row < rows; row++)
-        memmove(to + row * row_bytes, from + (ptrdiff_t)row * stride, row_bytes);
+struct strides {
+    ptrdiff_t to, from;
+};
+
+static inline void move(char *to, const char *from, size_t row_bytes, size_t rows,
+                        struct strides strides) {
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++)
+        memmove(to + row * strides.to, from + row * strides.from, row_bytes);
+}
+
+/* A constant size turns the call for each element into a load and a store. */
+static inline void move_rows(void *to, const void *from, size_t row_bytes, size_t rows,
+                             struct strides strides) {
+    switch (row_bytes) {
+    case 1:
+        move(to, from, 1, rows, strides);
+        break;
+    case 2:
+        move(to, from, 2, rows, strides);
+        break;
+    case 4:
+        move(to, from, 4, rows, strides);
+        break;
+    case 8:
+        move(to, from, 8, rows, strides);
+        break;
+    default:
+        move(to, from, row_bytes, rows, strides);
+    }
 }
 
 void strided_gather(void *to, const void *from, size_t row_bytes, size_t rows, ptrdiff_t stride) {
-    if (to == from && rows == 1)
-        return;
-    /* A constant size turns the call for each element into a load and a store. */
-    switch (row_bytes) {
-    case 1:
-        gather(to, from, 1, rows, stride);
-        break;
-    case 2:
-        gather(to, from, 2, rows, stride);
-        break;
-    case 4:
-        gather(to, from, 4, rows, stride);
-        break;
-    case 8:
-        gather(to, from, 8, rows, stride);
-        break;
-    default:
-        gather(to, from, row_bytes, rows, stride);
-    }
+    if (to != from || rows != 1)
+        move_rows(to, from, row_bytes, rows, (struct strides){(ptrdiff_t)row_bytes, stride});
+}
+
+void strided_scatter(void *to, const void *from, size_t row_bytes, size_t rows, ptrdiff_t stride) {
+    move_rows(to, from, row_bytes, rows, (struct strides){stride, (ptrdiff_t)row_bytes});
 }

@@ -28,6 +28,8 @@ struct job *job_create(const struct job_options *options, const duct_engine_opti
         job->options.route = settings->route;
     if (!options->cache)
         job->options.cache = settings->cache;
+    if (!options->gds)
+        job->options.gds = settings->gds;
     job->settings = settings;
     job->numa_node = -1;
     job->start_time = clock_now();

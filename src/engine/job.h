@@ -20,6 +20,7 @@ struct job_options {
     const char *path; /* for messages; valid until on_end */
     duct_route route;
     duct_cache cache;
+    duct_gds gds;
     uint64_t stored_bytes;
     bool is_scattered;             /* small ranges, far apart */
     job_errand *before, *after;    /* the first transfer; the last, if all went well. Or NULL */
@@ -50,7 +51,7 @@ struct cold_stretch {
 
 struct job {
     struct link link;           /* under the scheduler's lock */
-    struct job_options options; /* with the engine's route and cache filled in */
+    struct job_options options; /* with the engine's route, cache and gds filled in */
     const duct_engine_options *settings;
     struct scheduler *scheduler;
     struct slab_pool *snapshots; /* the scheduler's; it outlasts on_end */

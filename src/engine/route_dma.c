@@ -101,21 +101,14 @@ static void run_errand(struct task *task) {
         give_up(task, &use, &refusal);
 }
 
-static bool needs_gather(const struct memory_end *memory) {
-    for (size_t index = 0; index < memory->count; index++)
-        if (memory->pieces[index].rows > 1)
-            return true;
-    return false;
-}
-
 static enum task_state pass_over(struct task *task, enum reason reason) {
     task->way.reason = reason;
     return route_uncached(task);
 }
 
 static enum task_state take(struct task *task) {
-    if (needs_gather(&task->transfer.memory))
-        return pass_over(task, REASON_NEEDS_GATHER);
+    if (!task_is_verbatim(task))
+        return pass_over(task, task->transfer.cast.to ? REASON_NEEDS_CAST : REASON_NEEDS_GATHER);
     if (task->plan->inspect)
         return pass_over(task, REASON_NEEDS_CHECKSUM);
     return task_send_away(task, run_errand);
@@ -127,8 +120,8 @@ static enum task_state choose(struct task *task) {
     struct refusal refusal;
     uint64_t nbytes = task_bytes(task), done = future->done_bytes,
              left = future->total_bytes - done;
-    enum gds_prospect prospect =
-        gds_client_weigh(task->gds, nbytes, left - nbytes, &driver, &refusal);
+    enum gds_prospect prospect = gds_client_weigh(task->gds, task->job->options.gds, nbytes,
+                                                  left - nbytes, &driver, &refusal);
     if (prospect == GDS_UNWANTED)
         return route_uncached(task);
     if (prospect == GDS_NOT_WORTH_IT)

@@ -66,7 +66,8 @@ enum task_state route_uncached(struct task *task) {
     size_t head = range->offset % alignment;
     size_t relaxed = task_file(task)->address_alignment;
     task->way = (struct way){DUCT_ROUTE_UNCACHED, task->way.reason, VIA_URING, DUCT_DMA_NO};
-    task->in_place = task_has_host_pieces(task) && first->row_bytes == range->length &&
+    task->in_place = task_has_host_pieces(task) && task_is_verbatim(task) &&
+                     first->row_bytes == range->length &&
                      (range->offset | range->length) % alignment == 0 &&
                      (uintptr_t)first->data % (relaxed ? relaxed : alignment) == 0;
     task->ring_request = (struct uring_request){

@@ -144,12 +144,14 @@ static struct task *claim_task(struct scheduler *scheduler, struct job *job) {
     task->step = route_begin;
     task->is_lost = task->is_inspected = false;
     task->fence = NULL;
+    task->transfer.cast = (struct cast){0};
     if (!task->plan->next(task->plan, scheduler->settings.block_bytes, &task->transfer)) {
         queue_push(&job->started, queue_pop(&job->waiting));
         meet_first_batch(job);
     }
     const struct range_end *range = &task->transfer.range;
-    task->berth = slots_take(&scheduler->slots, range->offset, range->length);
+    task->berth = slots_take(&scheduler->slots, range->offset,
+                             range->length * cast_growth(task->transfer.cast));
     job->staged_bytes += task->berth.nbytes;
     job_note_object(job, range->object);
     return task;

@@ -1,9 +1,14 @@
 #include "engine/slots.h"
 
 #include "base/arithmetic.h"
+#include "base/settings.h"
+#include "engine/transfer.h"
 #include "store/local.h"
 
 #include <stdlib.h>
+
+_Static_assert(SLOT_GRAIN % MOST_DIRECT_ALIGNMENT == 0, "a widened range must fit its berth");
+_Static_assert(LEAST_BLOCK_BYTES >= 2 * SLOT_GRAIN, "an element may straddle two grains");
 
 bool slots_init(struct slots *slots, size_t count, size_t slot_bytes) {
     struct slot *all = calloc(count, sizeof *all);
@@ -18,8 +23,8 @@ void slots_destroy(struct slots *slots) {
 }
 
 struct berth slots_take(struct slots *slots, uint64_t range_offset, size_t range_length) {
-    size_t head = range_offset % MOST_DIRECT_ALIGNMENT;
-    size_t nbytes = round_up(head + range_length, MOST_DIRECT_ALIGNMENT);
+    size_t head = range_offset % SLOT_GRAIN;
+    size_t nbytes = round_up(head + range_length, SLOT_GRAIN);
     struct slot *slot = slots->open;
     if (!slot || slot->used_bytes + nbytes > slots->slot_bytes) {
         slot = slots->free;

@@ -1,10 +1,17 @@
 #include "engine/task.h"
 
 #include "base/error.h"
-#include "codec/strided.h"
 #include "engine/waiters.h"
 
 _Static_assert((size_t)MOST_PIECES <= (size_t)MOST_COPIES, "every piece may become a copy");
+
+bool task_is_verbatim(const struct task *task) {
+    const struct memory_end *memory = &task->transfer.memory;
+    for (size_t index = 0; index < memory->count; index++)
+        if (memory->pieces[index].rows > 1 || memory->pieces[index].scatter)
+            return false;
+    return !task->transfer.cast.to;
+}
 
 uint64_t task_bytes(const struct task *task) {
     const struct memory_end *memory = &task->transfer.memory;
@@ -45,26 +52,6 @@ enum task_state task_send_away(struct task *task, void (*errand)(struct task *ta
     return TASK_AWAY;
 }
 
-/* Packs each owner's rows within the slot, so that a slice costs one copy and not one a row. */
-static size_t gather_copies(struct task *task, struct copy *copies) {
-    const struct memory_end *sink = &task->transfer.memory;
-    unsigned char *staged = task_staged(task), *packed_end = NULL;
-    size_t count = 0;
-    for (size_t index = 0; index < sink->count; index++) {
-        const struct piece *piece = &sink->pieces[index];
-        if (!index || piece->owner != piece[-1].owner ||
-            piece->data != piece[-1].data + piece[-1].rows * piece[-1].row_bytes) {
-            packed_end = staged + piece->offset;
-            copies[count++] = (struct copy){piece->data, packed_end, 0};
-        }
-        strided_gather(packed_end, staged + piece->offset, piece->row_bytes, piece->rows,
-                       (ptrdiff_t)piece->row_stride);
-        packed_end += piece->rows * piece->row_bytes;
-        copies[count - 1].length += piece->rows * piece->row_bytes;
-    }
-    return count;
-}
-
 static bool pin_slot(struct task *task) {
     duct_error error;
     error.status = DUCT_OK;
@@ -75,8 +62,8 @@ static bool pin_slot(struct task *task) {
     return pinned;
 }
 
-static enum task_state start_copies(struct task *task, const struct copy *copies, size_t count,
-                                    task_step *then) {
+enum task_state task_start_copies(struct task *task, const struct copy *copies, size_t count,
+                                  task_step *then) {
     struct channel *channel = task->transfer.memory.channel;
     const struct memory *memory = channel->place.memory;
     duct_error error;
@@ -89,7 +76,7 @@ static enum task_state start_copies(struct task *task, const struct copy *copies
 }
 
 /* A write that changes its route is fetched again, but must not be counted again. */
-static void inspect(struct task *task) {
+void task_inspect(struct task *task) {
     const struct memory_end *memory = &task->transfer.memory;
     for (size_t index = 0; task->plan->inspect && !task->is_inspected && index < memory->count;
          index++) {
@@ -100,16 +87,8 @@ static void inspect(struct task *task) {
     task->is_inspected = true;
 }
 
-enum task_state task_deliver(struct task *task) {
-    inspect(task);
-    if (task->in_place || !task->transfer.memory.pieces[0].data)
-        return TASK_DONE;
-    struct copy copies[MOST_PIECES];
-    return start_copies(task, copies, gather_copies(task, copies), NULL);
-}
-
 static enum task_state end_fetch(struct task *task) {
-    inspect(task);
+    task_inspect(task);
     return task->after_fetch(task);
 }
 
@@ -135,10 +114,11 @@ enum task_state task_fetch(struct task *task, task_step *then) {
     struct copy copies[MOST_PIECES];
     for (size_t index = 0; index < source->count; index++) {
         const struct piece *piece = &source->pieces[index];
-        copies[index] =
-            (struct copy){task_staged(task) + piece->offset, piece->data, piece->row_bytes};
+        copies[index] = (struct copy){.to = task_staged(task) + piece->offset,
+                                      .from = piece->data,
+                                      .length = piece->row_bytes};
     }
-    return start_copies(task, copies, source->count, end_fetch);
+    return task_start_copies(task, copies, source->count, end_fetch);
 }
 
 static void await_copies(struct task *task) {
@@ -148,6 +128,13 @@ static void await_copies(struct task *task) {
         task_fail_naming_file(task, &error);
     memory->release(task->fence);
     task->fence = NULL;
+}
+
+bool task_copy_now(struct task *task, const struct copy *copies, size_t count) {
+    if (task_start_copies(task, copies, count, NULL) == TASK_COPYING)
+        await_copies(task);
+    task->is_lost |= task->job->future->stopping;
+    return !task->is_lost;
 }
 
 enum task_state task_advance(struct task *task) {

@@ -58,11 +58,14 @@ static inline bool task_is_on_host(const struct task *task) {
     return task->transfer.memory.channel->place.memory->is_addressable;
 }
 
-/* Whether storage could reach the pieces without the slot. */
 static inline bool task_has_host_pieces(const struct task *task) {
     return task_is_on_host(task) && task->transfer.memory.pieces[0].data;
 }
 
+/* Whether each row goes to its place as it is stored, so that it could do without the slot. */
+bool task_is_verbatim(const struct task *task);
+
+/* Of the rows, as stored. */
 uint64_t task_bytes(const struct task *task);
 
 /* Where the first byte of the range lies in the slot. */
@@ -76,6 +79,16 @@ enum task_state task_fail_naming_file(struct task *task, duct_error *error);
 
 /* Runs `errand`, which may set the next step, on a thread that is free to wait for the disk. */
 enum task_state task_send_away(struct task *task, void (*errand)(struct task *task));
+
+/* Shows the bytes to the plan, once. */
+void task_inspect(struct task *task);
+
+/* Copies into or out of the slot. `then` may be NULL. */
+enum task_state task_start_copies(struct task *task, const struct copy *copies, size_t count,
+                                  task_step *then);
+
+/* The same, but waits for them. False if the task is lost. */
+bool task_copy_now(struct task *task, const struct copy *copies, size_t count);
 
 /* The last step of a read: from the slot to the destination. */
 enum task_state task_deliver(struct task *task);

@@ -1,26 +1,34 @@
 /* The engine's unit of work, and the generators that produce it. */
 #pragma once
 
-#include <tensorduct.h>
+#include "codec/arrangement.h"
+#include "codec/cast.h"
 
 struct store_object;
 struct channel;
 
-/* Bytes of an object. The range never crosses a multiple of the block size, so it fits a slot also
- * when widened to the alignment of O_DIRECT. */
+/* A range lies in its slot as far behind a multiple of this as it does in its object, so that it
+ * can be widened to the alignment of O_DIRECT. */
+enum { SLOT_GRAIN = 65536 };
+
+/* Bytes of an object. From that multiple on, they fit one block, also once a cast has grown them.
+ */
 struct range_end {
     struct store_object *object;
     uint64_t offset;
     size_t length;
 };
 
-/* Rows of the range that lie back to back in memory. */
+/* Rows of the range. Those of one owner follow each other in the order of its memory. */
 struct piece {
     size_t offset; /* of the first row, within the range */
     size_t row_bytes, rows, row_stride;
     unsigned char *data; /* NULL if the bytes are only inspected, or a write takes them from: */
     struct store_object *object;
     uint64_t position;
+    /* If not NULL, `data` is the first element of this, and the rows start at byte `position` of
+     * its values. Otherwise they lie back to back. */
+    const struct arrangement *scatter;
     void *owner; /* the plan's own; pieces of one owner lie in one allocation */
 };
 
@@ -37,6 +45,7 @@ struct memory_end {
  * range is either whole grains of the file or lies within one. */
 struct transfer {
     struct range_end range;
+    struct cast cast; /* zeroed for the plan; if a read sets it, its rows are whole elements */
     struct memory_end memory;
 };
 

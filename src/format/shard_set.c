@@ -97,6 +97,14 @@ duct_status shard_set_join(const char *name, size_t count, shard_reader *read, v
     return status;
 }
 
+static duct_status join_files(const char *name, size_t count, shard_reader *read, void *context,
+                              struct catalog *catalog, duct_error *error) {
+    if (count > LIMIT_SHARDS)
+        return FAIL(error, DUCT_ERROR_LIMIT, "%s: there are more shards than the limit of %d", name,
+                    LIMIT_SHARDS);
+    return shard_set_join(name, count, read, context, catalog, error);
+}
+
 struct named_files {
     const char *neighbour;
     const struct store_listing *names;
@@ -116,9 +124,22 @@ static duct_status read_named_file(void *context, size_t index, struct catalog *
 
 duct_status shard_set_read(const char *neighbour, const struct store_listing *names,
                            struct catalog *catalog, duct_error *error) {
-    if (names->count > LIMIT_SHARDS)
-        return FAIL(error, DUCT_ERROR_LIMIT, "%s: there are more shards than the limit of %d",
-                    neighbour, LIMIT_SHARDS);
-    return shard_set_join(neighbour, names->count, read_named_file,
-                          &(struct named_files){neighbour, names}, catalog, error);
+    return join_files(neighbour, names->count, read_named_file,
+                      &(struct named_files){neighbour, names}, catalog, error);
+}
+
+static duct_status read_path(void *paths, size_t index, struct catalog *shard, duct_error *error) {
+    return format_open(((const char *const *)paths)[index], shard, error);
+}
+
+duct_status shard_set_open(const char *const *paths, size_t count, struct catalog *catalog,
+                           duct_error *error) {
+    duct_status status = join_files(*paths, count, read_path, (void *)paths, catalog, error);
+    const struct catalog_tensor *const *twice = status ? NULL : catalog_find_duplicates(catalog);
+    if (twice)
+        status = FAIL(error, DUCT_ERROR_FORMAT, "%s: tensor '%s' is also in %s",
+                      twice[0]->info.file, twice[0]->info.name, twice[1]->info.file);
+    if (status)
+        format_close(catalog);
+    return status;
 }

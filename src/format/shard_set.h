@@ -14,3 +14,7 @@ duct_status shard_set_join(const char *name, size_t count, shard_reader *read, v
 /* The same for the named files, which lie beside `neighbour`. */
 duct_status shard_set_read(const char *neighbour, const struct store_listing *names,
                            struct catalog *catalog, duct_error *error);
+
+/* The same for files anywhere, among which no name may repeat. */
+duct_status shard_set_open(const char *const *paths, size_t count, struct catalog *catalog,
+                           duct_error *error);

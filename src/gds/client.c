@@ -7,8 +7,8 @@ struct gds_client {
     struct gds_ring ring;
 
     pthread_mutex_t outlook_mutex;
-    bool has_foreseen;
-    struct refusal outlook;
+    bool has_foreseen[GDS_DRIVER_COUNT];
+    struct refusal outlooks[GDS_DRIVER_COUNT];
     uint64_t bypassed_bytes; /* many small jobs repay the opening as one large job does */
 
     pthread_mutex_t opening_mutex;
@@ -43,29 +43,30 @@ struct gds_ring *gds_client_ring(struct gds_client *client) {
     return &client->ring;
 }
 
-enum gds_prospect gds_client_weigh(struct gds_client *client, uint64_t nbytes, uint64_t later_bytes,
-                                   const struct gds_driver **driver, struct refusal *refusal) {
+enum gds_prospect gds_client_weigh(struct gds_client *client, duct_gds wanted, uint64_t nbytes,
+                                   uint64_t later_bytes, const struct gds_driver **driver,
+                                   struct refusal *refusal) {
     const duct_engine_options *settings = client->settings;
-    if (settings->gds == DUCT_GDS_OFF)
+    if (wanted == DUCT_GDS_OFF)
         return GDS_UNWANTED;
-    *driver = settings->gds == DUCT_GDS_FGDS ? &fgds_driver : &cufile_driver;
+    *driver = wanted == DUCT_GDS_FGDS ? &fgds_driver : &cufile_driver;
+    size_t index = gds_driver_index(*driver);
     pthread_mutex_lock(&client->outlook_mutex);
-    if (!client->has_foreseen)
-        (*driver)->foresee(&client->outlook);
-    client->has_foreseen = true;
+    if (!client->has_foreseen[index])
+        (*driver)->foresee(&client->outlooks[index]);
+    client->has_foreseen[index] = true;
     bool is_worth_it =
         client->bypassed_bytes + nbytes + later_bytes >= settings->gds_threshold_bytes;
     /* Once it is, it stays so: a job's last blocks come with little to follow. */
     client->bypassed_bytes =
         is_worth_it ? settings->gds_threshold_bytes : client->bypassed_bytes + nbytes;
     pthread_mutex_unlock(&client->outlook_mutex);
-    if (!client->outlook.obstacle)
-        return is_worth_it || client->is_held[gds_driver_index(*driver)] ? GDS_WORTH_TRYING
-                                                                         : GDS_NOT_WORTH_IT;
+    if (!client->outlooks[index].obstacle)
+        return is_worth_it || client->is_held[index] ? GDS_WORTH_TRYING : GDS_NOT_WORTH_IT;
     /* Most machines have no GPUDirect Storage, which is news only to someone who asked for it. */
-    if (settings->gds == DUCT_GDS_AUTO)
+    if (wanted == DUCT_GDS_AUTO)
         return GDS_UNWANTED;
-    *refusal = client->outlook;
+    *refusal = client->outlooks[index];
     return GDS_IMPOSSIBLE;
 }
 

@@ -15,8 +15,9 @@ enum gds_prospect { GDS_UNWANTED, GDS_IMPOSSIBLE, GDS_NOT_WORTH_IT, GDS_WORTH_TR
 
 /* For `auto`, about to move `nbytes` past the page cache with `later_bytes` to follow. Never waits
  * for a driver. Gives the driver meant, or for GDS_IMPOSSIBLE the refusal. */
-enum gds_prospect gds_client_weigh(struct gds_client *client, uint64_t nbytes, uint64_t later_bytes,
-                                   const struct gds_driver **driver, struct refusal *refusal);
+enum gds_prospect gds_client_weigh(struct gds_client *client, duct_gds wanted, uint64_t nbytes,
+                                   uint64_t later_bytes, const struct gds_driver **driver,
+                                   struct refusal *refusal);
 
 /* Opens the driver and holds it until the client ends. Only `is_forced` tries again after a
  * failure. */

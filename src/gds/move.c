@@ -70,8 +70,9 @@ static bool copy_pieces(const struct gds_block *block, const struct gds_request 
         unsigned char *theirs = piece->data + (start - first);
         unsigned char *ours =
             request->region->base + request->region_offset + (start - request->file_offset);
-        copies[count++] = block->is_write ? (struct copy){ours, theirs, end - start}
-                                          : (struct copy){theirs, ours, end - start};
+        copies[count++] = block->is_write
+                              ? (struct copy){.to = ours, .from = theirs, .length = end - start}
+                              : (struct copy){.to = theirs, .from = ours, .length = end - start};
     }
     const struct memory *memory = block->channel->place.memory;
     struct fence *fence = NULL;

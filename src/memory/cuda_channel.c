@@ -31,6 +31,8 @@ struct convoy {
     atomic_bool is_launched, has_arrived;
     cuda_address to[CONVOY_COPIES], from[CONVOY_COPIES];
     size_t lengths[CONVOY_COPIES];
+    size_t strided_count;
+    struct copy strided[CONVOY_COPIES];
 };
 
 struct cuda_channel {
@@ -140,7 +142,7 @@ duct_status cuda_poll(struct fence *fence, bool *passed, duct_error *error) {
 static bool enqueue_batch(struct convoy *convoy, cuda_stream stream) {
     struct cuda_copy_attributes attributes = {.source_order = CUDA_SOURCE_IN_STREAM_ORDER};
     size_t first = 0, failed;
-    if (convoy->count == 1 || !convoy->all_pinned)
+    if (convoy->count < 2 || !convoy->all_pinned)
         return false;
     if (cuda.copy_batch)
         return !cuda.copy_batch(convoy->to, convoy->from, convoy->lengths, convoy->count,
@@ -150,6 +152,34 @@ static bool enqueue_batch(struct convoy *convoy, cuda_stream stream) {
                                &attributes, &first, 1, &failed, stream);
 }
 
+/* The driver refuses rows that go backwards or lie 2 GiB apart, and may refuse those that span
+ * several mappings. Halving finds what it takes. */
+static cuda_result enqueue_rows(struct copy copy, cuda_stream stream) {
+    struct cuda_rows rows = {
+        .from = {.memory_type = CUDA_MEMORY_HOST, .host = copy.from, .pitch = copy.length},
+        .to = {.memory_type = CUDA_MEMORY_DEVICE,
+               .device = (uintptr_t)copy.to,
+               .pitch = (size_t)copy.to_stride},
+        .row_bytes = copy.length,
+    };
+    cuda_result result = 0;
+    for (size_t left = copy.more_rows + 1, most = copy.to_stride > 0 ? left : 1; !result && left;) {
+        rows.count = smaller(left, most);
+        result = rows.count > 1 ? cuda.copy_rows(&rows, stream)
+                                : cuda.copy_async(rows.to.device, (uintptr_t)rows.from.host,
+                                                  copy.length, stream);
+        if (result == CUDA_INVALID_VALUE && rows.count > 1) {
+            most = rows.count / 2;
+            result = 0;
+            continue;
+        }
+        left -= rows.count;
+        rows.to.device += rows.count * rows.to.pitch;
+        rows.from.host = (const char *)rows.from.host + rows.count * copy.length;
+    }
+    return result;
+}
+
 /* Neighbouring destinations are never joined into one copy: it may not span two allocations. */
 static cuda_result enqueue(struct convoy *convoy, cuda_stream stream) {
     cuda_result result = 0;
@@ -157,6 +187,8 @@ static cuda_result enqueue(struct convoy *convoy, cuda_stream stream) {
     for (size_t index = 0; !result && index < singles; index++)
         result =
             cuda.copy_async(convoy->to[index], convoy->from[index], convoy->lengths[index], stream);
+    for (size_t index = 0; !result && index < convoy->strided_count; index++)
+        result = enqueue_rows(convoy->strided[index], stream);
     if (!result)
         result = cuda.event_record(convoy->fence.event, stream);
     if (result)
@@ -221,18 +253,22 @@ static enum boarding board(struct cuda_channel *channel, const struct copy *copi
     if (!channel->gathering && channel->spares) {
         struct convoy *fresh = channel->gathering = channel->spares;
         channel->spares = fresh->next_spare;
-        fresh->holders = fresh->count = fresh->nbytes = 0;
+        fresh->holders = fresh->count = fresh->strided_count = fresh->nbytes = 0;
         fresh->all_pinned = true;
         fresh->is_launched = fresh->has_arrived = false;
     }
     struct convoy *convoy = channel->gathering;
-    if (!convoy || convoy->count + count > CONVOY_COPIES)
+    if (!convoy || convoy->count + convoy->strided_count + count > CONVOY_COPIES)
         return convoy ? NO_ROOM : NO_CONVOY;
     for (const struct copy *copy = copies; copy < copies + count; copy++) {
+        convoy->nbytes += copy->length * (copy->more_rows + 1);
+        if (copy->more_rows) {
+            convoy->strided[convoy->strided_count++] = *copy;
+            continue;
+        }
         convoy->to[convoy->count] = (uintptr_t)copy->to;
         convoy->from[convoy->count] = (uintptr_t)copy->from;
         convoy->lengths[convoy->count++] = copy->length;
-        convoy->nbytes += copy->length;
     }
     convoy->all_pinned &= pinned;
     convoy->holders++;

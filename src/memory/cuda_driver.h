@@ -11,6 +11,7 @@ typedef struct CUstream_st *cuda_stream;
 typedef struct CUevent_st *cuda_event;
 
 enum {
+    CUDA_INVALID_VALUE = 1,
     CUDA_OUT_OF_MEMORY = 2,
     CUDA_NOT_INITIALIZED = 3,
     CUDA_DEINITIALIZED = 4,
@@ -40,6 +41,20 @@ struct cuda_copy_attributes {
     unsigned source_order;
     int source_hint[2], destination_hint[2];
     unsigned flags;
+};
+
+struct cuda_rows_end {
+    size_t first_byte, first_row;
+    unsigned memory_type;
+    const void *host;
+    cuda_address device;
+    void *array;
+    size_t pitch;
+};
+
+struct cuda_rows {
+    struct cuda_rows_end from, to;
+    size_t row_bytes, count;
 };
 
 /* The header's own types for the arguments that are enums or structs there. */
@@ -81,6 +96,8 @@ struct cuda_copy_attributes {
     X(host_register, cuMemHostRegister_v2, (void *, size_t, unsigned))                             \
     X(host_unregister, cuMemHostUnregister, (void *))                                              \
     X(copy, cuMemcpy, (cuda_address, cuda_address, size_t))                                        \
+    X(copy_rows, cuMemcpy2DAsync_v2,                                                               \
+      (const CUDA_TYPE(struct cuda_rows, CUDA_MEMCPY2D) *, cuda_stream))                           \
     X(copy_async, cuMemcpyAsync, (cuda_address, cuda_address, size_t, cuda_stream))
 
 #define CUDA_BATCH_ARGUMENTS                                                                       \

@@ -1,5 +1,6 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "codec/strided.h"
 #include "memory/memory.h"
 #include "memory/staging.h"
 
@@ -36,9 +37,9 @@ static duct_status host_copy(const struct place *place, const struct copy *copy,
 
 static duct_status host_send(struct channel *channel, const struct copy *copies, size_t count,
                              bool pinned, struct fence **fence, duct_error *error) {
-    (void)pinned;
-    for (size_t index = 0; index < count; index++)
-        host_copy(&channel->place, &copies[index], error);
+    (void)channel, (void)pinned, (void)error;
+    for (const struct copy *copy = copies; copy < copies + count; copy++)
+        strided_scatter(copy->to, copy->from, copy->length, copy->more_rows + 1, copy->to_stride);
     *fence = NULL;
     return DUCT_OK;
 }

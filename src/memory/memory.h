@@ -28,6 +28,9 @@ struct copy {
     void *to;
     const void *from;
     size_t length;
+    /* Only for `send` from the host: further rows of that length, back to back at `from`. */
+    size_t more_rows;
+    ptrdiff_t to_stride;
 };
 
 enum { MOST_COPIES = 256 };

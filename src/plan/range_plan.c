@@ -17,6 +17,8 @@ struct item {
     size_t index;
     struct selection selection;
     unsigned char *data;
+    const struct arrangement *scatter; /* NULL for a dense destination */
+    struct cast cast;
     struct channel *channel;
     atomic_uint_fast64_t missing_bytes;
 };
@@ -37,14 +39,23 @@ static uint64_t next_offset(const struct range_plan *plan) {
     return selection_row_offset(&plan->items[plan->item].selection, plan->row) + plan->row_offset;
 }
 
+/* A cast needs whole elements. */
+static uint64_t least_piece(const struct item *item) {
+    return item->cast.to ? duct_dtype_size(item->cast.from) : 1;
+}
+
 /* As many whole rows as lie evenly within `room` bytes, or else part of one. */
 static struct piece take_piece(struct range_plan *plan, uint64_t room) {
     struct item *item = &plan->items[plan->item];
     const struct selection *selection = &item->selection;
+    uint64_t position = cast_bytes(item->cast, plan->row * selection->row_bytes + plan->row_offset);
     struct piece piece = {
-        .row_bytes = smaller(selection->row_bytes - plan->row_offset, room),
+        .row_bytes =
+            smaller(selection->row_bytes - plan->row_offset, round_down(room, least_piece(item))),
         .rows = 1,
-        .data = item->data + plan->row * selection->row_bytes + plan->row_offset,
+        .data = item->data + (item->scatter ? 0 : position),
+        .position = position,
+        .scatter = item->scatter,
         .owner = item,
     };
     if (piece.row_bytes == selection->row_bytes && selection->axis_count &&
@@ -73,7 +84,15 @@ static bool can_extend(const struct range_plan *plan, const struct transfer *tra
     const struct item *item = &plan->items[plan->item];
     uint64_t offset = next_offset(plan), end = transfer->range.offset + transfer->range.length;
     return item->object == transfer->range.object && item->channel == transfer->memory.channel &&
-           offset >= end && offset - end <= LONGEST_GAP && offset < block_end;
+           item->cast.from == transfer->cast.from && item->cast.to == transfer->cast.to &&
+           offset >= end && offset - end <= LONGEST_GAP && offset + least_piece(item) <= block_end;
+}
+
+/* Elements of an unaligned file straddle the multiples of the block size, so a cast goes past them.
+ * A block has two grains at least, which leaves room for an element wherever it starts. */
+static uint64_t end_of_block(uint64_t start, struct cast cast, size_t block_bytes) {
+    return cast.to ? start + (block_bytes - start % SLOT_GRAIN) / cast_growth(cast)
+                   : round_down(start, block_bytes) + block_bytes;
 }
 
 static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer *transfer) {
@@ -82,7 +101,8 @@ static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer
     transfer->range = (struct range_end){first->object, next_offset(plan), 0};
     transfer->memory.channel = first->channel;
     transfer->memory.count = 0;
-    uint64_t block_end = round_down(transfer->range.offset, block_bytes) + block_bytes;
+    transfer->cast = first->cast;
+    uint64_t block_end = end_of_block(transfer->range.offset, first->cast, block_bytes);
     do {
         uint64_t offset = next_offset(plan);
         struct piece piece = take_piece(plan, block_end - offset);
@@ -134,26 +154,40 @@ struct plan *range_plan_base(struct range_plan *plan) {
 duct_status range_plan_add(struct range_plan *plan, const struct catalog_tensor *tensor,
                            const duct_request *request, size_t index, struct channel *channel,
                            duct_error *error) {
-    struct selection selection;
+    struct item item = {.object = tensor->chunk.object,
+                        .tensor = tensor,
+                        .index = index,
+                        .data = request->data,
+                        .channel = channel};
     duct_status status = selection_make(tensor, request->slices, request->slice_count, &plan->arena,
-                                        &selection, error);
+                                        &item.selection, error);
+    if (!status)
+        status = cast_make(tensor->info.dtype, request->dtype, &item.cast, error);
     if (status)
         return status;
-    uint64_t nbytes = selection.rows * selection.row_bytes;
-    if (request->nbytes != nbytes)
+    uint64_t nbytes = item.selection.rows * item.selection.row_bytes;
+    if (nbytes > INT64_MAX / cast_growth(item.cast))
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "it is too large to be cast");
+    if (request->nbytes != cast_bytes(item.cast, nbytes))
         return FAIL(error, DUCT_ERROR_ARGUMENT,
-                    "it needs %" PRIu64 " bytes, but the destination has %" PRIu64, nbytes,
-                    request->nbytes);
-    plan->items[plan->count++] = (struct item){tensor->chunk.object, tensor,  index, selection,
-                                               request->data,        channel, nbytes};
+                    "it needs %" PRIu64 " bytes, but the destination has %" PRIu64,
+                    cast_bytes(item.cast, nbytes), request->nbytes);
+    if (nbytes && (status = selection_scatter(tensor, request, &plan->arena, &item.scatter, error)))
+        return status;
+    item.missing_bytes = nbytes;
+    plan->items[plan->count++] = item;
     plan->base.nbytes += nbytes;
     return DUCT_OK;
 }
 
 void range_plan_add_raw(struct range_plan *plan, struct store_object *object, uint64_t offset,
                         uint64_t nbytes, void *data, struct channel *channel) {
-    struct selection whole = {.offset = offset, .row_bytes = nbytes, .rows = 1};
-    plan->items[plan->count++] = (struct item){object, NULL, 0, whole, data, channel, nbytes};
+    plan->items[plan->count++] =
+        (struct item){.object = object,
+                      .selection = {.offset = offset, .row_bytes = nbytes, .rows = 1},
+                      .data = data,
+                      .channel = channel,
+                      .missing_bytes = nbytes};
     plan->base.nbytes += nbytes;
 }
 

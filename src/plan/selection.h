@@ -2,6 +2,7 @@
 #pragma once
 
 #include "catalog/catalog.h"
+#include "codec/arrangement.h"
 
 struct selection_axis {
     uint64_t count, stride; /* the stride is in bytes */
@@ -20,3 +21,9 @@ duct_status selection_make(const struct catalog_tensor *tensor, const duct_slice
                            duct_error *error);
 
 uint64_t selection_row_offset(const struct selection *selection, uint64_t row);
+
+/* How the elements of a checked request, which has some, lie in its destination. Gives NULL if that
+ * is dense. */
+duct_status selection_scatter(const struct catalog_tensor *tensor, const duct_request *request,
+                              struct arena *arena, const struct arrangement **scatter,
+                              duct_error *error);

@@ -62,8 +62,9 @@ duct_status save_begin(const char *path, const duct_save_options *options,
 
 /* These messages do not name the path. */
 duct_status save_add_source(struct save *save, const duct_source *source, duct_error *error);
-void save_add_stored(struct save *save, const duct_tensor *info, struct store_object *object,
-                     uint64_t position);
+/* A floating-point tensor is cast to the dtype of the options. */
+duct_status save_add_stored(struct save *save, const duct_tensor *info, struct store_object *object,
+                            uint64_t position, duct_error *error);
 
 /* Deals the tensors out to files, and places them there. */
 duct_status save_lay_out(struct save *save, duct_error *error);

@@ -162,7 +162,8 @@ static duct_status send_some(const struct snapshot *snapshot, size_t *next, stru
             continue;
         if (segment->item.channel != channel)
             break;
-        copies[count++] = (struct copy){segment->copy, segment->item.data, segment->item.nbytes};
+        copies[count++] = (struct copy){
+            .to = segment->copy, .from = segment->item.data, .length = segment->item.nbytes};
         is_pinned &= segment->is_pinned;
     }
     return channel->place.memory->send(channel, copies, count, is_pinned, fence, error);

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/utf8.h"
+#include "decode/cast_view.h"
 #include "decode/view.h"
 #include "save/save.h"
 
@@ -21,10 +22,11 @@ static duct_status read_device(struct store_object *object, uint64_t offset, str
     const struct device_range *range = (const struct device_range *)object;
     duct_status status = DUCT_OK;
     for (size_t index = 0; !status && index < count; offset += parts[index++].iov_len)
-        status = range->place.memory->copy(
-            &range->place,
-            &(struct copy){parts[index].iov_base, range->data + offset, parts[index].iov_len},
-            error);
+        status = range->place.memory->copy(&range->place,
+                                           &(struct copy){.to = parts[index].iov_base,
+                                                          .from = range->data + offset,
+                                                          .length = parts[index].iov_len},
+                                           error);
     if (status)
         error_prefix(error, "%s", object->path);
     return status;
@@ -118,9 +120,23 @@ duct_status save_add_source(struct save *save, const duct_source *source, duct_e
     return status;
 }
 
-void save_add_stored(struct save *save, const duct_tensor *info, struct store_object *object,
-                     uint64_t position) {
-    save->tensors[save->count].info = *info;
-    save->origins[save->count++] = (struct origin){
+duct_status save_add_stored(struct save *save, const duct_tensor *info, struct store_object *object,
+                            uint64_t position, duct_error *error) {
+    duct_tensor *saved = &save->tensors[save->count].info;
+    struct origin *origin = &save->origins[save->count++];
+    *saved = *info;
+    *origin = (struct origin){
         .channel = save->host, .object = object, .position = position, .identity = object};
+    struct cast cast = {info->dtype, save->options.dtype};
+    if (!cast.to || cast.to == cast.from || !dtype_is_castable(cast.from))
+        return DUCT_OK;
+    if (info->nbytes > INT64_MAX / cast_growth(cast))
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "tensor '%s' is too large to be cast", info->name);
+    saved->dtype = cast.to;
+    saved->stored_dtype = NULL;
+    saved->nbytes = cast_bytes(cast, info->nbytes);
+    if (info->nbytes &&
+        !(origin->object = cast_view_create(&save->arena, object, position, info->nbytes, cast)))
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    return DUCT_OK;
 }

@@ -15,6 +15,7 @@ SAME_SIGNATURE(copy_batch_12, cuMemcpyBatchAsync, ())
 #endif
 
 #define SAME(ours, theirs) _Static_assert((long)(ours) == (long)(theirs), #ours)
+SAME(CUDA_INVALID_VALUE, CUDA_ERROR_INVALID_VALUE);
 SAME(CUDA_OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY);
 SAME(CUDA_NOT_INITIALIZED, CUDA_ERROR_NOT_INITIALIZED);
 SAME(CUDA_DEINITIALIZED, CUDA_ERROR_DEINITIALIZED);
@@ -37,6 +38,18 @@ SAME(CUDA_EVENT_BLOCKING_SYNC, CU_EVENT_BLOCKING_SYNC);
 SAME(CUDA_EVENT_DISABLE_TIMING, CU_EVENT_DISABLE_TIMING);
 SAME(CUDA_HOST_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE);
 SAME(CUDA_HOST_PORTABLE, CU_MEMHOSTALLOC_PORTABLE);
+
+#define SAME_PLACE(ours, theirs)                                                                   \
+    SAME(offsetof(struct cuda_rows, ours), offsetof(CUDA_MEMCPY2D, theirs))
+SAME(sizeof(struct cuda_rows), sizeof(CUDA_MEMCPY2D));
+SAME_PLACE(from.memory_type, srcMemoryType);
+SAME_PLACE(from.host, srcHost);
+SAME_PLACE(from.pitch, srcPitch);
+SAME_PLACE(to.memory_type, dstMemoryType);
+SAME_PLACE(to.device, dstDevice);
+SAME_PLACE(to.pitch, dstPitch);
+SAME_PLACE(row_bytes, WidthInBytes);
+SAME_PLACE(count, Height);
 
 #if CUDA_VERSION >= 12080
 SAME(CUDA_SOURCE_IN_STREAM_ORDER, CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);

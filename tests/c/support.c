@@ -88,11 +88,13 @@ struct sample sample_write(const char *path, const struct sample_tensor *tensors
         sample.offsets[index + 1] =
             start + tensors[index].item_bytes * shape[0] * shape[1] * shape[2];
         snprintf(sample.names[index], sizeof *sample.names, "t%zu", index);
+        char unsigned_type[24];
+        snprintf(unsigned_type, sizeof unsigned_type, "U%zu", 8 * tensors[index].item_bytes);
         fprintf(file,
-                "%s\"t%zu\":{\"dtype\":\"U%zu\",\"shape\":[%" PRIu64 ",%" PRIu64 ",%" PRIu64
+                "%s\"t%zu\":{\"dtype\":\"%s\",\"shape\":[%" PRIu64 ",%" PRIu64 ",%" PRIu64
                 "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}",
-                index ? "," : "", index, 8 * tensors[index].item_bytes, shape[0], shape[1],
-                shape[2], start, sample.offsets[index + 1]);
+                index ? "," : "", index, tensors[index].type ? tensors[index].type : unsigned_type,
+                shape[0], shape[1], shape[2], start, sample.offsets[index + 1]);
     }
     fprintf(file, "%-*s", (int)(4096 - (size_t)ftell(file) % 4096 + misalignment), "}");
     uint64_t header_bytes = (uint64_t)ftell(file) - 8, nbytes = sample_bytes(&sample);
@@ -108,7 +110,7 @@ struct sample sample_write(const char *path, const struct sample_tensor *tensors
 struct sample sample_of_bytes(const char *path, size_t count, uint64_t bytes_each) {
     struct sample_tensor *tensors = allocate(count, sizeof *tensors);
     for (size_t index = 0; index < count; index++)
-        tensors[index] = (struct sample_tensor){1, {1, 1, bytes_each}};
+        tensors[index] = (struct sample_tensor){1, {1, 1, bytes_each}, NULL};
     struct sample sample = sample_write(path, tensors, count, 8);
     free(tensors);
     return sample;
@@ -187,8 +189,8 @@ duct_buffer *buffer_of(duct_memory memory, uint64_t nbytes) {
 
 duct_engine_options small_blocks(uint32_t threads, uint64_t slots) {
     return (duct_engine_options){.size = sizeof(duct_engine_options),
-                                 .block_bytes = 64 * KIB,
-                                 .staging_bytes = slots * 64 * KIB,
+                                 .block_bytes = 128 * KIB,
+                                 .staging_bytes = slots * 128 * KIB,
                                  .threads = threads};
 }
 

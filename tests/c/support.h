@@ -38,6 +38,7 @@ unsigned char *random_bytes(size_t nbytes);
 struct sample_tensor {
     size_t item_bytes; /* 1, 2, 4 or 8 */
     uint64_t shape[3];
+    const char *type; /* as safetensors names it; NULL for an unsigned integer */
 };
 
 /* A safetensors file of random bytes. Tensor N is named "tN". */
@@ -73,7 +74,7 @@ void sample_free(struct sample *sample);
 void write_text(const char *path, const char *text);
 duct_buffer *buffer_of(duct_memory memory, uint64_t nbytes);
 
-/* With blocks of 64 KiB, so that small files make many transfers. */
+/* With blocks of 128 KiB, so that small files make many transfers. */
 duct_engine_options small_blocks(uint32_t threads, uint64_t slots);
 duct_engine *engine_with(duct_engine_options options);
 duct_checkpoint *open_on(duct_engine *runner, const char *path);

@@ -1,4 +1,5 @@
 #include "codec/arrangement.h"
+#include "codec/cast_kernels.h"
 #include "codec/checksum.h"
 #include "codec/isal.h"
 #include "support.h"
@@ -64,9 +65,50 @@ static void any_range_of_any_arrangement_is_read(void **state) {
     }
 }
 
+static const duct_dtype floats[] = {DUCT_FLOAT16, DUCT_BFLOAT16, DUCT_FLOAT32, DUCT_FLOAT64};
+
+/* Every value of the top 16 bits, then again above random bits that are often a tie or next to one.
+ */
+UNWATCHED static unsigned char *awkward_floats(size_t width, size_t count) {
+    unsigned char *floats_bytes = malloc(width * count);
+    for (uint64_t index = 0; index < count; index++) {
+        uint64_t low = random_below(UINT64_MAX) << random_below(48) >> (64 - 8 * width);
+        uint64_t bits = index << (8 * width - 16);
+        if (index >> 16 && width > 2)
+            bits += (low + random_below(3) - 1) % ((uint64_t)1 << (8 * width - 16));
+        memcpy(floats_bytes + index * width, &bits, width);
+    }
+    return floats_bytes;
+}
+
+/* The Python tests compare whichever this processor takes with PyTorch. */
+static void vectorised_and_portable_casts_agree(void **state) {
+    (void)state;
+    enum { COUNT = 5 * 65536 + 3 };
+    if (!avx2_cast_kernels())
+        skip();
+    for (size_t pair = 0; pair < 16; pair++) {
+        struct cast cast = {floats[pair / 4], floats[pair % 4]};
+        if (cast.from == cast.to)
+            continue;
+        size_t nbytes = COUNT * duct_dtype_size(cast.from);
+        unsigned char *from = awkward_floats(duct_dtype_size(cast.from), COUNT);
+        unsigned char *plain = calloc(COUNT, 8), *in_place = calloc(COUNT + 1, 8);
+        cast_elements_by(&portable_cast_kernels, cast, plain, from, COUNT);
+        cast_elements_by(avx2_cast_kernels(), cast, in_place + 1,
+                         memcpy(in_place + 1, from, nbytes), COUNT);
+        if (memcmp(plain, in_place + 1, cast_bytes(cast, nbytes)) != 0)
+            fail_msg("%s to %s", duct_dtype_name(cast.from), duct_dtype_name(cast.to));
+        free(from);
+        free(plain);
+        free(in_place);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_checksum_adds_up_in_any_order),
+        cmocka_unit_test(vectorised_and_portable_casts_agree),
         cmocka_unit_test(any_range_of_any_arrangement_is_read),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

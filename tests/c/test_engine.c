@@ -273,7 +273,7 @@ static void settings_come_from_options_then_the_environment(void **state) {
                        wrong[index][0], wrong[index][2]);
         unsetenv(wrong[index][0]);
     }
-    options.block_bytes = 100000;
+    options.block_bytes = 200000;
     assert_failure(duct_engine_configure(engine, &options, &last_error), DUCT_ERROR_ARGUMENT,
                    "block_bytes", "power of two");
 }

@@ -226,7 +226,7 @@ static void pinned_memory_stays_within_its_bound(void **state) {
     duct_future *future = NULL;
     assert_ok(start_on(duct_buffer_data(buffer), NULL, &future));
     assert_ok(duct_future_wait(future, &last_error));
-    assert_in_range(duct_future_report(future)->pinned_bytes, 1, 256 * KIB);
+    assert_in_range(duct_future_report(future)->pinned_bytes, 1, 512 * KIB);
     assert_true(!controls ||
                 (uint64_t)controls->pinned_bytes == duct_future_report(future)->pinned_bytes);
     duct_future_release(future);
@@ -356,6 +356,32 @@ static void any_driver_call_may_fail(void **state) {
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 #define AUTO_TEST(name) cmocka_unit_test_setup_teardown(name, set_up_auto, tear_down)
 
+static void rows_may_span_mappings(void **state) {
+    (void)state;
+    enum { ROWS = 100, WIDTH = 300, PITCH = 512, HALF = ROWS * PITCH / 2 };
+    if (!caller.allocate_pair)
+        skip();
+    struct sample rows =
+        sample_write("rows", &(struct sample_tensor){1, {1, ROWS, WIDTH}, NULL}, 1, 0);
+    cuda_address address;
+    enter_primary(0);
+    assert_cuda(caller.allocate_pair(&address, HALF));
+    duct_request *request = sample_requests(&rows, (void *)(uintptr_t)address);
+    request->strides = (int64_t[]){0, PITCH, 1};
+    duct_checkpoint *checkpoint = open_on(engine, "rows");
+    assert_ok(duct_load(checkpoint, request, 1, NULL, &last_error));
+    for (size_t row = 0; row < ROWS; row++) {
+        unsigned char found[WIDTH];
+        assert_cuda(cuda.copy((uintptr_t)found, address + row * PITCH, WIDTH));
+        assert_memory_equal(found, rows.data + row * WIDTH, WIDTH);
+    }
+    assert_cuda(cuda.free(address) | cuda.free(address + HALF));
+    cuda_leave();
+    duct_checkpoint_close(checkpoint);
+    free(request);
+    sample_free(&rows);
+}
+
 int main(void) {
     if (!has_gpu()) {
         puts("skipped: there is no GPU");
@@ -373,6 +399,7 @@ int main(void) {
         TEST(a_forked_child_of_a_gpu_user_loads_into_host_memory),
         TEST(loads_work_without_pinning_or_batches),
         AUTO_TEST(a_gpu_that_shares_host_memory_bypasses_the_cache),
+        TEST(rows_may_span_mappings),
         TEST(any_driver_call_may_fail),
     };
     return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);

@@ -1,18 +1,28 @@
-/* One property over every route and memory: random slices of random files, at any alignment, arrive
- * as a plain loop computes them, and nothing beside them is touched. */
+/* One property over every route and memory: random slices of random files, at any alignment, cast
+ * and strided, arrive as a plain loop computes them, and nothing beside them is touched. */
+#include "codec/cast_kernels.h"
 #include "support_gds.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { FILES = 12, MOST_TENSORS = 40, REQUESTS = 60 };
+enum { FILES = 12, MOST_TENSORS = 40, REQUESTS = 60, MOST_JUMBLED_ELEMENTS = 3000 };
+
+static const struct {
+    const char *type;
+    duct_dtype dtype;
+} floats[] = {
+    {"F16", DUCT_FLOAT16}, {"BF16", DUCT_BFLOAT16}, {"F32", DUCT_FLOAT32}, {"F64", DUCT_FLOAT64}};
 
 struct trial {
     struct sample_tensor tensors[MOST_TENSORS];
     struct sample sample;
     duct_request requests[REQUESTS];
     duct_slice slices[REQUESTS][3];
-    size_t sources[REQUESTS], places[REQUESTS], span;
+    int64_t strides[REQUESTS][3];
+    duct_dtype dtypes[MOST_TENSORS]; /* 0 for integers */
+    size_t sources[REQUESTS], places[REQUESTS], reaches[REQUESTS], firsts[REQUESTS], span;
+    uint64_t stored_bytes;
     unsigned char *expected;
     duct_buffer *buffer;
     atomic_int announced[REQUESTS], announced_early;
@@ -22,10 +32,22 @@ static struct sample_tensor random_tensor(void) {
     static const uint64_t limits[][3] = {{3, 4, 5}, {8, 30, 200}, {2, 4, 40000}, {90, 90, 4}};
     const uint64_t *limit = limits[random_below(COUNT_OF(limits))];
     if (!random_below(8)) /* whole blocks, which O_DIRECT can read in place */
-        return (struct sample_tensor){1, {1, 1 + random_below(3), 64 * KIB}};
+        return (struct sample_tensor){1, {1, 1 + random_below(3), 128 * KIB}, NULL};
     return (struct sample_tensor){
         (size_t)1 << random_below(4),
-        {random_below(limit[0]) + 1, random_below(limit[1]), random_below(limit[2]) + 1}};
+        {random_below(limit[0]) + 1, random_below(limit[1]), random_below(limit[2]) + 1},
+        NULL};
+}
+
+static void draw_tensor(struct trial *trial, size_t index) {
+    struct sample_tensor *tensor = &trial->tensors[index];
+    *tensor = random_tensor();
+    if (tensor->item_bytes == 1 || random_below(3) == 0)
+        return;
+    size_t kind = random_below(COUNT_OF(floats));
+    trial->dtypes[index] = floats[kind].dtype;
+    tensor->type = floats[kind].type;
+    tensor->item_bytes = duct_dtype_size(floats[kind].dtype);
 }
 
 static duct_slice random_slice(uint64_t extent) {
@@ -36,23 +58,57 @@ static duct_slice random_slice(uint64_t extent) {
     return (duct_slice){start, extent - random_below(extent - start + 1), step};
 }
 
-UNWATCHED static bool selects(duct_slice slice, uint64_t index) {
-    return index >= slice.start && index < slice.stop && (index - slice.start) % slice.step == 0;
+static uint64_t length_of(duct_slice slice) {
+    return slice.start == slice.stop ? 0 : (slice.stop - slice.start - 1) / slice.step + 1;
 }
 
-/* Returns the bytes selected, and writes them to `out`. */
-UNWATCHED static size_t reference(const struct trial *trial, size_t request, unsigned char *out) {
-    const struct sample_tensor *tensor = &trial->tensors[trial->sources[request]];
-    const unsigned char *item = trial->sample.data + trial->sample.offsets[trial->sources[request]];
+UNWATCHED static void expect(struct trial *trial, size_t request, struct cast cast) {
+    size_t source = trial->sources[request];
+    const struct sample_tensor *tensor = &trial->tensors[source];
+    const unsigned char *stored = trial->sample.data + trial->sample.offsets[source];
     const duct_slice *slices = trial->slices[request];
-    size_t nbytes = 0;
-    for (uint64_t i = 0; i < tensor->shape[0]; i++)
-        for (uint64_t j = 0; j < tensor->shape[1]; j++)
-            for (uint64_t k = 0; k < tensor->shape[2]; k++, item += tensor->item_bytes)
-                if (selects(slices[0], i) && selects(slices[1], j) && selects(slices[2], k))
-                    for (size_t byte = 0; byte < tensor->item_bytes; byte++)
-                        out[nbytes++] = item[byte];
-    return nbytes;
+    const int64_t *strides = trial->strides[request];
+    size_t width = length_of(slices[2]), from_bytes = tensor->item_bytes;
+    size_t to_bytes = cast_bytes(cast, from_bytes);
+    unsigned char *dense = malloc(8 * width + 1), *first = trial->expected + trial->firsts[request];
+    for (uint64_t row = 0; row < length_of(slices[0]) * length_of(slices[1]); row++) {
+        uint64_t i = row / length_of(slices[1]), j = row % length_of(slices[1]);
+        uint64_t stored_row = (slices[0].start + i * slices[0].step) * tensor->shape[1] +
+                              slices[1].start + j * slices[1].step;
+        const unsigned char *from =
+            stored + (stored_row * tensor->shape[2] + slices[2].start) * from_bytes;
+        unsigned char *to = first + (int64_t)i * strides[0] + (int64_t)j * strides[1];
+        for (size_t at = 0; at < width * from_bytes; at++)
+            dense[at] = from[at / from_bytes * slices[2].step * from_bytes + at % from_bytes];
+        if (cast.to)
+            cast_elements_by(&portable_cast_kernels, cast, dense, dense, width);
+        for (size_t at = 0; at < width * to_bytes; at++)
+            to[(int64_t)(at / to_bytes) * strides[2] + (int64_t)(at % to_bytes)] = dense[at];
+        trial->stored_bytes += width * from_bytes;
+    }
+    free(dense);
+}
+
+/* Rows are padded. The axes of a small destination also lie in any order, and either direction. */
+static void draw_destination(struct trial *trial, size_t request, size_t item_bytes,
+                             bool is_dense) {
+    const duct_slice *slices = trial->slices[request];
+    uint64_t count = length_of(slices[0]) * length_of(slices[1]) * length_of(slices[2]);
+    bool is_jumbled = !is_dense && count <= MOST_JUMBLED_ELEMENTS;
+    size_t turn = is_jumbled ? random_below(3) : 0, stride = item_bytes;
+    trial->span = random_below(2) ? round_up(trial->span, 4096) : trial->span + random_below(3);
+    trial->firsts[request] = trial->places[request] = trial->span;
+    for (size_t order = 3; count && order-- > 0;) {
+        size_t axis = (order + turn) % 3, length = length_of(slices[axis]);
+        stride += is_dense || (order == 2 && !is_jumbled) ? 0 : random_below(2) * random_below(9);
+        bool is_backwards = is_jumbled && !random_below(4);
+        trial->strides[request][axis] = is_backwards ? -(int64_t)stride : (int64_t)stride;
+        trial->firsts[request] += is_backwards ? (length - 1) * stride : 0;
+        stride *= length;
+    }
+    trial->span += trial->reaches[request] = count ? stride : 0;
+    trial->requests[request].nbytes = count * item_bytes;
+    trial->requests[request].strides = is_dense ? NULL : trial->strides[request];
 }
 
 static void draw_request(struct trial *trial, size_t index) {
@@ -63,21 +119,24 @@ static void draw_request(struct trial *trial, size_t index) {
         trial->slices[index][axis] =
             axis < slice_count ? random_slice(extent) : (duct_slice){0, extent, 1};
     }
-    trial->span = random_below(2) ? round_up(trial->span, 4096) : trial->span + random_below(3);
-    trial->places[index] = trial->span;
     trial->requests[index] = (duct_request){
         .size = sizeof(duct_request),
         .name = trial->sample.names[source],
-        .nbytes = reference(trial, index, trial->expected + trial->span),
         .slices = trial->slices[index],
         .slice_count = slice_count,
+        .dtype =
+            trial->dtypes[source] ? floats[random_below(COUNT_OF(floats))].dtype : DUCT_AS_STORED,
     };
-    trial->span += trial->requests[index].nbytes;
+    struct cast cast;
+    assert_ok(cast_make(trial->dtypes[source], trial->requests[index].dtype, &cast, &last_error));
+    draw_destination(trial, index, cast_bytes(cast, trial->tensors[source].item_bytes),
+                     random_below(3));
+    expect(trial, index, cast);
 }
 
 static void check_on_arrival(void *user, size_t index, const duct_tensor *tensor) {
     struct trial *trial = user;
-    size_t nbytes = trial->requests[index].nbytes, place = trial->places[index];
+    size_t nbytes = trial->reaches[index], place = trial->places[index];
     unsigned char *found = malloc(nbytes + 1);
     if (!found || duct_buffer_read(trial->buffer, place, found, nbytes, NULL) ||
         memcmp(found, trial->expected + place, nbytes) != 0 ||
@@ -89,7 +148,8 @@ static void check_on_arrival(void *user, size_t index, const duct_tensor *tensor
 
 static duct_future *start_in_batches(struct trial *trial, duct_checkpoint *checkpoint,
                                      const struct way *way) {
-    duct_load_options options = {sizeof options, way->route, way->cache, check_on_arrival, trial};
+    duct_load_options options = {sizeof options,   way->route, way->cache,
+                                 check_on_arrival, trial,      DUCT_GDS_DEFAULT};
     duct_loader *loader = NULL;
     assert_ok(duct_loader_create(checkpoint, &options, &loader, &last_error));
     for (size_t first = 0, count; first < REQUESTS; first += count) {
@@ -101,11 +161,9 @@ static duct_future *start_in_batches(struct trial *trial, duct_checkpoint *check
 
 static void check_outcome(struct trial *trial, duct_future *future, const struct way *way) {
     assert_ok(duct_future_wait(future, &last_error));
-    uint64_t asked = 0, done, all;
-    for (size_t index = 0; index < REQUESTS; index++) {
+    uint64_t asked = trial->stored_bytes, done, all;
+    for (size_t index = 0; index < REQUESTS; index++)
         assert_int_equal(trial->announced[index], 1);
-        asked += trial->requests[index].nbytes;
-    }
     assert_int_equal(trial->announced_early, 0);
     duct_future_progress(future, &done, &all);
     assert_true(done == asked && all == asked);
@@ -120,15 +178,15 @@ static void run_trial(const struct way *way, duct_engine *runner) {
     memset(&trial, 0, sizeof trial);
     size_t count = 1 + random_below(MOST_TENSORS);
     for (size_t index = 0; index < count; index++)
-        trial.tensors[index] = random_tensor();
+        draw_tensor(&trial, index);
     trial.sample =
         sample_write("random", trial.tensors, count, random_below(3) ? random_below(4096) : 0);
-    trial.expected = calloc(REQUESTS, 2 * MIB);
+    trial.expected = calloc(REQUESTS, 3 * MIB);
     for (size_t index = 0; index < REQUESTS; index++)
         draw_request(&trial, index);
     trial.buffer = buffer_of(way->memory, trial.span + 64);
     for (size_t index = 0; index < REQUESTS; index++)
-        trial.requests[index].data = (char *)duct_buffer_data(trial.buffer) + trial.places[index];
+        trial.requests[index].data = (char *)duct_buffer_data(trial.buffer) + trial.firsts[index];
 
     if (way->cold)
         evict(trial.sample.path);

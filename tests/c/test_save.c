@@ -50,8 +50,11 @@ static void check_tensor(const struct trial *trial, duct_checkpoint *checkpoint,
     assert_int_equal(tensor->dtype, source->dtype);
     assert_memory_equal(tensor->shape, source->shape, 2 * sizeof(uint64_t));
     unsigned char *found = random_bytes(tensor->nbytes), *next = found;
-    duct_request request = {sizeof request,   source->name, found, tensor->nbytes,
-                            DUCT_MEMORY_HOST, NULL,         NULL,  0};
+    duct_request request = {.size = sizeof(duct_request),
+                            .name = source->name,
+                            .data = found,
+                            .nbytes = tensor->nbytes,
+                            .memory = DUCT_MEMORY_HOST};
     assert_ok(duct_load(checkpoint, &request, 1, NULL, &last_error));
     const unsigned char *first =
         trial->bytes + ((const char *)source->data - (char *)duct_buffer_data(trial->holder));

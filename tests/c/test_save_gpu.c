@@ -35,7 +35,11 @@ static duct_status save_in_background(void) {
 static void assert_saved(const unsigned char *expected) {
     duct_checkpoint *checkpoint = open_on(engine, path);
     unsigned char *found = random_bytes(total);
-    duct_request request = {sizeof request, "t", found, total, DUCT_MEMORY_HOST, NULL, NULL, 0};
+    duct_request request = {.size = sizeof(duct_request),
+                            .name = "t",
+                            .data = found,
+                            .nbytes = total,
+                            .memory = DUCT_MEMORY_HOST};
     assert_ok(duct_load(checkpoint, &request, 1, NULL, &last_error));
     assert_memory_equal(found, expected, total);
     assert_int_equal(count_entries("saved"), 3); /* with "." and ".." */

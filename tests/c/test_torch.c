@@ -46,8 +46,11 @@ static void a_view_arrives_in_c_order(void **state) {
     assert_string_equal(tensor->device, "cuda:1");
     assert_false(tensor->is_plain);
     int16_t found[6];
-    duct_request request = {sizeof request,   "t",  found, sizeof found,
-                            DUCT_MEMORY_HOST, NULL, NULL,  0};
+    duct_request request = {.size = sizeof(duct_request),
+                            .name = "t",
+                            .data = found,
+                            .nbytes = sizeof found,
+                            .memory = DUCT_MEMORY_HOST};
     assert_ok(duct_load(checkpoint, &request, 1, NULL, &last_error));
     assert_memory_equal(found, ((int16_t[]){0, 2, 4, 1, 3, 5}), sizeof found);
     duct_checkpoint_close(checkpoint);
@@ -64,8 +67,11 @@ static bool opens_and_loads(void) {
     for (size_t index = 0; index < duct_checkpoint_count(checkpoint); index++) {
         const duct_tensor *tensor = duct_checkpoint_tensor(checkpoint, index);
         void *data = random_bytes(tensor->nbytes);
-        duct_request request = {sizeof request,   tensor->name, data, tensor->nbytes,
-                                DUCT_MEMORY_HOST, NULL,         NULL, 0};
+        duct_request request = {.size = sizeof(duct_request),
+                                .name = tensor->name,
+                                .data = data,
+                                .nbytes = tensor->nbytes,
+                                .memory = DUCT_MEMORY_HOST};
         status = duct_load(checkpoint, &request, 1, NULL, &last_error);
         assert_true(status == DUCT_OK ||
                     status == DUCT_ERROR_FORMAT); /* it may now claim deflate */

@@ -13,7 +13,8 @@ struct operation {
     enum { COPY, FILL, RECORD, CALL } kind;
     cuda_address to, from;
     size_t length;
-    void *snapshot; /* of a pageable source, which the caller may reuse at once */
+    size_t row_bytes, gap; /* at `to`, if there is a gap between rows */
+    void *snapshot;        /* of a pageable source, which the caller may reuse at once */
     bool is_to_pageable;
     unsigned char value;
     cuda_event event;
@@ -42,6 +43,17 @@ static void *reach(cuda_address address, size_t length) {
     return is_pinned(data, length) ? data : device_bytes(address, length, &(int){0});
 }
 
+static size_t span_of(const struct operation *operation) {
+    size_t gaps = operation->gap ? operation->length / operation->row_bytes - 1 : 0;
+    return operation->length + gaps * operation->gap;
+}
+
+static void copy_rows(char *to, const char *from, const struct operation *operation) {
+    size_t row_bytes = operation->gap ? operation->row_bytes : operation->length;
+    for (size_t row = 0; row * row_bytes < operation->length; row++)
+        memcpy(to + row * (row_bytes + operation->gap), from + row * row_bytes, row_bytes);
+}
+
 static void perform(struct operation *operation) {
     if (operation->kind == RECORD) {
         if (!--operation->event->pending && operation->event->is_destroyed)
@@ -55,7 +67,7 @@ static void perform(struct operation *operation) {
         return;
     }
     void *to = operation->is_to_pageable ? (void *)(uintptr_t)operation->to
-                                         : reach(operation->to, operation->length);
+                                         : reach(operation->to, span_of(operation));
     void *from =
         operation->snapshot ? operation->snapshot : reach(operation->from, operation->length);
     if (!to || (operation->kind == COPY && !from))
@@ -63,7 +75,7 @@ static void perform(struct operation *operation) {
     if (operation->kind == FILL)
         memset(to, operation->value, operation->length);
     else
-        memcpy(to, from, operation->length);
+        copy_rows(to, from, operation);
 }
 
 static void *run_stream(void *argument) {
@@ -133,7 +145,7 @@ static cuda_result check_operation(cuda_stream stream, const struct operation *o
     if (operation->kind == RECORD || operation->kind == CALL)
         return operation->event && operation->event->context != stream->context ? INVALID_HANDLE
                                                                                 : 0;
-    if (!device_bytes(operation->to, operation->length, &device) && operation->kind == COPY)
+    if (!device_bytes(operation->to, span_of(operation), &device) && operation->kind == COPY)
         device_bytes(operation->from, operation->length, &device);
     return operation->length && device == stream->context->device ? 0 : INVALID_VALUE;
 }
@@ -249,6 +261,21 @@ cuda_result cuEventSynchronize(cuda_event event) {
 cuda_result cuMemcpyAsync(cuda_address to, cuda_address from, size_t length, cuda_stream stream) {
     return enqueue(stream,
                    (struct operation){.kind = COPY, .to = to, .from = from, .length = length});
+}
+
+/* Refuses rows in more than one allocation, as a driver may. */
+cuda_result cuMemcpy2DAsync_v2(const struct cuda_rows *rows, cuda_stream stream) {
+    if (rows->from.memory_type != CUDA_MEMORY_HOST || rows->to.memory_type != CUDA_MEMORY_DEVICE ||
+        rows->from.pitch != rows->row_bytes || !rows->count)
+        misuse("rows of a kind that the double does not know");
+    if (rows->to.pitch < rows->row_bytes || rows->to.pitch > INT32_MAX)
+        return INVALID_VALUE;
+    return enqueue(stream, (struct operation){.kind = COPY,
+                                              .to = rows->to.device,
+                                              .from = (uintptr_t)rows->from.host,
+                                              .length = rows->count * rows->row_bytes,
+                                              .row_bytes = rows->row_bytes,
+                                              .gap = rows->to.pitch - rows->row_bytes});
 }
 
 /* Runs the copies backwards, since a batch promises no order. */

@@ -1,0 +1,24 @@
+/* Converting among float64, float32, float16 and bfloat16, to the bits that PyTorch gives on an
+ * x86-64 CPU: rounded once, to the nearest and ties to even. */
+#pragma once
+
+#include <tensorduct.h>
+
+/* Zeroed, it changes nothing. */
+struct cast {
+    duct_dtype from, to;
+};
+
+bool dtype_is_castable(duct_dtype dtype);
+
+/* `to` may be 0 or `from`, for no cast. The message names no file or tensor. */
+duct_status cast_make(duct_dtype from, duct_dtype to, struct cast *cast, duct_error *error);
+
+/* What `nbytes` of whole elements become. */
+uint64_t cast_bytes(struct cast cast, uint64_t nbytes);
+
+/* How many times wider the elements get, or 1. */
+size_t cast_growth(struct cast cast);
+
+/* At any alignment. `to` may be `from`; for a cast that grows, it may also lie after it. */
+void cast_elements(struct cast cast, void *to, const void *from, size_t count);
