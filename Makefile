@@ -8,13 +8,14 @@ CMAKE_FLAGS ?=
 PYTEST_JOBS := --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 
 VENV := $(abspath $(BUILD))/venv
+REQUIREMENTS := test
 NEED := scripts/install-packages
 PIP := $(VENV)/bin/python -m pip install --quiet
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python test-models test-cufile bench bench-files bench-saves bench-swaps wheel lint format install clean \
-	packages package test-build
+.PHONY: all demo test test-c test-python test-models test-cufile test-vllm bench bench-files bench-saves \
+	bench-serving bench-swaps wheel lint format install clean packages package test-build
 
 all:
 	@cmake -S . -B $(BUILD) --log-level=NOTICE -DCMAKE_RULE_MESSAGES=OFF $(CMAKE_FLAGS)
@@ -41,7 +42,7 @@ $(VENV)/%.installed: requirements/%.txt $(VENV)/pyvenv.cfg
 	$(PIP) -r $<
 	@touch $@
 
-package: packages $(VENV)/test.installed
+package: packages $(VENV)/$(REQUIREMENTS).installed
 	$(PIP) --force-reinstall --no-deps .
 
 test-build: package
@@ -50,6 +51,11 @@ test-build: package
 
 test-python: test-build
 	TENSORDUCT_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/python -m pytest $(PYTEST_JOBS) $(PYTEST_FLAGS)
+
+# vLLM pins its own PyTorch, so it has an environment of its own.
+test-vllm:
+	@$(MAKE) package VENV=$(VENV)-vllm REQUIREMENTS=vllm
+	TENSORDUCT_TEST_BUILD=$(abspath $(BUILD)) $(VENV)-vllm/bin/python -m pytest tests/vllm
 
 test-models: package
 	$(VENV)/bin/python -m pytest -m models
@@ -63,6 +69,9 @@ bench-files: package
 
 bench-saves: package
 	$(VENV)/bin/python bench/saves.py $(BENCH_FLAGS)
+
+bench-serving: package
+	$(VENV)/bin/python bench/serving.py $(BENCH_FLAGS)
 
 bench-swaps: package
 	@$(NEED) libaio-dev

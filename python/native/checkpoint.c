@@ -21,15 +21,26 @@ static PyObject *wrap(duct_status status, duct_checkpoint *checkpoint, const duc
 }
 
 static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    const char *path;
-    if (!PyArg_ParseTuple(arguments, "y", &path))
+    PyObject *rows;
+    if (!PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &rows))
         return NULL;
+    size_t count = (size_t)PyTuple_Size(rows);
+    const char **paths = PyMem_Calloc(count, sizeof *paths);
+    if (!paths)
+        return PyErr_NoMemory();
+    bool parsed = true;
+    for (size_t index = 0; parsed && index < count; index++)
+        parsed = PyArg_Parse(PyTuple_GetItem(rows, (Py_ssize_t)index), "y", &paths[index]);
     duct_checkpoint *checkpoint = NULL;
     duct_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    duct_status status = duct_checkpoint_open(path, NULL, &checkpoint, &error);
+    duct_status status = !parsed ? DUCT_OK
+                         : count == 1
+                             ? duct_checkpoint_open(*paths, NULL, &checkpoint, &error)
+                             : duct_checkpoint_open_files(paths, count, NULL, &checkpoint, &error);
     PyEval_RestoreThread(thread);
-    return wrap(status, checkpoint, &error);
+    PyMem_Free(paths);
+    return parsed ? wrap(status, checkpoint, &error) : NULL;
 }
 
 static PyObject *open_parts(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -97,11 +108,24 @@ static PyObject *storage(PyObject *Py_UNUSED(module), PyObject *arguments) {
                          PyBool_FromLong(tensor->is_plain), tensor->device);
 }
 
+static PyObject *check_cast(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule;
+    const char *name;
+    duct_dtype dtype = DUCT_AS_STORED;
+    if (!PyArg_ParseTuple(arguments, "Os", &capsule, &name) || !checkpoint_of(capsule) ||
+        !parse_dtype(name, &dtype))
+        return NULL;
+    duct_error error;
+    return duct_checkpoint_check_cast(checkpoint_of(capsule), dtype, &error) ? raise_error(&error)
+                                                                             : Py_BuildValue("");
+}
+
 PyMethodDef checkpoint_functions[] = {
     {"open", open_checkpoint, METH_VARARGS, NULL},
     {"open_parts", open_parts, METH_VARARGS, NULL},
     {"summary", summary, METH_O, NULL},
     {"entries", entries, METH_O, NULL},
     {"storage", storage, METH_VARARGS, NULL},
+    {"check_cast", check_cast, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -61,11 +61,12 @@ PyObject *job_of_future(duct_future *future, PyObject *owners) {
 
 static PyObject *job_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *checkpoint;
-    const char *route, *cache;
+    const char *route, *cache, *gds;
     duct_load_options options = DUCT_LOAD_OPTIONS_INIT;
-    if (!PyArg_ParseTuple(arguments, "Ozz", &checkpoint, &route, &cache) ||
+    if (!PyArg_ParseTuple(arguments, "Ozzz", &checkpoint, &route, &cache, &gds) ||
         !checkpoint_of(checkpoint) ||
-        !parse_route_and_cache(route, cache, &options.route, &options.cache))
+        !parse_route_and_cache(route, cache, &options.route, &options.cache) ||
+        !parse_gds(gds, &options.gds))
         return NULL;
     struct job *job = PyMem_Calloc(1, sizeof *job);
     if (!job)
@@ -86,19 +87,20 @@ static PyObject *job_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
 static bool parse_request(PyObject *row, duct_request *request) {
     unsigned long data, stream;
     int on_gpu;
-    const char *slices;
-    Py_ssize_t slice_bytes;
+    const char *slices, *dtype;
+    Py_ssize_t slice_bytes, stride_bytes;
     PyObject *owner;
     *request = (duct_request)DUCT_REQUEST_INIT;
-    if (!PyArg_ParseTuple(row, "skkpky#O", &request->name, &data, &request->nbytes, &on_gpu,
-                          &stream, &slices, &slice_bytes, &owner))
+    if (!PyArg_ParseTuple(row, "skkpky#sz#O", &request->name, &data, &request->nbytes, &on_gpu,
+                          &stream, &slices, &slice_bytes, &dtype, &request->strides, &stride_bytes,
+                          &owner))
         return false;
     request->data = (void *)data;
     request->memory = on_gpu ? DUCT_MEMORY_CUDA : DUCT_MEMORY_HOST;
     request->stream = (void *)stream;
     request->slices = (const void *)slices;
     request->slice_count = (size_t)slice_bytes / sizeof(duct_slice);
-    return true;
+    return parse_dtype(dtype, &request->dtype);
 }
 
 static PyObject *job_add(PyObject *Py_UNUSED(module), PyObject *arguments) {

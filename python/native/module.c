@@ -35,6 +35,16 @@ bool parse_route_and_cache(const char *route_name, const char *cache_name, duct_
     return true;
 }
 
+bool parse_dtype(const char *name, duct_dtype *dtype) {
+    duct_error error;
+    return !name || !duct_dtype_parse(name, dtype, &error) || raise_error(&error);
+}
+
+bool parse_gds(const char *name, duct_gds *gds) {
+    duct_error error;
+    return !name || !duct_gds_parse(name, gds, &error) || raise_error(&error);
+}
+
 static PyObject *check_route(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *route, *cache;
     if (!PyArg_ParseTuple(arguments, "zz", &route, &cache) ||
@@ -46,18 +56,13 @@ static PyObject *check_route(PyObject *Py_UNUSED(module), PyObject *arguments) {
 bool parse_settings(PyObject *arguments, duct_engine_options *settings) {
     *settings = (duct_engine_options)DUCT_ENGINE_OPTIONS_INIT;
     const char *route, *cache, *gds;
-    if (!PyArg_ParseTuple(arguments, "(kkIIzzIIzk)", &settings->staging_bytes,
+    if (!PyArg_ParseTuple(arguments, "(kkIIzzIIzkI)", &settings->staging_bytes,
                           &settings->block_bytes, &settings->threads, &settings->queue_depth,
                           &route, &cache, &settings->io_uring, &settings->log, &gds,
-                          &settings->gds_threshold_bytes) ||
+                          &settings->gds_threshold_bytes, &settings->local_ranks) ||
         !parse_route_and_cache(route, cache, &settings->route, &settings->cache))
         return false;
-    duct_error error;
-    if (gds && duct_gds_parse(gds, &settings->gds, &error)) {
-        raise_error(&error);
-        return false;
-    }
-    return true;
+    return parse_gds(gds, &settings->gds);
 }
 
 static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -76,10 +81,11 @@ static PyObject *settings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argum
     duct_error error;
     if (duct_engine_settings(NULL, &options, &error))
         return raise_error(&error);
-    return Py_BuildValue("kkIIssIIsk", options.staging_bytes, options.block_bytes, options.threads,
+    return Py_BuildValue("kkIIssIIskI", options.staging_bytes, options.block_bytes, options.threads,
                          options.queue_depth, duct_route_name(options.route),
                          duct_cache_name(options.cache), options.io_uring, options.log,
-                         duct_gds_name(options.gds), options.gds_threshold_bytes);
+                         duct_gds_name(options.gds), options.gds_threshold_bytes,
+                         options.local_ranks);
 }
 
 static PyObject *trim(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {

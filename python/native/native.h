@@ -23,6 +23,10 @@ PyObject *job_of_future(duct_future *future, PyObject *owners);
 bool parse_route_and_cache(const char *route_name, const char *cache_name, duct_route *route,
                            duct_cache *cache);
 
+/* None is DUCT_AS_STORED, or DUCT_GDS_DEFAULT. */
+bool parse_dtype(const char *name, duct_dtype *dtype);
+bool parse_gds(const char *name, duct_gds *gds);
+
 /* The one argument is an EngineOptions. */
 bool parse_settings(PyObject *arguments, duct_engine_options *settings);
 

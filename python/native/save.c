@@ -1,8 +1,6 @@
 /* Starting saves and conversions. */
 #include "native.h"
 
-#include <string.h>
-
 static duct_switch switch_of(int is_on) {
     return is_on ? DUCT_ON : DUCT_OFF;
 }
@@ -33,13 +31,6 @@ static bool parse_options(PyObject *row, duct_save_options *options) {
     return parse_route_and_cache(route, cache, &options->route, &options->cache);
 }
 
-static duct_dtype dtype_named(const char *name) {
-    duct_dtype dtype = DUCT_BOOL;
-    while (duct_dtype_name(dtype) && strcmp(duct_dtype_name(dtype), name) != 0)
-        dtype++;
-    return dtype;
-}
-
 static bool parse_source(PyObject *row, duct_source *source) {
     const char *dtype;
     unsigned long data, stream;
@@ -49,11 +40,10 @@ static bool parse_source(PyObject *row, duct_source *source) {
     if (!PyArg_ParseTuple(row, "ssy#z#kIkO", &source->name, &dtype, &source->shape, &shape_bytes,
                           &source->strides, &stride_bytes, &data, &source->memory, &stream, &owner))
         return false;
-    source->dtype = dtype_named(dtype);
     source->rank = (uint32_t)((size_t)shape_bytes / sizeof *source->shape);
     source->data = (void *)data;
     source->stream = (void *)stream;
-    return true;
+    return parse_dtype(dtype, &source->dtype);
 }
 
 /* Lets Ctrl-C through while the call waits for a stream or the disk. */
@@ -111,12 +101,13 @@ static PyObject *save_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 static PyObject *convert_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    const char *path;
+    const char *path, *dtype;
     PyObject *capsule, *settings;
     duct_checkpoint *checkpoint;
     duct_save_options options;
-    if (!PyArg_ParseTuple(arguments, "OyO!", &capsule, &path, &PyTuple_Type, &settings) ||
-        !(checkpoint = checkpoint_of(capsule)) || !parse_options(settings, &options))
+    if (!PyArg_ParseTuple(arguments, "OyO!z", &capsule, &path, &PyTuple_Type, &settings, &dtype) ||
+        !(checkpoint = checkpoint_of(capsule)) || !parse_options(settings, &options) ||
+        !parse_dtype(dtype, &options.dtype))
         return NULL;
     duct_future *future = NULL;
     duct_error error;
@@ -142,15 +133,15 @@ static PyObject *parse_size(PyObject *Py_UNUSED(module), PyObject *arguments) {
                                                   : PyLong_FromUnsignedLong(nbytes);
 }
 
-static PyObject *dtype_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-    PyObject *names = PySet_New(NULL);
-    for (duct_dtype dtype = DUCT_BOOL; names && duct_dtype_name(dtype); dtype++) {
-        PyObject *name = PyUnicode_FromString(duct_dtype_name(dtype));
-        if (!name || PySet_Add(names, name) != 0)
-            Py_CLEAR(names);
-        Py_XDECREF(name);
+static PyObject *dtype_sizes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    PyObject *sizes = PyDict_New();
+    for (duct_dtype dtype = DUCT_BOOL; sizes && duct_dtype_name(dtype); dtype++) {
+        PyObject *size = PyLong_FromSize_t(duct_dtype_size(dtype));
+        if (!size || PyDict_SetItemString(sizes, duct_dtype_name(dtype), size) != 0)
+            Py_CLEAR(sizes);
+        Py_XDECREF(size);
     }
-    return names;
+    return sizes;
 }
 
 PyMethodDef save_functions[] = {
@@ -158,6 +149,6 @@ PyMethodDef save_functions[] = {
     {"convert_begin", convert_begin, METH_VARARGS, NULL},
     {"format_of_path", format_of_path, METH_VARARGS, NULL},
     {"parse_size", parse_size, METH_VARARGS, NULL},
-    {"dtype_names", dtype_names, METH_NOARGS, NULL},
+    {"dtype_sizes", dtype_sizes, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

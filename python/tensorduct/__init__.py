@@ -24,7 +24,7 @@ from ._errors import (
 )
 from ._file import File
 from ._future import Future
-from ._load import load, load_async
+from ._load import load, load_async, stream
 from ._load_into import UnmatchedNames, load_into, load_into_async
 from ._report import Reason, Report, last_report
 from ._save import convert, save, save_async
@@ -69,12 +69,18 @@ __all__ = [
     "save",
     "save_async",
     "settings",
+    "stream",
     "trim",
     "unregister_buffer",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("dcp", "torch"):  # on first use, since they import PyTorch
+    if name in (
+        "dcp",
+        "fastsafetensors",
+        "torch",
+        "transformers",
+    ):  # on first use, since they import PyTorch
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

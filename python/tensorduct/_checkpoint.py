@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from . import _fresh, _native
+from . import _fresh, _native, _rules, _wanted
 from ._collector import collector_paused
-from ._errors import ArgumentError, MissingTensorError, SliceError, UnsupportedError
+from ._errors import ArgumentError, Error, MissingTensorError
+from ._fresh import Way
 from ._job import Progress
-from ._selection import Shape, select
+from ._selection import Shape
+from ._stream import DEFAULT_BUDGET, Pairs
+from ._wanted import Names
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Paths = Path | Sequence[Path]
 
 
 def path_text(path: Path) -> str:
@@ -52,6 +56,7 @@ class StoredTensor:
         self,
         index: Any = ...,
         device: Any = None,
+        dtype: Any = None,
         *,
         framework: str | None = None,
         stream: Any = None,
@@ -62,26 +67,14 @@ class StoredTensor:
         """Read `tensor[index]` into a new contiguous tensor.
 
         The index holds integers, slices with positive steps, None and Ellipsis. `device` and
-        `framework` default to those given to `open`.
+        `framework` default to those given to `open`. `dtype` casts it on the way.
         """
         checkpoint = self._checkpoint
-        try:
-            slices, shape = select(self.shape, index)
-        except (SliceError, UnsupportedError) as error:
-            raise type(error)(f"{self.file}: tensor {self.name!r}: {error}") from None
-        nbytes = self.nbytes and self.nbytes // math.prod(self.shape) * math.prod(shape)
-        return _fresh.start(
-            checkpoint._open_handle(),
-            checkpoint.path,
-            [(self.name, self.dtype, shape, nbytes)],
-            slices,
-            device=checkpoint._device if device is None else device,
-            framework=framework or checkpoint._framework,
-            stream=stream,
-            route=route,
-            cache=cache,
-            progress=progress,
-        ).wait()[self.name]
+        device = _rules.by_name(checkpoint._device if device is None else device)(self.name)
+        wanted = _wanted.narrowed(checkpoint, self.name, index, dtype, device)
+        way = Way(framework, stream, route, cache)
+        allocators = _fresh.Allocators(checkpoint, way, lambda _: device)
+        return _fresh.start(checkpoint, [wanted], way, allocators, progress).wait()[self.name]
 
     def __getitem__(self, index: Any) -> Any:
         return self.read(index)
@@ -94,10 +87,16 @@ class Checkpoint(Mapping[str, StoredTensor]):
     """Maps names to stored tensors, in storage order. Threads may share one."""
 
     path: str
+    """As given; of several files, the first."""
     format: str
+    _gds: str | None = None
+    """A stand-in's preference."""
 
-    def __init__(self, path: Path, device: Any = None, *, framework: str = "torch") -> None:
-        self.path = path_text(path)
+    def __init__(self, path: Paths, device: Any = None, *, framework: str = "torch") -> None:
+        is_several = isinstance(path, Sequence) and not isinstance(path, str | bytes)
+        paths: Any = path if is_several else [path]
+        self._paths = tuple(map(path_text, paths))
+        self.path = self._paths[0] if self._paths else ""
         self._device = device
         self._framework = framework
         handle = self._open()
@@ -107,13 +106,34 @@ class Checkpoint(Mapping[str, StoredTensor]):
             self._entries = _native.entries(handle)
 
     def _open(self) -> _native.CheckpointHandle:
-        return _native.open(os.fsencode(self.path))
+        return _native.open(tuple(map(os.fsencode, self._paths)))
 
     @property
     def metadata(self) -> dict[str, Any]:
         """Empty if the checkpoint stores none."""
         stored: dict[str, Any] = json.loads(self._metadata or "{}")
         return stored
+
+    def stream(
+        self,
+        device: Any = None,
+        names: Names = None,
+        dtype: Any = None,
+        *,
+        budget: int | str = DEFAULT_BUDGET,
+        group: Any = None,
+        slices: Any = None,
+        framework: str | None = None,
+        stream: Any = None,
+        route: str | None = None,
+        cache: str | None = None,
+        progress: Progress = None,
+    ) -> Pairs:
+        """`tensorduct.stream` of this checkpoint."""
+        from ._load import start_stream
+
+        way = Way(framework, stream, route, cache)
+        return start_stream(self, device, names, dtype, slices, budget, group, way, progress)
 
     def close(self) -> None:
         """Close the files, once the loads in progress have ended. Tensors stay valid."""
@@ -125,7 +145,26 @@ class Checkpoint(Mapping[str, StoredTensor]):
             raise ArgumentError(f"{self.path}: the checkpoint is closed")
         return handle
 
-    def _entry(self, name: str) -> _fresh.Wanted:
+    def _kept_open(self) -> Checkpoint:
+        """A twin that `close` does not reach."""
+        self._open_handle()
+        return copy.copy(self)
+
+    def _begin(self, way: Way) -> _native.JobHandle:
+        return _native.job_begin(self._open_handle(), way.route, way.cache, self._gds)
+
+    def _about(self, name: str, error: Error) -> Error:
+        return type(error)(f"{self[name].file}: tensor {name!r}: {error}")
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise type(error)(f"{self.path}: {error}") from error.__cause__
+
+    def _entry(self, name: str) -> tuple[str, str, Shape, int]:
+        """Name, dtype, shape and bytes."""
         if name not in self._entries:
             raise MissingTensorError(f"{self.path}: there is no tensor {name!r}")
         return self._entries[name]
@@ -166,14 +205,17 @@ class Parts(Checkpoint):
         return _native.open_parts(tuple((os.fsencode(part[0]), *part[1:]) for part in self._parts))
 
 
-def open(path: Path, device: Any = None, *, framework: str = "torch") -> Checkpoint:
-    """Open a file, an index file or a model folder, reading only its headers.
+Source = Paths | Checkpoint
+
+
+def open(path: Paths, device: Any = None, *, framework: str = "torch") -> Checkpoint:
+    """Open a file, an index file, a model folder or a list of files, reading only the headers.
 
     `device` and `framework` are the defaults for reading its tensors.
     """
     return Checkpoint(path, device, framework=framework)
 
 
-def opened(source: Path | Checkpoint) -> AbstractContextManager[Checkpoint]:
+def opened(source: Source) -> AbstractContextManager[Checkpoint]:
     """A checkpoint for one `with` block, which closes it unless it was open before."""
     return nullcontext(source) if isinstance(source, Checkpoint) else Checkpoint(source)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,14 +10,13 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
-from . import _frameworks, _native
-from ._checkpoint import Checkpoint, Parts
+from . import _fills, _frameworks, _rules
+from ._checkpoint import Checkpoint, Parts, StoredTensor
 from ._errors import FormatError, UnsupportedError
-from ._job import Job, Request
+from ._fills import Fill
+from ._fresh import Way
+from ._job import Tally
 from ._selection import select
-
-# The most that lies in our own tensors, on its way to destinations that need a cast or a scatter.
-_STAND_IN_BYTES = 256 << 20
 
 
 def _resolves_in_place(planner: LoadPlanner) -> bool:
@@ -28,69 +26,39 @@ def _resolves_in_place(planner: LoadPlanner) -> bool:
     return all(getattr(type(planner), step, None) is getattr(default, step) for step in steps)
 
 
-@dataclasses.dataclass
-class _Read:
-    item: ReadItem
-    target: torch.Tensor
-    landing: torch.Tensor
-    """The target, or a dense tensor of the stored dtype."""
-    request: Request
-
-
 def _is_fillable(target: torch.Tensor, dtype: str) -> bool:
     try:
         destination = _frameworks.describe(target, None)
     except UnsupportedError:
         return False
-    return destination.is_dense and destination.dtype == dtype
+    return _rules.can_deliver(dtype, destination.dtype)
 
 
-def _plan_read(parts: Checkpoint, name: str, item: ReadItem, planner: LoadPlanner) -> _Read:
-    stored = parts[name]
+def _index_of(stored: StoredTensor, item: ReadItem, target: torch.Tensor) -> tuple[slice, ...]:
     # A scalar has the offsets and lengths of one element.
     spans = list(zip(item.storage_offsets, item.lengths, strict=True))[: len(stored.shape)]
-    slices, shape = select(
-        stored.shape, tuple(slice(start, start + length) for start, length in spans)
-    )
-    target = planner.resolve_tensor(item).detach()
-    if shape != target.shape:
+    index = tuple(slice(start, start + length) for start, length in spans)
+    if (shape := select(stored.shape, index).shape) != target.shape:
         raise FormatError(
             f"{stored.file}: tensor {item.storage_index.fqn!r}: the stored part is {list(shape)}, "
             f"but the destination is {list(target.shape)}"
         )
-    landing = target
-    if not _is_fillable(target, stored.dtype):
-        device = target.device if target.is_cuda else "cpu"
-        landing = torch.empty(shape, dtype=getattr(torch, stored.dtype), device=device)
-    destination = _frameworks.describe(landing, None)
-    if destination.note_write:
-        destination.note_write()
-    return _Read(item, target, landing, destination.request(name, slices))
+    return index
 
 
-def _waves(reads: Iterator[_Read], is_one_by_one: bool) -> Iterator[list[_Read]]:
-    wave: list[_Read] = []
-    stand_in_bytes = 0
-    for read in reads:
-        wave.append(read)
-        stand_in_bytes += 0 if read.landing is read.target else read.landing.nbytes
-        if is_one_by_one or stand_in_bytes >= _STAND_IN_BYTES:
-            yield wave
-            wave, stand_in_bytes = [], 0
-    if wave:
-        yield wave
-
-
-def _run(parts: Checkpoint, wave: list[_Read], planner: LoadPlanner) -> None:
-    # Of tied destinations the last counts, as when they are copied in turn.
-    requests = {read.request[1:3]: read.request for read in wave}
-    with Job(_native.job_begin(parts._open_handle(), None, None), lambda: None, None) as job:
-        job.add(list(requests.values()))
-    job.wait()
-    for read in wave:
-        if read.landing is not read.target:
-            read.target.copy_(read.landing)
-        planner.commit_tensor(read.item, read.target)
+def _read(parts: Checkpoint, items: list[tuple[str, ReadItem]], planner: LoadPlanner) -> None:
+    targets = [planner.resolve_tensor(item).detach() for _, item in items]
+    fills: list[Fill] = []
+    for (name, item), target in zip(items, targets, strict=True):
+        stored = parts[name]
+        index = _index_of(stored, item, target)
+        if _is_fillable(target, stored.dtype):
+            fills += _fills.describe(parts, name, index, target, None, True)
+        else:  # a cast of integers, say, or a wrapper
+            target.copy_(stored.read(index, target.device if target.is_cuda else "cpu"))
+    _fills.run(parts, _fills.untangled(parts, fills), Way(), Tally())
+    for (_, item), target in zip(items, targets, strict=True):
+        planner.commit_tensor(item, target)
 
 
 class FileSystemReader(filesystem.FileSystemReader):
@@ -127,9 +95,8 @@ class FileSystemReader(filesystem.FileSystemReader):
                     ours.append((name, item))
                 else:
                     left.append(item)
-            reads = (_plan_read(parts, name, item, planner) for name, item in ours)
-            for wave in _waves(reads, not _resolves_in_place(planner)):
-                _run(parts, wave, planner)
+            for wave in [ours] if _resolves_in_place(planner) else ([each] for each in ours):
+                _read(parts, wave, planner)
         return left
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[Any]:

@@ -21,7 +21,7 @@ from ._settings import engine_options, settings
 _FAILED = -1
 _SECTOR_BYTES = 512
 # The engine's bounds.
-_LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES, _MOST_DEPTH, _MOST_THREADS = 64 << 10, 1 << 30, 4096, 1024
+_LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES, _MOST_DEPTH, _MOST_THREADS = 128 << 10, 1 << 30, 4096, 1024
 
 
 class SwapError(StorageError, RuntimeError):

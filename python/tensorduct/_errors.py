@@ -86,3 +86,9 @@ def from_status(status: int, number: int, message: bytes) -> Error:
     text = message.decode(errors="backslashreplace")
     number = number or (errno.ENOENT if kind is MissingFileError else errno.EIO)
     return kind(number, text) if issubclass(kind, OSError) else kind(text)
+
+
+def named(name: str, message: str) -> Error:
+    """Another rank's error, by the name of its class."""
+    kind: type[Error] = globals()[name]
+    return kind(message)

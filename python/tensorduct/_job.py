@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import Generic, TypeVar
 
 from . import _native
-from ._report import Report, latest, report_of
+from ._report import Report, latest, report_of, summed
 
 Result = TypeVar("Result")
 
 Progress = Callable[[int, int], object] | bool | None
 """Called with the bytes done and the bytes in all. True draws a bar, on a terminal."""
 
-Request = tuple[str, int, int, bool, int, bytes, object]
-"""Name, address, bytes, whether on a GPU, stream, packed slices, and the memory's owner."""
+Request = tuple[str, int, int, bool, int, bytes, str, bytes | None, object]
+"""Name, address, bytes, whether on a GPU, stream, packed slices, dtype, packed strides, and the
+memory's owner."""
 
 # How long Ctrl-C and a progress callback wait for their turn.
 POLL_SECONDS = 0.05
@@ -28,6 +30,12 @@ def _draw_bar(done: int, total: int) -> None:
     print(f"\r{bar}\033[K", end="", file=sys.stderr, flush=True)
 
 
+def reporter(progress: Progress) -> Callable[[int, int], object] | None:
+    if isinstance(progress, bool):
+        return _draw_bar if progress and sys.stderr and sys.stderr.isatty() else None
+    return progress
+
+
 class Job(Generic[Result]):
     """Leaving its `with` block by an exception cancels it and waits until nothing is in flight."""
 
@@ -37,9 +45,7 @@ class Job(Generic[Result]):
         conclude: Callable[[], Result],
         progress: Progress,
     ) -> None:
-        if isinstance(progress, bool):
-            progress = _draw_bar if progress and sys.stderr and sys.stderr.isatty() else None
-        self.progress = progress
+        self.progress = reporter(progress)
         self._conclude: Callable[[], Result] | None = conclude
         self.handle = handle
 
@@ -55,10 +61,10 @@ class Job(Generic[Result]):
         if kind is None:
             self.poll(0)
         else:
-            self._let_go()
+            self.abandon()
 
-    def _let_go(self) -> None:
-        # A traceback keeps this job alive, and must not keep a model's worth of memory with it.
+    def abandon(self) -> None:
+        """Stop it, and let go of its memory, which a traceback would otherwise keep alive."""
         self.stop()
         self._conclude = None
 
@@ -95,4 +101,34 @@ class Job(Generic[Result]):
             assert self._conclude is not None
             return self._conclude()
         finally:
-            self._let_go()
+            self.abandon()
+
+
+class Tally:
+    """The progress and the report of a call that takes several jobs."""
+
+    def __init__(self, progress: Progress = None, total: int = 0) -> None:
+        self._progress, self._done, self._total = reporter(progress), 0, total
+        self._report = Report(0, 0.0, 0, ())
+        self._start = time.monotonic()
+
+    def advance(self, nbytes: int) -> None:
+        self._done += nbytes
+        self.show(0)
+
+    def show(self, more: int, _: int = 0) -> None:
+        """Serves as the progress callback of one of the jobs."""
+        if self._progress is not None:
+            self._progress(self._done + more, self._total)
+
+    def count(self, report: Report | None) -> None:
+        """The sum so far becomes this thread's last report."""
+        if report is not None:
+            self._report = summed(self._report, report, time.monotonic() - self._start)
+        latest.job = self._report
+
+    def wait(self, job: Job[Result]) -> Result:
+        try:
+            return job.outcome()
+        finally:
+            self.count(job.report())

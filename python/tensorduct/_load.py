@@ -1,47 +1,59 @@
-"""`load` and `load_async`."""
+"""`load`, `load_async` and `stream`."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from . import _fresh
-from ._checkpoint import Checkpoint, Path, opened
+from . import _fresh, _saving, _stream, _wanted
+from ._checkpoint import Checkpoint, Source, opened
+from ._collector import collector_paused
+from ._fresh import Allocators, Way
 from ._future import Future
 from ._job import Job, Progress
+from ._stream import DEFAULT_BUDGET, Order, Pairs
+from ._wanted import Names
 
 
 def _start(
-    path: Path | Checkpoint,
-    device: Any,
-    names: Iterable[str] | None,
-    framework: str | None,
-    stream: Any,
-    route: str | None,
-    cache: str | None,
-    progress: Progress,
+    path: Source, device: Any, names: Names, dtype: Any, slices: Any, way: Way, progress: Progress
 ) -> Job[dict[str, Any]]:
-    with opened(path) as checkpoint:
-        wanted: Iterable[_fresh.Wanted] = checkpoint._entries.values()
-        if names is not None:
-            unique = [names] if isinstance(names, str) else dict.fromkeys(names)
-            wanted = [checkpoint._entry(name) for name in unique]
-        return _fresh.start(
-            checkpoint._open_handle(),
-            checkpoint.path,
-            wanted,
-            device=checkpoint._device if device is None else device,
-            framework=framework or checkpoint._framework,
-            stream=stream,
-            route=route,
-            cache=cache,
-            progress=progress,
-        )
+    with opened(path) as checkpoint, collector_paused():
+        wanted = _wanted.choose(checkpoint, names, device, dtype, slices)
+        return _fresh.start(checkpoint, wanted, way, Allocators(checkpoint, way, device), progress)
+
+
+def start_stream(
+    path: Source,
+    device: Any,
+    names: Names,
+    dtype: Any,
+    slices: Any,
+    budget: int | str,
+    group: Any,
+    way: Way,
+    progress: Progress,
+) -> Pairs:
+    def prepare() -> Order:
+        with opened(path) as source, collector_paused():
+            checkpoint = source._kept_open()
+            wanted = _wanted.choose(checkpoint, names, device, dtype, slices)
+        nbytes = _saving.size_in_bytes(checkpoint.path, "budget", budget, 1)
+        return Order(checkpoint, wanted, Allocators(checkpoint, way, device), nbytes)
+
+    if group is None:
+        return _stream.stream(prepare(), way, progress)
+    from . import _ranks, _sharing
+
+    own = path._device if device is None and isinstance(path, Checkpoint) else device
+    return _sharing.share(_ranks.Ranks(group, own), prepare, way, progress)
 
 
 def load(
-    path: Path | Checkpoint,
+    path: Source,
     device: Any = None,
-    names: Iterable[str] | None = None,
+    names: Names = None,
+    dtype: Any = None,
     *,
+    group: Any = None,
+    slices: Any = None,
     framework: str | None = None,
     stream: Any = None,
     route: str | None = None,
@@ -50,11 +62,18 @@ def load(
 ) -> dict[str, Any]:
     """Load a checkpoint into new tensors, each of which owns its memory.
 
+    `device`, `dtype` and `slices` may each be a rule: a function of a tensor's name, or a mapping
+    whose keys are names, modules such as "model.layers.0", or patterns such as "*.bias".
+
     Args:
-        path: A file, an index file, a model folder, or an open checkpoint.
+        path: A file, an index file, a model folder, a list of files, or an open checkpoint.
         device: "cpu", "cuda", "cuda:N", a GPU's number or the framework's own device object.
             By default, the framework's default device.
         names: The tensors to load, in the order to return them. By default all, in storage order.
+        dtype: float64, float32, float16 or bfloat16, to which tensors of those are cast.
+        group: A torch.distributed group whose ranks all make this call. Each reads a part, and
+            gets everything.
+        slices: The index to take of a tensor, such as `(slice(None), slice(0, 512))`.
         framework: "torch" (the default), "numpy", "cupy" or "jax".
         stream: The CUDA stream to allocate on; by default the current one. The tensors are ready
             on every stream.
@@ -62,14 +81,21 @@ def load(
         cache: What "auto" does with data outside the page cache: "auto", "keep" or "bypass".
         progress: Called with the bytes done and the bytes in all; True draws a bar.
     """
-    return _start(path, device, names, framework, stream, route, cache, progress).wait()
+    way = Way(framework, stream, route, cache)
+    if group is None:
+        return _start(path, device, names, dtype, slices, way, progress).wait()
+    return dict(
+        start_stream(path, device, names, dtype, slices, DEFAULT_BUDGET, group, way, progress)
+    )
 
 
 def load_async(
-    path: Path | Checkpoint,
+    path: Source,
     device: Any = None,
-    names: Iterable[str] | None = None,
+    names: Names = None,
+    dtype: Any = None,
     *,
+    slices: Any = None,
     framework: str | None = None,
     stream: Any = None,
     route: str | None = None,
@@ -77,4 +103,32 @@ def load_async(
     progress: Progress = None,
 ) -> Future[dict[str, Any]]:
     """Like `load`, but return once the checkpoint is open and the tensors are allocated."""
-    return Future(_start(path, device, names, framework, stream, route, cache, progress))
+    way = Way(framework, stream, route, cache)
+    return Future(_start(path, device, names, dtype, slices, way, progress))
+
+
+def stream(
+    path: Source,
+    device: Any = None,
+    names: Names = None,
+    dtype: Any = None,
+    *,
+    budget: int | str = DEFAULT_BUDGET,
+    group: Any = None,
+    slices: Any = None,
+    framework: str | None = None,
+    stream: Any = None,
+    route: str | None = None,
+    cache: str | None = None,
+    progress: Progress = None,
+) -> Pairs:
+    """Like `load`, but yield each name and tensor in turn, while the next are being read.
+
+    Each tensor is yours to keep. Leaving the loop early cancels the reading.
+
+    Args:
+        budget: The most bytes in the tensors read ahead, together with the one yielded last. A
+            tensor that does not fit still arrives, with nothing read beyond it.
+    """
+    way = Way(framework, stream, route, cache)
+    return start_stream(path, device, names, dtype, slices, budget, group, way, progress)

@@ -1,7 +1,7 @@
 """Which way the bytes of a transfer went, and why."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import _native
 
@@ -52,8 +52,18 @@ def report_of(job: "_native.JobHandle") -> Report | None:
     return fields and Report(*fields[:3], tuple(Reason(*reason) for reason in fields[3]), fields[4])
 
 
+def summed(first: Report, second: Report, seconds: float) -> Report:
+    totals: dict[Reason, int] = {}
+    for reason in first.reasons + second.reasons:
+        kind = replace(reason, bytes=0)
+        totals[kind] = totals.get(kind, 0) + reason.bytes
+    reasons = tuple(replace(kind, bytes=nbytes) for kind, nbytes in totals.items())
+    return Report(first.bytes + second.bytes, seconds, second.pinned_bytes, reasons)
+
+
 class _Latest(threading.local):
-    job: "_native.JobHandle | None" = None
+    job: "_native.JobHandle | Report | None" = None
+    """Or the sum of several."""
 
 
 latest = _Latest()
@@ -61,4 +71,5 @@ latest = _Latest()
 
 def last_report() -> Report | None:
     """The report of this thread's latest blocking transfer. A future has its own."""
-    return None if latest.job is None else report_of(latest.job)
+    job = latest.job
+    return job if job is None or isinstance(job, Report) else report_of(job)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from . import _native, _saving
-from ._checkpoint import Checkpoint, Path, opened, path_text
+from . import _native, _rules, _saving
+from ._checkpoint import Path, Source, opened, path_text
 from ._collector import collector_paused
 from ._errors import ArgumentError, UnsupportedError
 from ._future import Future, in_background
@@ -148,10 +148,11 @@ def save_async(
 
 
 def convert(
-    source: Path | Checkpoint,
+    source: Source,
     path: Path,
     metadata: Metadata = None,
     *,
+    dtype: Any = None,
     format: str | None = None,
     max_shard_size: Size = None,
     atomic: bool = True,
@@ -160,9 +161,14 @@ def convert(
     cache: str | None = None,
     progress: Progress = None,
 ) -> None:
-    """Save a checkpoint's tensors, as `save` does, without loading them. It keeps its metadata."""
+    """Save a checkpoint's tensors, as `save` does, without loading them. It keeps its metadata.
+
+    `dtype` casts the floating-point tensors.
+    """
     path = path_text(path)
     options = _options(path, metadata, format, max_shard_size, atomic, durable, route, cache)
     with opened(source) as checkpoint:
-        handle = _native.convert_begin(checkpoint._open_handle(), os.fsencode(path), options)
+        with checkpoint._naming_errors():
+            cast = None if dtype is None else _rules.dtype_name(dtype)
+        handle = _native.convert_begin(checkpoint._open_handle(), os.fsencode(path), options, cast)
     Job(handle, lambda: None, progress).wait()

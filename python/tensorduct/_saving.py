@@ -10,13 +10,13 @@ from . import _frameworks, _native
 from ._errors import ArgumentError, Error, UnsupportedError
 from ._frameworks.base import CUDA_MEMORY, Source, Span
 from ._job import Job, Progress
+from ._rules import ITEM_BYTES
 
 Size = int | str | None
 """Bytes, or text such as "5GB", in powers of 1024."""
 
 Named = list[tuple[str, Source]]
 
-DTYPES = _native.dtype_names()
 _NO_LIMIT = (1 << 64) - 1
 # What aligning may add to each tensor in a snapshot.
 _SLACK_BYTES = 4096
@@ -65,7 +65,7 @@ def describe(path: str, tensors: Iterable[tuple[Any, Any]], stream: Any) -> Name
         try:
             _check_name(name)
             source = _frameworks.source(tensor, stream)
-            if source.dtype not in DTYPES:
+            if source.dtype not in ITEM_BYTES:
                 raise UnsupportedError(f"its dtype {source.dtype} cannot be saved")
         except Error as error:
             raise type(error)(f"{path}: tensor {name!r}: {error}") from None

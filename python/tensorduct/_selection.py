@@ -1,12 +1,45 @@
 """From a NumPy-style index to the slices that the engine takes."""
 
+import math
 import operator
 import struct
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ._errors import SliceError, UnsupportedError
 
 Shape = tuple[int, ...]
+
+
+def _packed(spans: Iterable[range]) -> bytes:
+    """As duct_slices. Python's ranges may end past the axis, or before they start."""
+    ends = ((span.start, span[-1] + 1, span.step) if span else (0, 0, 1) for span in spans)
+    return b"".join([struct.pack("3Q", *each) for each in ends])
+
+
+class Selection(NamedTuple):
+    spans: tuple[range, ...]
+    """For each stored axis."""
+    shape: Shape
+    axes: tuple[int | None, ...]
+    """For each axis of the result, the stored one that it is; None for a new one."""
+
+    @property
+    def packed(self) -> bytes:
+        return _packed(self.spans)
+
+    def within(self, box: Sequence[range]) -> "Selection":
+        """Only these indices of the result, of which there is at least one on each axis."""
+        spans = list(self.spans)
+        for axis, run in zip(self.axes, box, strict=True):
+            if axis is not None:
+                spans[axis] = spans[axis][run.start : run.stop]
+        return Selection(tuple(spans), tuple(map(len, box)), self.axes)
+
+    def stored_strides(self, strides: Shape) -> Shape:
+        """The result's strides, as those of the stored axes."""
+        known = dict(zip(self.axes, strides, strict=True))
+        return tuple(known.get(axis, 0) for axis in range(len(self.spans)))
 
 
 def _position(part: Any, length: int, axis: int) -> int:
@@ -28,8 +61,7 @@ def _span(part: slice, length: int) -> range:
     return span if len(span) > 1 else range(span.start, span.start + len(span))
 
 
-def select(shape: Shape, index: Any) -> tuple[bytes, Shape]:
-    """The packed duct_slices for `index`, and the shape of the result."""
+def select(shape: Shape, index: Any) -> Selection:
     parts = list(index) if isinstance(index, tuple) else [index]
     gaps = [place for place, part in enumerate(parts) if part is Ellipsis]
     unindexed = len(shape) - sum(part is not None and part is not Ellipsis for part in parts)
@@ -38,18 +70,34 @@ def select(shape: Shape, index: Any) -> tuple[bytes, Shape]:
     gap = gaps[0] if gaps else len(parts)
     parts[gap : gap + 1] = [slice(None)] * unindexed
 
-    slices: list[bytes] = []
-    result: list[int] = []
+    spans: list[range] = []
+    axes: list[int | None] = []
     for part in parts:
+        axis = len(spans)
         if part is None:
-            result.append(1)
-            continue
-        axis = len(slices)
-        if isinstance(part, slice):
-            span = _span(part, shape[axis])
-            result.append(len(span))
+            axes.append(None)
+        elif isinstance(part, slice):
+            spans.append(_span(part, shape[axis]))
+            axes.append(axis)
         else:
             position = _position(part, shape[axis], axis)
-            span = range(position, position + 1)
-        slices.append(struct.pack("3Q", span.start, span.stop, span.step))
-    return b"".join(slices), tuple(result)
+            spans.append(range(position, position + 1))
+    result = tuple(1 if axis is None else len(spans[axis]) for axis in axes)
+    return Selection(tuple(spans), result, tuple(axes))
+
+
+def select_flat(shape: Shape, start: int, stop: int) -> Iterator[tuple[bytes, int]]:
+    """Elements `start` to `stop` in C order, as a few packed slices and the elements in each."""
+    if stop - start == math.prod(shape):
+        yield b"", stop - start
+        return
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while start < stop:
+        axis = next(
+            axis for axis, step in enumerate(steps) if start % step == 0 and start + step <= stop
+        )
+        *outer, first = (start // steps[each] % shape[each] for each in range(axis + 1))
+        count = min(shape[axis] - first, (stop - start) // steps[axis])
+        spans = [*(range(each, each + 1) for each in outer), range(first, first + count)]
+        yield _packed(spans), count * steps[axis]
+        start += count * steps[axis]

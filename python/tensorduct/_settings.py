@@ -3,6 +3,8 @@
 import enum
 import operator
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +30,7 @@ class Settings:
     log: str
     gds: str
     gds_threshold_bytes: int
+    local_ranks: int
 
 
 class _Keep(enum.Enum):
@@ -68,6 +71,7 @@ def engine_options(**changes: Any) -> "_native.EngineOptions":
         _choice(values, "log", _LEVELS),
         values.get("gds"),
         _amount(values, "gds_threshold_bytes", 63),
+        _amount(values, "local_ranks", 32),
     )
 
 
@@ -83,6 +87,7 @@ def configure(
     log: str | _Keep | None = _Keep.KEEP,
     gds: str | _Keep | None = _Keep.KEEP,
     gds_threshold_bytes: int | _Keep | None = _Keep.KEEP,
+    local_ranks: int | _Keep | None = _Keep.KEEP,
 ) -> None:
     """Change the named settings for later transfers, after waiting for those in progress.
 
@@ -92,6 +97,17 @@ def configure(
     with _lock:
         _native.configure(engine_options(**given))
         _chosen.update(given)
+
+
+@contextmanager
+def temporarily(**changes: Any) -> Iterator[None]:
+    """Like any change of the settings, the end of this gives the staging memory back."""
+    before = {name: _chosen.get(name) for name in changes}
+    configure(**changes)
+    try:
+        yield
+    finally:
+        configure(**before)
 
 
 def settings() -> Settings:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import _fresh
+from . import _fresh, _wanted
 from ._checkpoint import Checkpoint, Parts
 from ._errors import Error, FormatError
 from ._job import Job
@@ -84,26 +84,17 @@ class _Reader:
 
     def _start_all(self, started: dict[str, Any]) -> None:
         checkpoint = self._storages
-        wanted: dict[str | None, list[_fresh.Wanted]] = {}
+        wanted: dict[str | None, list[str]] = {}
         for key, storage in checkpoint.items():
             device = _device_for(storage.device, self._map_location)
-            wanted.setdefault(device, []).append(checkpoint._entry(key))
+            wanted.setdefault(device, []).append(key)
         # The rest go one by one, since each may be on its way to somewhere else.
         wanted.pop(None, None)
-        for device, entries in wanted.items():
-            job = _fresh.start(
-                checkpoint._open_handle(),
-                checkpoint.path,
-                entries,
-                device=device,
-                framework="torch",
-                stream=None,
-                route=None,
-                cache=None,
-                progress=None,
-                unfilled=started,
-            )
-            self._jobs.append(job)
+        way = _fresh.Way("torch")
+        for device, keys in wanted.items():
+            entries = _wanted.choose(checkpoint, keys, device)
+            allocators = _fresh.Allocators(checkpoint, way, device)
+            self._jobs.append(_fresh.start(checkpoint, entries, way, allocators, unfilled=started))
         # torch takes an eighth of the link's time to unpickle a model, so where it can, it does so
         # while the bytes arrive.
         if _may_read_values(self._theirs.get_record("data.pkl")):

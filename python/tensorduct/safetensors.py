@@ -11,8 +11,8 @@ from typing import Any
 from . import _load, _saving
 from ._checkpoint import Checkpoint, Path, StoredTensor
 from ._errors import ArgumentError, Error, UnsupportedError
-from ._load_into import tied_names, unfilled_names
 from ._save import metadata_text
+from ._ties import tied_names, unfilled_names
 
 __all__ = ["SafetensorError", "load_file", "load_model", "safe_open", "save_file", "save_model"]
 

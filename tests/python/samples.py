@@ -179,3 +179,35 @@ def libcufile_environment(features):
         pytest.skip("libcufile checks the pretended udev record, which says ext4")
     chosen = {"TENSORDUCT_CUFILE_LIBRARY": str(library)}
     return driver_environment("double") | machine_environment(features) | chosen
+
+
+def bytes_read():
+    """By this process's calls of read and its kin, from any file."""
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def narrowed_once(tensor, dtype):
+    """`tensor.to(dtype)`. Some versions of torch take float64 to 16 bits by way of float32, and so
+    round twice; rounding to odd first makes that right."""
+    import torch
+
+    just_above_a_tie = torch.tensor(1 + 2**-11 + 2**-40, dtype=torch.float64)
+    if (tensor.dtype, dtype.itemsize) != (torch.float64, 2) or just_above_a_tie.half() != 1:
+        return tensor.to(dtype)
+    nearest = tensor.float()
+    towards_zero = nearest.view(torch.int32) - (nearest.double().abs() > tensor.abs()).int()
+    is_inexact = (nearest.double() != tensor) & ~tensor.isnan()
+    return (towards_zero | is_inexact.int()).view(torch.float32).to(dtype)
+
+
+def same_values(found, expected):
+    """Bit for bit, but any NaN equals any other: torch's own differ between its code paths."""
+    import torch
+
+    found, expected = found.detach().cpu(), expected.detach().cpu()
+    if (found.dtype, found.shape) != (expected.dtype, expected.shape):
+        return False
+    if found.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        both = found.isnan() & expected.isnan()
+        found, expected = found.masked_fill(both, 0), expected.masked_fill(both, 0)
+    return bytes_of(found) == bytes_of(expected)

@@ -448,7 +448,7 @@ def test_swaps_and_a_save_all_advance(tmp_path):
     assert (tmp_path / "out").read_bytes() == 4 * bytes_of(tensor)
 
 
-@pytest.mark.parametrize(("block_size", "writes"), [(1000, 32), (300_000, 8), (1 << 30, 1)])
+@pytest.mark.parametrize(("block_size", "writes"), [(1000, 16), (300_000, 8), (1 << 30, 1)])
 def test_block_size_is_the_size_of_a_request(path, configure, block_size, writes):
     configure(io_uring=False, route="auto")  # so that the kernel counts the requests
     handle, tensor, process = aio_handle(block_size, 1), noise(2 * MIB), psutil.Process()

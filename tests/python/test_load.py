@@ -232,7 +232,7 @@ def test_an_open_checkpoint_does_not_invite_the_kernel_to_cache_it(model):
 def test_settings(model, configure, capfd):
     default = tensorduct.settings()
     configure(threads=3, route="uncached")
-    configure(log="info", io_uring=False, block_bytes=1 << 16)
+    configure(log="info", io_uring=False, block_bytes=1 << 17)
     assert (tensorduct.settings().threads, tensorduct.settings().log) == (3, "info")
     assert contents_of(tensorduct.load(model[0])) == model[1]
     assert {each.via for each in tensorduct.last_report().reasons} == {"threads"}

@@ -182,8 +182,11 @@ def test_any_library_with_dlpack(tmp_path, device, wrapper):
     wrapped = {name: wrapper(tensor) for name, tensor in tensors.items()}
     tensorduct.load_into(tmp_path / "file", wrapped)
     assert contents_of(tensors) == contents
-    wrapped["BF16"] = wrapper(torch.empty(2, 3, dtype=torch.bfloat16, device=device).T)
-    with pytest.raises(tensorduct.UnsupportedError, match="must be contiguous"):
+    tensors["BF16"] = torch.empty(2, 3, dtype=torch.bfloat16, device=device).T
+    tensorduct.load_into(tmp_path / "file", wrapped | {"BF16": wrapper(tensors["BF16"])})
+    assert contents_of(tensors) == contents
+    wrapped["F8_E5M2"] = wrapper(tensors["F8_E4M3"].view(torch.float8_e5m2))
+    with pytest.raises(tensorduct.UnsupportedError, match="must overlap no other"):
         tensorduct.load_into(tmp_path / "file", wrapped)
 
 

@@ -74,7 +74,7 @@ def views(draw):
     st.sampled_from(["zip", "deflated", "legacy"]),
 )
 def test_any_views_of_one_storage(tmp_path, configure, device, drawn, dtype, container):
-    configure(block_bytes=64 << 10)
+    configure(block_bytes=128 << 10)
     base = random_tensor(dtype, (40000,))
     tensors = {str(number): base.as_strided(*view[:3]) for number, view in enumerate(drawn)}
     save_as(tensors, tmp_path / "file", container)

@@ -52,6 +52,19 @@ def _adapter_of(tensor: object) -> Any:
     return _adapter_of_class(kind)
 
 
+def is_sharded(tensor: Any) -> bool:
+    """Whether it is a DTensor, which it cannot be unless that has been imported."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_part(tensor: Any) -> Any:
+    if not is_sharded(tensor):
+        return tensor
+    from .torch_shards import local_of
+
+    return local_of(tensor)
+
+
 def describe(tensor: Any, stream: Any) -> Destination:
     destination: Destination = _adapter_of(tensor).describe(tensor, stream)
     return destination

@@ -3,6 +3,7 @@
 import abc
 import math
 import re
+import struct
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -10,10 +11,13 @@ from typing import Any, NamedTuple
 
 from .._errors import ArgumentError, DeviceError, Error, OutOfMemoryError
 from .._job import Request
-from .._selection import Shape
+from .._selection import Selection, Shape
 
 # As duct_memory.
 HOST_MEMORY, PINNED_MEMORY, CUDA_MEMORY = 1, 2, 3
+
+# A GPU takes rows at even distances in one call. These make such calls worth their cost.
+_LEAST_ROW_BYTES, _LEAST_RECTANGLE_BYTES = 128, 32 << 10
 
 
 class Span(NamedTuple):
@@ -120,6 +124,30 @@ class Destination:
         return self.is_plain
 
     @property
+    def axes(self) -> list[tuple[int, int]]:
+        """The length and the stride of each axis longer than 1, the last first. Those that simply
+        go on from the one before are joined to it."""
+        if self.strides is None:
+            return [(math.prod(self.shape), self.item_bytes)]
+        axes: list[tuple[int, int]] = []
+        for length, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if axes and stride == math.prod(axes[-1]):
+                axes[-1] = axes[-1][0] * length, axes[-1][1]
+            elif length > 1:
+                axes.append((length, stride))
+        return axes
+
+    @property
+    def is_quick_to_fill(self) -> bool:
+        """Whether the engine is quicker than a dense tensor and the framework's copy would be."""
+        if not self.on_gpu or self.is_dense or not self.is_plain or not self.axes:
+            return self.is_plain
+        (length, stride), *outer = self.axes
+        if stride != self.item_bytes or length * stride < _LEAST_ROW_BYTES or outer[0][1] < 0:
+            return False
+        return len(outer) == 1 or length * stride * outer[0][0] >= _LEAST_RECTANGLE_BYTES
+
+    @property
     def is_broadcast(self) -> bool:
         steps = zip(self.shape, self.strides or (), strict=False)
         return self.nbytes > 0 and any(length > 1 and not stride for length, stride in steps)
@@ -148,8 +176,13 @@ class Destination:
         inside = self.is_dense and self.start <= other.start and other.end <= self.end
         return inside or self.identity == other.identity
 
-    def request(self, name: str, slices: bytes = b"") -> Request:
-        return name, self.address, self.nbytes, self.on_gpu, self.stream, slices, self.owner
+    def request(self, name: str, selection: Selection | None, dtype: str) -> Request:
+        slices, packed = b"" if selection is None else selection.packed, None
+        if self.strides is not None and not self.is_dense:
+            strides = self.strides if selection is None else selection.stored_strides(self.strides)
+            packed = struct.pack(f"{len(strides)}q", *strides)
+        place = self.address, self.nbytes, self.on_gpu, self.stream
+        return name, *place, slices, dtype, packed, self.owner
 
 
 def gpu_number(device: Any) -> int | None:

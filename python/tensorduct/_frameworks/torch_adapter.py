@@ -31,7 +31,7 @@ def _check_device_type(device: torch.device) -> None:
         raise UnsupportedError(f"tensors can go to the CPU or a CUDA GPU, not to '{device}'")
 
 
-def _resolve(device: Any) -> torch.device:
+def resolve_device(device: Any) -> torch.device:
     if device is None:
         device = torch.empty(0).device
     try:
@@ -63,7 +63,7 @@ def _stream_for(device: torch.device, stream: Any) -> torch.cuda.Stream:
 
 class Allocator(base.Allocator):
     def __init__(self, device: Any, stream: Any) -> None:
-        self.device = _resolve(device)
+        self.device = resolve_device(device)
         self.on_gpu = self.device.type == "cuda"
         self._other_stream = None
         self._patterns: dict[tuple[Shape, str], torch.Tensor] = {}
@@ -101,14 +101,16 @@ class Allocator(base.Allocator):
         return super().error_for(error)
 
 
-def _assign(tensor: torch.Tensor, dense: torch.Tensor, stream: torch.cuda.Stream | None) -> None:
+def assign(tensor: torch.Tensor, dense: torch.Tensor, stream: Any) -> None:
+    """Returns once it is ready on every stream."""
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        if stream is None:
+        if not tensor.is_cuda:
             tensor.copy_(dense)
             return
-        with torch.cuda.stream(stream):
+        queue = _stream_for(tensor.device, stream)
+        with torch.cuda.stream(queue):
             tensor.copy_(dense)
-        stream.synchronize()
+        queue.synchronize()
 
 
 def _check_plain(role: str, tensor: torch.Tensor) -> None:
@@ -139,7 +141,7 @@ def describe(tensor: torch.Tensor, stream: Any) -> base.Destination:
     def stand_in() -> tuple[base.Destination, Callable[[], None]]:
         with nullcontext() if queue is None else torch.cuda.stream(queue):
             dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        return describe(dense, queue), lambda: _assign(tensor, dense, queue)
+        return describe(dense, queue), lambda: assign(tensor, dense, queue)
 
     return base.Destination(
         tensor.data_ptr(),

@@ -1,0 +1,106 @@
+"""Feeding an inference server's model with its weights. It knows nothing of any one server."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import _saving, _settings
+from ._checkpoint import Checkpoint
+from ._errors import ArgumentError
+from ._file_lists import open_files, together
+from ._job import Tally
+from ._lazy_tensor import Reader
+from ._ranks import Ranks
+from ._report import last_report, latest
+from ._stream import DEFAULT_BUDGET, Pairs
+
+_ENGINE_SETTINGS = [field.name for field in dataclasses.fields(_settings.Settings)]
+_LABEL = "the loader's extra settings"
+# Of a GPU's free memory. The rest is for what the server does with each tensor.
+_READ_AHEAD_PART, _ONE_TENSOR_PART = 4, 2
+
+
+@dataclasses.dataclass(frozen=True)
+class ServerOptions:
+    budget: int | None
+    distributed: bool
+    settings: dict[str, Any]
+    """For the engine."""
+
+    @staticmethod
+    def of(extra: Mapping[str, Any], also_known: Sequence[str]) -> ServerOptions:
+        known = ["budget", "distributed", *_ENGINE_SETTINGS, *also_known]
+        if unknown := [name for name in extra if name not in known]:
+            raise ArgumentError(f"{_LABEL}: {unknown[0]!r} is not one of {', '.join(known)}")
+        values = {
+            name: _saving.size_in_bytes(_LABEL, name, value, 1)
+            if name == "budget" or name.endswith("_bytes")
+            else value
+            for name, value in extra.items()
+        }
+        budget, distributed = values.pop("budget", None), values.pop("distributed", True)
+        if not isinstance(distributed, bool):
+            raise ArgumentError(f"{_LABEL}: distributed is {distributed!r}, not true or false")
+        return ServerOptions(budget, distributed, values)
+
+
+def _free_bytes(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _in_file_order(checkpoint: Checkpoint) -> list[str]:
+    """By name within each file, as servers' own loaders go. That keeps a layer's tensors together,
+    which storage order parts by dtype."""
+    places: dict[str, int] = {}
+    files = {name: places.setdefault(checkpoint[name].file, len(places)) for name in checkpoint}
+    return sorted(files, key=lambda name: (files[name], name))
+
+
+def stream_weights(
+    paths: Sequence[str],
+    device: torch.device,
+    budget: int | None,
+    group: Any,
+    *,
+    is_wanted: Callable[[str], bool],
+    is_own: Callable[[str], bool],
+    progress: bool,
+) -> Pairs:
+    """The group shares the reading of all but this rank's own tensors, which come after those. Last
+    come any that would crowd the GPU, as mappings of their files."""
+    ranks = None if group is None or group.size() == 1 else Ranks(group, device)
+    with together(ranks):
+        checkpoints = open_files(paths)
+        free = _free_bytes(device)
+    if ranks is not None:
+        free = min((each for each in ranks.confirm(free) if each is not None), default=None)
+    if budget is None:
+        budget = (
+            DEFAULT_BUDGET if free is None else min(DEFAULT_BUDGET, free // _READ_AHEAD_PART + 1)
+        )
+    tally = Tally()
+    for checkpoint in checkpoints:
+        shared: list[str] = []
+        own: list[str] = []
+        huge = []
+        for name in filter(is_wanted, _in_file_order(checkpoint)):
+            if free is not None and checkpoint._entry(name)[3] > free // _ONE_TENSOR_PART:
+                huge.append(name)
+            else:
+                (own if ranks is None or is_own(name) else shared).append(name)
+        for names, readers in (shared, group), (own, None):
+            if names:
+                latest.job = None
+                yield from checkpoint.stream(
+                    device, names, budget=budget, group=readers, progress=progress
+                )
+                tally.count(last_report())
+        reader = Reader(checkpoint)
+        yield from ((name, reader.read(name)) for name in huge)
