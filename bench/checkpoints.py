@@ -63,13 +63,17 @@ class Checkpoint:
             with open(name, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
+    @staticmethod
+    def words(first: int, count: int, device: str | torch.device) -> torch.Tensor:
+        return torch.arange(first, first + count, device=device).mul_(MULTIPLIER)
+
     def tensors(self, device: str) -> dict[str, torch.Tensor]:
         """What `check` expects, made without reading anything."""
         made = {}
         first = 0
         for name, shape in self.shapes.items():
-            words = torch.arange(first, first + nbytes_of(shape) // 8, device=device)
-            made[name] = words.mul_(MULTIPLIER).view(torch.bfloat16).view(shape)
+            words = self.words(first, nbytes_of(shape) // 8, device)
+            made[name] = words.view(torch.bfloat16).view(shape)
             first += len(words)
         return made
 
@@ -83,19 +87,21 @@ class Checkpoint:
             if (tensor.dtype, tuple(tensor.shape)) != (torch.bfloat16, shape):
                 raise AssertionError(f"{name} is {tensor.dtype} {tensor.shape}")
             words = tensor.flatten().view(torch.uint8).clone().view(torch.int64)
-            expected = torch.arange(first, first + len(words), device=words.device)
-            wrong += (words != expected.mul_(MULTIPLIER)).any()
+            wrong += (words != self.words(first, len(words), words.device)).any()
             first += len(words)
         if wrong:
             raise AssertionError(f"{int(wrong)} tensors have wrong bytes")
 
 
-def write_shard(path: Path, shapes: Shapes, first_word: int, odd_start: bool) -> None:
+def write_shard(
+    path: Path, shapes: Shapes, first_word: int, odd_start: bool, as_float32: bool
+) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():
         start, end = end, end + nbytes_of(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+        dtype, stored = ("F32", (*shape[:-1], shape[-1] // 2)) if as_float32 else ("BF16", shape)
+        header[name] = {"dtype": dtype, "shape": stored, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8 + odd_start)
     with path.open("wb") as file:
@@ -107,8 +113,11 @@ def write_shard(path: Path, shapes: Shapes, first_word: int, odd_start: bool) ->
         os.fsync(file.fileno())
 
 
-def generate(folder: Path, shapes: Shapes, odd_start: bool = False) -> Checkpoint:
-    """Write the shards and their index, as transformers would."""
+def generate(
+    folder: Path, shapes: Shapes, odd_start: bool = False, as_float32: bool = False
+) -> Checkpoint:
+    """Write the shards and their index, as transformers would. As float32, the same bytes make
+    rows half as long."""
     shards: list[Shapes] = [{}]
     first_words = [0]
     words = 0
@@ -122,10 +131,13 @@ def generate(folder: Path, shapes: Shapes, odd_start: bool = False) -> Checkpoin
     count = len(shards)
     paths = [folder / f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(write_shard, paths, shards, first_words, [odd_start] * count))
-    if count > 1:
-        places = {
-            name: path.name for path, shard in zip(paths, shards, strict=True) for name in shard
-        }
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+        list(
+            pool.map(
+                write_shard, paths, shards, first_words, [odd_start] * count, [as_float32] * count
+            )
+        )
+    places = {name: path.name for path, shard in zip(paths, shards, strict=True) for name in shard}
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": places})
+    )
     return Checkpoint(folder, [str(path) for path in paths], shapes)
