@@ -89,10 +89,11 @@ def share_of(checkpoint: Checkpoint, name: str) -> tuple[slice, ...]:
     return (slice(None),) * axis + (slice(RANK * length, (RANK + 1) * length),)
 
 
-def _get_slices(checkpoint: Checkpoint, device: str, on: str, backend: str) -> Tensors:
+def _get_slices(checkpoint: Checkpoint, device: str, on: str) -> Tensors:
+    """Not by its `pread` backend, which reads each tensor whole."""
     found = {}
     for path in checkpoint.files:
-        with safetensors.safe_open(path, "pt", on, backend=backend) as file:
+        with safetensors.safe_open(path, "pt", on) as file:
             for name in file.keys():  # noqa: SIM118
                 part = file.get_slice(name)[share_of(checkpoint, name)]
                 found[name] = part.to(device, copy=device == "cpu").contiguous()
@@ -103,11 +104,8 @@ SLICERS: dict[str, Callable[[Checkpoint, str], Tensors]] = {
     "tensorduct": lambda checkpoint, device: tensorduct.load(
         checkpoint.folder, device, slices=functools.partial(share_of, checkpoint)
     ),
-    "safetensors get_slice": lambda each, device: _get_slices(each, device, device, "mmap"),
-    "safetensors get_slice, then to the GPU": lambda each, device: _get_slices(
-        each, device, "cpu", "mmap"
-    ),
-    "safetensors get_slice, pread": lambda each, device: _get_slices(each, device, device, "pread"),
+    "safetensors get_slice": lambda each, device: _get_slices(each, device, device),
+    "safetensors get_slice, then to the GPU": lambda each, device: _get_slices(each, device, "cpu"),
 }
 
 
