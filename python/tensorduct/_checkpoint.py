@@ -73,7 +73,7 @@ class StoredTensor:
         device = _rules.by_name(checkpoint._device if device is None else device)(self.name)
         wanted = _wanted.narrowed(checkpoint, self.name, index, dtype, device)
         way = Way(framework, stream, route, cache)
-        allocators = _fresh.Allocators(checkpoint, way, lambda _: device)
+        allocators = _fresh.Allocators(checkpoint, way, device)
         return _fresh.start(checkpoint, [wanted], way, allocators, progress).wait()[self.name]
 
     def __getitem__(self, index: Any) -> Any:

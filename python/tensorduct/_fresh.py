@@ -37,8 +37,9 @@ class Allocators:
     def __init__(self, checkpoint: Checkpoint, way: Way, device: Any) -> None:
         self._checkpoint, self._way = checkpoint, way
         self._made: dict[str, Allocator] = {}
+        device = checkpoint._device if device is None else device
         if not _rules.is_rule(device):  # so that a wrong one is an error also with no tensors
-            self.on(checkpoint._device if device is None else device)
+            self.on(device)
 
     def on(self, device: Any) -> Allocator:
         key = repr(device)  # CuPy's devices cannot be hashed

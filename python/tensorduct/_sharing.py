@@ -134,17 +134,21 @@ class _Rounds:
         self._ranks.confirm()
         with self._staging.active():
             self._ranks.gather(share, gathered)
-            self._spread(pieces, gathered)
+        self._spread(pieces, gathered)
         self._spare.append(share)
         return gathered
 
     def _spread(self, pieces: list[tuple[Wanted, range, int]], gathered: torch.Tensor) -> None:
-        for wanted, part, offset in pieces:
-            target = as_bytes(self.tensors[wanted.name])[part.start : part.stop]
-            target.copy_(gathered[offset : offset + len(part)])
-        for device in {gathered.device, *(tensor.device for tensor in self.tensors.values())}:
-            if device.type == "cuda":  # so that they are ready on every stream
-                torch.cuda.current_stream(device).synchronize()
+        """Returns once they are ready on every stream."""
+        on = self._order.allocators.on
+        for allocator, run in itertools.groupby(pieces, lambda piece: on(piece[0].device)):
+            with self._staging.active(), allocator.active():
+                for wanted, part, offset in run:
+                    target = as_bytes(self.tensors[wanted.name])[part.start : part.stop]
+                    target.copy_(gathered[offset : offset + len(part)])
+                for device in {gathered.device, allocator.device}:
+                    if device.type == "cuda":
+                        torch.cuda.current_stream(device).synchronize()
 
     def take(self, wanted: Wanted) -> tuple[str, torch.Tensor]:
         self._tally.advance(wanted.nbytes)

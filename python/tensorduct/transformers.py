@@ -5,6 +5,7 @@ name, dtype and device, and each tensor then goes from the file to that place.
 """
 
 import copy
+import functools
 import itertools
 import logging
 import os
@@ -64,26 +65,25 @@ def _chosen_by(auto_class: Any, config: Any) -> tuple[Any, Any]:
     return type(trial), config if type(trial.config) is type(config) else config.get_text_config()
 
 
-def _configuration(model_class: Any, name: str, where: dict[str, Any], rest: dict[str, Any]) -> Any:
-    """What is left in `rest` changes the configuration, or else it is not for us to pass on."""
-    changes = dict(rest)
-    config = changes.pop("config", None)
-    if config is None:
-        maker = transformers.AutoConfig if _is_auto(model_class) else model_class.config_class
-        trust = {"trust_remote_code": False} if _is_auto(model_class) else {}
-        config, unused = maker.from_pretrained(
-            name, return_unused_kwargs=True, **where, **trust, **changes
-        )
-        changes = {key: each for key, each in changes.items() if key in unused}
-    elif not isinstance(config, transformers.PreTrainedConfig):
-        raise _Unserved("config is a path")
-    for owner in config, config.get_text_config():
-        for feature in _UNSERVED_FEATURES:
-            if getattr(owner, feature, None):
-                raise _Unserved(f"the configuration has {feature}")
-    if changes:
-        raise _Unserved(f"it is given {', '.join(changes)}")
-    return config
+def _configuration(
+    model_class: Any, name: str, where: dict[str, Any], changes: dict[str, Any]
+) -> Any:
+    """A keyword that is no field of the configuration may be one that changes the loading."""
+    if _is_auto(model_class):
+        read = functools.partial(transformers.AutoConfig.from_pretrained, trust_remote_code=False)
+    else:
+        read = model_class.config_class.from_pretrained
+    config = read(name, **where)
+    fields = {*config.to_dict(), *config.attribute_map, "num_labels"}
+    if others := [key for key in changes if key not in fields]:
+        raise _Unserved(f"it is given {', '.join(others)}")
+    return read(name, **where, **changes) if changes else config
+
+
+def _check_features(config: Any) -> None:
+    for owner, feature in itertools.product([config, config.get_text_config()], _UNSERVED_FEATURES):
+        if getattr(owner, feature, None):
+            raise _Unserved(f"the configuration has {feature}")
 
 
 def _in_stock_order(checkpoint: Checkpoint, paths: list[str]) -> list[str]:
@@ -121,9 +121,15 @@ def _load(model_class: Any, name: str, rest: dict[str, Any]) -> Any:
     files = ModelFiles(name, subfolder, hub)
     if files.find("config.json") is None or files.find("adapter_config.json"):
         raise _Unserved("it has no config.json, or it has an adapter")
-    config = _configuration(model_class, name, files.hub_options | {"subfolder": subfolder}, rest)
+    config = rest.pop("config", None)
+    if config is None:
+        where = files.hub_options | {"subfolder": subfolder}
+        config = _configuration(model_class, name, where, rest)
+    elif rest or not isinstance(config, transformers.PreTrainedConfig):
+        raise _Unserved("config is a path, or comes with changes")
+    _check_features(config)
     # An auto class takes the changes for the configuration, and passes none of them on.
-    changes = {} if _is_auto(model_class) else {key: rest[key] for key in rest if key != "config"}
+    changes = {} if _is_auto(model_class) else rest
     if _is_auto(model_class):
         model_class, config = _chosen_by(model_class, config)
     stock = transformers.PreTrainedModel.from_pretrained

@@ -2,13 +2,11 @@
 #include "engine/route.h"
 
 #include "base/clock.h"
+#include "engine/sparse_read.h"
 #include "store/local_io.h"
 #include "store/page_cache.h"
 
 #include <fcntl.h>
-
-/* Copying this much out of the page cache costs about as much as another call. */
-#define LONGEST_COPIED_GAP (2 * KIB)
 
 static void enter(struct task *task, enum via via) {
     const struct memory_end *memory = &task->transfer.memory;
@@ -21,54 +19,25 @@ static void enter(struct task *task, enum via via) {
     task->way = (struct way){DUCT_ROUTE_CACHED, task->way.reason, via, DUCT_DMA_NO};
 }
 
-static void move_parts(struct task *task, size_t start, struct iovec *parts, size_t count) {
-    struct store_object *object = task->transfer.range.object;
-    uint64_t offset = task->transfer.range.offset + start;
+static void move_now(struct task *task) {
+    const struct range_end *range = &task->transfer.range;
+    const struct piece *pieces = task->transfer.memory.pieces;
+    size_t count = task->in_place ? task->transfer.memory.count : 1;
+    struct iovec parts[MOST_PIECES];
+    parts[0] = (struct iovec){task_staged(task), range->length};
+    for (size_t index = 0; task->in_place && index < count; index++)
+        parts[index] = (struct iovec){pieces[index].data, pieces[index].row_bytes};
     duct_error error;
     if (task_is_write(task)
-            ? local_write(task_file(task), LOCAL_BUFFERED, offset, parts, count, &error)
-            : object->store->read(object, offset, parts, count, &error))
+            ? local_write(task_file(task), LOCAL_BUFFERED, range->offset, parts, count, &error)
+            : range->object->store->read(range->object, range->offset, parts, count, &error))
         task_fail(task, &error);
 }
 
-static void move_stretch(struct task *task, size_t start, size_t end) {
-    move_parts(task, start, &(struct iovec){task_staged(task) + start, end - start}, 1);
-}
-
-static void move_now(struct task *task) {
-    const struct memory_end *memory = &task->transfer.memory;
-    if (!task->in_place) {
-        move_stretch(task, 0, task->transfer.range.length);
-        return;
-    }
-    struct iovec parts[MOST_PIECES];
-    for (size_t index = 0; index < memory->count; index++)
-        parts[index] = (struct iovec){memory->pieces[index].data, memory->pieces[index].row_bytes};
-    move_parts(task, 0, parts, memory->count);
-}
-
-/* For a range that is in memory already: passes over the gaps between its rows. */
-static void read_rows(struct task *task) {
-    const struct memory_end *sink = &task->transfer.memory;
-    if (task->in_place) {
+/* For a file's range that is in the page cache. */
+static void read_resident(struct task *task) {
+    if (task->in_place || !sparse_read(task))
         move_now(task);
-        return;
-    }
-    size_t start = 0, end = 0;
-    for (const struct piece *piece = sink->pieces; piece < sink->pieces + sink->count; piece++) {
-        size_t span = (piece->rows - 1) * piece->row_stride + piece->row_bytes;
-        bool is_sparse = piece->row_stride > piece->row_bytes + LONGEST_COPIED_GAP;
-        for (size_t row = 0; !task->is_lost && row < (is_sparse ? piece->rows : 1); row++) {
-            size_t offset = piece->offset + row * piece->row_stride;
-            if (offset > end + LONGEST_COPIED_GAP) {
-                move_stretch(task, start, end);
-                start = offset;
-            }
-            end = offset + (is_sparse ? piece->row_bytes : span);
-        }
-    }
-    if (!task->is_lost)
-        move_stretch(task, start, end);
 }
 
 static void charge_cpu(struct task *task, uint64_t nbytes, double cpu_start) {
@@ -84,7 +53,7 @@ static void read_and_charge(struct task *task, void (*read)(struct task *task)) 
 }
 
 static enum task_state read_filled(struct task *task) {
-    read_and_charge(task, read_rows);
+    read_and_charge(task, read_resident);
     return task->is_lost ? TASK_DONE : task_deliver(task);
 }
 
@@ -110,12 +79,12 @@ enum task_state route_cached_read(struct task *task, bool is_resident) {
     enter(task, is_resident ? VIA_WORKER : VIA_THREADS);
     if (!is_resident)
         return task_send_away(task, fill);
-    read_rows(task);
+    read_resident(task);
     return task->is_lost ? TASK_DONE : task_deliver(task);
 }
 
 static void decode(struct task *task) {
-    read_rows(task);
+    move_now(task);
     task->step = task_deliver;
 }
 

@@ -76,6 +76,12 @@ duct_status local_borrow(struct local_file *file, enum local_access access, int 
     return status;
 }
 
+duct_status local_borrow_own(struct local_file *file, int *descriptor, duct_error *error) {
+    if (file->opens_cheaply && !reopen(file, LOCAL_BUFFERED, descriptor, NULL))
+        return DUCT_OK;
+    return local_borrow(file, LOCAL_BUFFERED, descriptor, error);
+}
+
 void local_give_back(struct local_file *file, int descriptor) {
     if (descriptor != file->buffered && descriptor != file->direct)
         close(descriptor);

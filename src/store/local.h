@@ -33,6 +33,7 @@ struct local_file {
     ino_t inode;
     struct timespec modified;
     bool lives_in_memory; /* tmpfs or ramfs */
+    bool opens_cheaply;   /* with no call to a server, which may also drop its cached pages */
     _Atomic(struct page_view *) view;
     bool mincore_is_truthful;
     _Atomic(struct local_attachment *) attachment;
@@ -54,4 +55,6 @@ enum local_access { LOCAL_BUFFERED, LOCAL_DIRECT };
 
 duct_status local_borrow(struct local_file *file, enum local_access access, int *descriptor,
                          duct_error *error);
+/* A buffered one that no other thread uses, if the file opens cheaply. */
+duct_status local_borrow_own(struct local_file *file, int *descriptor, duct_error *error);
 void local_give_back(struct local_file *file, int descriptor);

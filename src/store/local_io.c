@@ -73,6 +73,22 @@ static void skip_moved(struct iovec **parts, size_t *count, size_t moved) {
 }
 
 /* Reads until the parts are full or `needed_end` is reached. */
+static duct_status read_by(struct local_file *file, int descriptor, uint64_t offset,
+                           uint64_t needed_end, struct iovec *parts, size_t count,
+                           duct_error *error) {
+    skip_moved(&parts, &count, 0);
+    while (count && offset < needed_end) {
+        ssize_t filled = preadv(descriptor, parts, (int)smaller(count, IOV_MAX), (off_t)offset);
+        if (filled > 0) {
+            offset += (uint64_t)filled;
+            skip_moved(&parts, &count, (size_t)filled);
+        } else if (filled == 0 || errno != EINTR) {
+            return fail_read(file, offset, filled ? errno : 0, error);
+        }
+    }
+    return DUCT_OK;
+}
+
 static duct_status read_parts(struct local_file *file, enum local_access access, uint64_t offset,
                               uint64_t needed_end, struct iovec *parts, size_t count,
                               duct_error *error) {
@@ -80,18 +96,14 @@ static duct_status read_parts(struct local_file *file, enum local_access access,
     duct_status status = local_borrow(file, access, &descriptor, error);
     if (status)
         return status;
-    skip_moved(&parts, &count, 0);
-    while (!status && count && offset < needed_end) {
-        ssize_t filled = preadv(descriptor, parts, (int)smaller(count, IOV_MAX), (off_t)offset);
-        if (filled > 0) {
-            offset += (uint64_t)filled;
-            skip_moved(&parts, &count, (size_t)filled);
-        } else if (filled == 0 || errno != EINTR) {
-            status = fail_read(file, offset, filled ? errno : 0, error);
-        }
-    }
+    status = read_by(file, descriptor, offset, needed_end, parts, count, error);
     local_give_back(file, descriptor);
     return status;
+}
+
+duct_status local_read_by(struct local_file *file, int descriptor, uint64_t offset, void *data,
+                          size_t length, duct_error *error) {
+    return read_by(file, descriptor, offset, UINT64_MAX, &(struct iovec){data, length}, 1, error);
 }
 
 duct_status local_read(struct store_object *object, uint64_t offset, struct iovec *parts,

@@ -8,6 +8,10 @@ duct_status local_read(struct store_object *object, uint64_t offset, struct iove
                        size_t count, duct_error *error);
 duct_status local_check_unchanged(struct store_object *object, duct_error *error);
 
+/* For many reads by one borrowed descriptor. */
+duct_status local_read_by(struct local_file *file, int descriptor, uint64_t offset, void *data,
+                          size_t length, duct_error *error);
+
 /* What O_DIRECT asks of a read's offset, length and address; 0 if the file system refuses it. */
 size_t local_direct_alignment(struct local_file *file);
 

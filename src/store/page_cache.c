@@ -73,8 +73,11 @@ void page_cache_cover(struct local_file *file, uint64_t size) {
 
 void page_cache_attach(struct local_file *file) {
     struct statfs system;
-    file->lives_in_memory = fstatfs(file->buffered, &system) == 0 &&
-                            (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+    unsigned kind = fstatfs(file->buffered, &system) == 0 ? (unsigned)system.f_type : 0;
+    file->lives_in_memory = kind == TMPFS_MAGIC || kind == RAMFS_MAGIC;
+    file->opens_cheaply = file->lives_in_memory || kind == EXT4_SUPER_MAGIC ||
+                          kind == XFS_SUPER_MAGIC || kind == BTRFS_SUPER_MAGIC ||
+                          kind == OVERLAYFS_SUPER_MAGIC;
     page_cache_cover(file, file->object.size);
     file->mincore_is_truthful =
         !file->lives_in_memory && mincore_tells_the_truth(file->buffered, file->object.size);

@@ -280,12 +280,37 @@ static void settings_come_from_options_then_the_environment(void **state) {
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, fixture_end)
 
+static void a_wrong_cast_or_stride_is_refused(void **state) {
+    (void)state;
+    duct_checkpoint *checkpoint = open_on(engine, "model");
+    duct_request *requests = sample_requests(&model, duct_buffer_data(buffer));
+    const struct {
+        duct_dtype dtype;
+        int64_t stride;
+        const char *cause;
+    } wrongs[] = {
+        {DUCT_FLOAT16, 1, "cannot cast uint8 to float16"},
+        {(duct_dtype)99, 1, "99 is no dtype"},
+        {DUCT_UINT8, 0, "elements share memory"},
+        {DUCT_AS_STORED, INT64_MIN, "strides overflow"},
+    };
+    for (size_t index = 0; index < COUNT_OF(wrongs); index++) {
+        requests[1].dtype = wrongs[index].dtype;
+        requests[1].strides = (int64_t[]){0, 0, wrongs[index].stride};
+        assert_failure(duct_load(checkpoint, requests, 2, NULL, &last_error), DUCT_ERROR_ARGUMENT,
+                       "model: tensor 't1'", wrongs[index].cause);
+    }
+    free(requests);
+    duct_checkpoint_close(checkpoint);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(cancel_stops_the_load_and_the_next_works),
         TEST(a_released_future_goes_on),
         TEST(a_small_job_does_not_wait_for_a_large_one),
         TEST(a_wrong_request_writes_nothing),
+        TEST(a_wrong_cast_or_stride_is_refused),
         TEST(structs_of_other_header_versions_work),
         TEST(threads_share_a_checkpoint_while_others_trim),
         TEST(trimming_gives_back_threads_and_descriptors),

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -20,6 +21,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorduct
+from tensorduct import _serving
 from tensorduct.fastsafetensors import ParallelLoader, SafeTensorsFileLoader, fastsafe_open
 
 FOLDER, BACKEND, SIZE, DEVICE = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), sys.argv[4]
@@ -63,7 +65,8 @@ def share_once(group):
 def check_each_byte_is_read_once(rank, world):
     share_once(world)  # imports, which read too
     assert 0.99 <= share_once(world) <= 1.05
-    found = tensorduct.load(QUANTISED, DEVICE, group=world)
+    stream = torch.cuda.Stream() if DEVICE == "cuda" else None
+    found = tensorduct.load(QUANTISED, DEVICE, group=world, stream=stream)
     assert described(found) == described(reference(QUANTISED))
     assert tensorduct.load(SMALL, DEVICE, [], group=world) == {}
 
@@ -203,6 +206,29 @@ def check_fastsafetensors(rank, world):
     assert same_values(pushed, expected["c"]) if rank == 0 else pushed is None
     with pytest.raises(FileNotFoundError, match="nowhere"):
         fastsafe_open(str(SMALL) if rank else "nowhere", pg=world, device=DEVICE)
+
+
+def check_a_server_keeps_what_would_crowd_its_gpu_on_the_host(rank, world):
+    """The rank with the least room decides for all."""
+    free_bytes = _serving._free_bytes
+    with mock.patch.object(
+        _serving, "_free_bytes", lambda device: free_bytes(device) if rank else 8 << 20
+    ):
+        pairs = _serving.stream_weights(
+            [QUANTISED, MODEL],
+            torch.device(DEVICE),
+            None,
+            world,
+            is_wanted=lambda name: not name.startswith("layer.") or name == f"layer.{rank}",
+            is_own=lambda name: name.startswith("layer."),
+            progress=False,
+        )
+        found = dict(pairs)
+    assert list(found)[:3] == sorted(reference(QUANTISED))
+    assert list(found)[-1] == "huge"
+    assert [each.device.type for each in found.values()] == 8 * [DEVICE] + ["cpu"]
+    expected = reference(QUANTISED) | reference(MODEL)
+    assert described(found) == described({name: expected[name] for name in found})
 
 
 def run_rank(rank):

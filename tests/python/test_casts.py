@@ -111,6 +111,10 @@ def test_devices_go_by_rule_too(mixed, device):
     found = tensorduct.load(mixed, {"layers": device, "": "cpu"})
     assert [each.device.type for each in found.values()] == 3 * [device] + 4 * ["cpu"]
     assert described(found) == described(tensorduct.load(mixed))
+    with tensorduct.open(mixed, {"layers": device}) as checkpoint:
+        assert checkpoint["layers.1.weight"][0].device.type == device
+        assert checkpoint["ids"].read().device.type == "cpu"
+        assert described(dict(checkpoint.stream())) == described(found)
     with pytest.raises(tensorduct.Error, match=r"mixed: .*not to 'meta'"):
         tensorduct.load(mixed, lambda name: "meta" if name == "mask" else device)
 

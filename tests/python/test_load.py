@@ -280,3 +280,10 @@ def test_real_models(name, device):
         for key, tensor in expected.items():
             assert (found[key].dtype, found[key].shape) == (tensor.dtype, tensor.shape)
             assert bytes_of(found[key]) == bytes_of(tensor)
+
+
+def test_local_ranks_divide_the_cpus_unless_threads_are_set(configure):
+    configure(local_ranks=1024)
+    assert tensorduct.settings().threads == 1
+    configure(threads=5)
+    assert tensorduct.settings().threads == 5

@@ -164,6 +164,14 @@ def test_the_save_benchmark_runs_and_cleans_up(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
+def test_the_serving_benchmark_runs_and_cleans_up(tmp_path):
+    flags = ["--dir", tmp_path, "--gigabytes=0.05", "--rounds=1"]
+    flags += ["--cases", "stream", "slices", "strided", "cast"]
+    assert run(sys.executable, ROOT / "bench" / "serving.py", *flags).stdout.count("### ") == 4
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_benchmarks_bare_loop_reads_through_the_real_libcufile(model):
     code = """
 import os, sys

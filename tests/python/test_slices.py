@@ -155,3 +155,12 @@ def test_any_run_of_elements_is_a_few_slices(data, shape):
         found += box.flatten().tolist()
     assert found == list(range(start, stop))
     assert len(boxes) <= max(1, 2 * len(shape) - 1)
+
+
+def test_rows_come_from_the_opened_file_after_it_has_been_replaced(tmp_path):
+    write_random(tmp_path / "file", {"x": ("U8", [64, 8192])})
+    expected = tensorduct.load(tmp_path / "file")["x"][:, 5:99]
+    with tensorduct.open(tmp_path / "file") as checkpoint:
+        write_random(tmp_path / "new", {"x": ("U8", [64, 8192])}, seed=1)
+        (tmp_path / "new").replace(tmp_path / "file")
+        assert checkpoint["x"][:, 5:99].equal(expected)

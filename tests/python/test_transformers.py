@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 
 import pytest
 import torch
@@ -117,11 +118,41 @@ def test_an_old_folder_with_no_dtype_or_generation_config(transformers, load, ll
 
 @pytest.mark.parametrize(
     ("options", "reason"),
-    [({"use_safetensors": False}, "avoid safetensors"), ({"disable_mmap": True}, "disable_mmap")],
+    [
+        ({"use_safetensors": False}, "avoid safetensors"),
+        ({"force_download": True}, "force_download"),
+    ],
 )
 def test_the_rest_goes_to_the_stock_call(transformers, load, llama, options, reason):
     torch.save(tensorduct.load(llama), llama / "pytorch_model.bin")
     assert reason in load(transformers.AutoModelForCausalLM, llama, **options)
+
+
+def test_a_hub_name_at_a_revision(transformers, load, llama):
+    """From the hub's cache, where the branch "other" has the model and "main" has none."""
+    repository, commit = llama / "cache" / "models--some--llama", 40 * "a"
+    shutil.copytree(
+        llama, repository / "snapshots" / commit, ignore=shutil.ignore_patterns("cache")
+    )
+    (repository / "refs").mkdir()
+    (repository / "refs" / "other").write_text(commit)
+    options = {"cache_dir": llama / "cache", "revision": "other", "local_files_only": True}
+    assert not load(transformers.AutoModelForCausalLM, "some/llama", **options)
+
+
+def test_a_configuration_that_is_given(transformers, load, llama):
+    config = transformers.AutoConfig.from_pretrained(llama, rms_norm_eps=0.5)
+    assert not load(transformers.AutoModelForCausalLM, llama, config=config)
+
+
+def test_a_model_of_several_parts(transformers, load, tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | {"head_dim": 8}, vision_config=vision, mm_tokens_per_image=4
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
+    assert not load(transformers.AutoModelForCausalLM, tmp_path, dtype="bfloat16")
 
 
 def test_bad_input(transformers, llama):

@@ -1,6 +1,5 @@
 """Which parts of a DTensor this rank holds."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -10,13 +9,15 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from .._errors import UnsupportedError
 
+# Not by the mesh itself, which would keep its process groups alive.
+_known_runs: dict[tuple[Any, ...], list[range]] = {}
+
 
 def local_of(tensor: DTensor) -> torch.Tensor:
     with torch.no_grad():
         return tensor.to_local()
 
 
-@functools.lru_cache(maxsize=256)
 def _runs(mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]) -> list[range]:
     """torch itself deals out the indices along the one long axis, without communicating. So uneven,
     nested and strided shards come out as it means them."""
@@ -39,7 +40,11 @@ def _runs_along(tensor: DTensor, axis: int) -> list[range]:
     if all(each.is_replicate() for each in placements):
         return [range(tensor.shape[axis])]
     shape = tuple(length if each == axis else 1 for each, length in enumerate(tensor.shape))
-    return _runs(tensor.device_mesh, placements, shape)
+    mesh = tensor.device_mesh
+    key = tuple(mesh.shape), tuple(mesh.get_coordinate() or ()), placements, shape
+    if key not in _known_runs:
+        _known_runs[key] = _runs(mesh, placements, shape)
+    return _known_runs[key]
 
 
 def boxes(tensor: DTensor) -> Iterator[tuple[tuple[range, ...], torch.Tensor]]:
