@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from . import _fills, _ties, _wanted
 from ._checkpoint import Checkpoint, Source, opened
+from ._collector import collector_paused
 from ._errors import ArgumentError
 from ._fills import Fill
 from ._fresh import Way
@@ -61,6 +62,7 @@ class _Match(NamedTuple):
     slices: Any
     cast: bool
 
+    @collector_paused()
     def check(
         self, checkpoint: Checkpoint, tensors: Mapping[str, Any], stream: Any
     ) -> tuple[list[Fill], UnmatchedNames]:

@@ -123,6 +123,7 @@ class Ranks:
     def together(self) -> Iterator[None]:
         """An exception within is raised by the other ranks too, at their next `confirm`. Every
         other collective within must come straight after a `confirm`."""
+        self._is_over = False
         try:
             yield
         except BaseException as failure:

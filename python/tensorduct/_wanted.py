@@ -60,7 +60,9 @@ def choose(
         entries = [checkpoint._entry(name) for name in unique]
     device = checkpoint._device if device is None else device
     if dtype is None and slices is None and not _rules.is_rule(device):
-        return [Wanted._make((*entry, b"", device)) for entry in entries]
+        # Wanted's own constructor would add a tenth to a load of small tensors.
+        rest = b"", device
+        return [tuple.__new__(Wanted, entry + rest) for entry in entries]
     cast_of, device_of = _casts(checkpoint, dtype), _rules.by_name(device)
     index_of = index_rule(slices)
     return [

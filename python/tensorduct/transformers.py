@@ -59,8 +59,8 @@ def _is_auto(model_class: type) -> bool:
 
 def _chosen_by(auto_class: Any, config: Any) -> tuple[Any, Any]:
     """An auto class tells which class it means, and which part of the configuration, only by making
-    a model. One on the meta device takes no memory."""
-    with torch.device("meta"):
+    a model. One on the meta device takes no memory, but may draw random numbers."""
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
         trial = auto_class.from_config(copy.deepcopy(config), trust_remote_code=False)
     return type(trial), config if type(trial.config) is type(config) else config.get_text_config()
 

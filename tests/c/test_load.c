@@ -70,7 +70,7 @@ UNWATCHED static void expect(struct trial *trial, size_t request, struct cast ca
     const int64_t *strides = trial->strides[request];
     size_t width = length_of(slices[2]), from_bytes = tensor->item_bytes;
     size_t to_bytes = cast_bytes(cast, from_bytes);
-    unsigned char *dense = malloc(8 * width + 1), *first = trial->expected + trial->firsts[request];
+    unsigned char *dense = calloc(width + 1, 8), *first = trial->expected + trial->firsts[request];
     for (uint64_t row = 0; row < length_of(slices[0]) * length_of(slices[1]); row++) {
         uint64_t i = row / length_of(slices[1]), j = row % length_of(slices[1]);
         uint64_t stored_row = (slices[0].start + i * slices[0].step) * tensor->shape[1] +
