@@ -9,10 +9,12 @@ from contextlib import contextmanager
 def collector_paused() -> Iterator[None]:
     """Thousands of new objects set off a full collection, which with torch imported takes as long
     as loading 6 GB, and finds nothing: none of them is garbage."""
-    was_enabled = gc.isenabled()
+    # Also if another thread has paused it: that one may resume it at any moment.
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
