@@ -152,9 +152,8 @@ class _Rounds:
 
     def take(self, wanted: Wanted) -> tuple[str, torch.Tensor]:
         self._tally.advance(wanted.nbytes)
-        return wanted.name, self.tensors.pop(wanted.name) if wanted.nbytes else self._allocate(
-            wanted
-        )
+        tensor = self.tensors.pop(wanted.name) if wanted.nbytes else self._allocate(wanted)
+        return wanted.name, tensor
 
     def stop_reading(self) -> None:
         while self._reading:

@@ -99,10 +99,8 @@ def _generation_config(files: ModelFiles, changes: dict[str, Any]) -> Any:
 
 
 def _finish(model: Any, name: str) -> None:
-    if any(
-        isinstance(each, LazyTensor)
-        for each in itertools.chain(model.parameters(), model.buffers())
-    ):
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    if any(isinstance(each, LazyTensor) for each in tensors):
         raise _Unserved("this transformers keeps the tensors that it is given")
     for module in model.modules():
         if getattr(module, "name_or_path", None) == "None":
