@@ -45,10 +45,6 @@ class SingleGroup:
         return 0
 
 
-def ranks_of(group: Any, device: Any) -> Ranks | None:
-    return None if group is None or group.size() == 1 else Ranks(group, device)
-
-
 @dataclass(frozen=True)
 class TensorWrapper:
     """Where the original returns its TensorBase."""

@@ -1,16 +1,9 @@
 """Opening the lists of files that servers hand to their loaders."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from ._checkpoint import Checkpoint, Path
 from ._errors import FormatError
-from ._ranks import Ranks
-
-
-def together(ranks: Ranks | None) -> AbstractContextManager[Any]:
-    return nullcontext() if ranks is None else ranks.together()
 
 
 def open_files(paths: Sequence[Path], gds: str | None = None) -> list[Checkpoint]:
@@ -22,3 +15,11 @@ def open_files(paths: Sequence[Path], gds: str | None = None) -> list[Checkpoint
     for checkpoint in checkpoints:
         checkpoint._gds = gds
     return checkpoints
+
+
+def in_file_order(checkpoint: Checkpoint) -> list[str]:
+    """By name within each file, as servers' own loaders go. That keeps a layer's tensors together,
+    which storage order parts by dtype."""
+    places: dict[str, int] = {}
+    files = {name: places.setdefault(checkpoint[name].file, len(places)) for name in checkpoint}
+    return sorted(files, key=lambda name: (files[name], name))

@@ -133,3 +133,12 @@ class Ranks:
                 self._is_over = True
             raise
         self.confirm()
+
+
+def ranks_of(group: Any, device: Any) -> Ranks | None:
+    """None for a rank that is alone."""
+    return None if group is None or group.size() == 1 else Ranks(group, device)
+
+
+def together(ranks: Ranks | None) -> AbstractContextManager[Any]:
+    return nullcontext() if ranks is None else ranks.together()

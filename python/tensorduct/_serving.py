@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from . import _saving, _settings
-from ._checkpoint import Checkpoint
 from ._errors import ArgumentError
-from ._file_lists import open_files, together
+from ._file_lists import in_file_order, open_files
 from ._job import Tally
 from ._lazy_tensor import Reader
-from ._ranks import Ranks
+from ._ranks import ranks_of, together
 from ._report import last_report, latest
 from ._stream import DEFAULT_BUDGET, Pairs
 
@@ -55,14 +54,6 @@ def _free_bytes(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
-def _in_file_order(checkpoint: Checkpoint) -> list[str]:
-    """By name within each file, as servers' own loaders go. That keeps a layer's tensors together,
-    which storage order parts by dtype."""
-    places: dict[str, int] = {}
-    files = {name: places.setdefault(checkpoint[name].file, len(places)) for name in checkpoint}
-    return sorted(files, key=lambda name: (files[name], name))
-
-
 def stream_weights(
     paths: Sequence[str],
     device: torch.device,
@@ -75,7 +66,7 @@ def stream_weights(
 ) -> Pairs:
     """The group shares the reading of all but this rank's own tensors, which come after those. Last
     come any that would crowd the GPU, as mappings of their files."""
-    ranks = None if group is None or group.size() == 1 else Ranks(group, device)
+    ranks = ranks_of(group, device)
     with together(ranks):
         checkpoints = open_files(paths)
         free = _free_bytes(device)
@@ -90,7 +81,7 @@ def stream_weights(
         shared: list[str] = []
         own: list[str] = []
         huge = []
-        for name in filter(is_wanted, _in_file_order(checkpoint)):
+        for name in filter(is_wanted, in_file_order(checkpoint)):
             if free is not None and checkpoint._entry(name)[3] > free // _ONE_TENSOR_PART:
                 huge.append(name)
             else:

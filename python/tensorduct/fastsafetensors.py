@@ -16,9 +16,9 @@ from ._fastsafetensors_buffer import (
     FilesBufferOnDevice,
     SingleGroup,
     TensorWrapper,
-    ranks_of,
 )
-from ._file_lists import open_files, together
+from ._file_lists import open_files
+from ._ranks import ranks_of, together
 from ._stream import DEFAULT_BUDGET, Pairs
 
 __all__ = [

@@ -15,9 +15,8 @@ import torch
 import transformers
 import transformers.integrations
 
-from ._checkpoint import Checkpoint
 from ._errors import Error
-from ._file_lists import open_files
+from ._file_lists import in_file_order, open_files
 from ._lazy_tensor import LazyTensor, Reader
 from ._model_files import ModelFiles
 
@@ -86,12 +85,6 @@ def _check_features(config: Any) -> None:
             raise _Unserved(f"the configuration has {feature}")
 
 
-def _in_stock_order(checkpoint: Checkpoint, paths: list[str]) -> list[str]:
-    """With no dtype given or configured, that of the first tensor counts."""
-    places = {path: place for place, path in enumerate(paths)}
-    return sorted(checkpoint, key=lambda name: (places[checkpoint[name].file], name))
-
-
 def _generation_config(files: ModelFiles, changes: dict[str, Any]) -> Any:
     if path := files.find("generation_config.json"):
         return transformers.GenerationConfig.from_pretrained(os.path.dirname(path), **changes)
@@ -140,7 +133,8 @@ def _load(model_class: Any, name: str, rest: dict[str, Any]) -> Any:
     if more or (config.dtype is None and "dtype" in index_metadata):
         raise _Unserved("its files repeat a name, or its index gives the dtype")
     reader = Reader(checkpoint)
-    state = {key: reader.lazy(key) for key in _in_stock_order(checkpoint, paths)}
+    # With no dtype given or configured, that of the first tensor counts.
+    state = {key: reader.lazy(key) for key in in_file_order(checkpoint)}
     outcome = model_class.from_pretrained(None, config=config, state_dict=state, **options)
     model = outcome[0] if options.get("output_loading_info") else outcome
     _finish(model, name)

@@ -31,8 +31,8 @@ static duct_status start_job(duct_loader *loader, duct_error *error) {
                                   .on_end = release_checkpoint,
                                   .context = checkpoint};
     duct_status status = settings_check_route(options.route, options.cache, error);
-    if (!status && options.gds && !duct_gds_name(options.gds))
-        status = FAIL(error, DUCT_ERROR_ARGUMENT, "%d is no value of gds", (int)options.gds);
+    if (!status)
+        status = settings_check_gds(options.gds, error);
     if (!status)
         status = engine_start_job(checkpoint->engine, &options, &loader->job, error);
     if (!status)

@@ -94,6 +94,10 @@ duct_status settings_check_route(duct_route route, duct_cache cache, duct_error 
     return status ? status : choice_check(&caches, cache, error);
 }
 
+duct_status settings_check_gds(duct_gds gds, duct_error *error) {
+    return choice_check(&drivers, gds, error);
+}
+
 const char *from_environment(const char *variable) {
     const char *text = getenv(variable);
     return text && *text ? text : NULL;

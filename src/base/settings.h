@@ -12,6 +12,7 @@ duct_status settings_resolve(duct_engine_options *settings, duct_error *error);
 
 /* Checks values that a caller gave as numbers. DEFAULT passes. */
 duct_status settings_check_route(duct_route route, duct_cache cache, duct_error *error);
+duct_status settings_check_gds(duct_gds gds, duct_error *error);
 
 __attribute__((format(printf, 3, 4))) void
 settings_log(const duct_engine_options *settings, duct_log_level level, const char *format, ...);
