@@ -1,15 +1,13 @@
 """Measure `tensorduct.File` against the disk, the link, fio, kvikio and cuFile. Prints Markdown."""
 
-import argparse
 import importlib.util
 import json
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from typing import Any
 
+import command
 import file_probes as rates
 import probes
 from file_probes import Sample
@@ -104,18 +102,12 @@ CASES = ["cold", "write", "warm", "random", "cufile"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", default="build", help="where the files are written")
+    parser = command.parser_for(__doc__, CASES, "processes for each row")
     parser.add_argument("--gibibytes", type=float, default=4, help="the file's size")
-    parser.add_argument("--rounds", type=int, default=3, help="processes for each row")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     arguments = parser.parse_args()
-    os.makedirs(arguments.dir, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="tensorduct-bench-", dir=arguments.dir) as folder:
-        benchmark = Benchmark(folder, arguments.gibibytes, arguments.rounds)
-        benchmark.describe()
-        for case in arguments.cases:
-            getattr(benchmark, case)()
+    command.run_cases(
+        arguments, lambda folder: Benchmark(folder, arguments.gibibytes, arguments.rounds)
+    )
 
 
 if __name__ == "__main__":

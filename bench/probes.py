@@ -85,6 +85,30 @@ def disk_rate(checkpoint: Checkpoint, direct: bool, threads: int) -> float:
     return total / (time.perf_counter() - start) / 1e9
 
 
+def warmed(checkpoint: Checkpoint) -> Checkpoint:
+    """Leaves it in the page cache as a plain sequential read does, favouring no contender."""
+    checkpoint.evict()
+    isolated(disk_rate, checkpoint, False, len(os.sched_getaffinity(0)))
+    return checkpoint
+
+
+def repeated_rates(
+    work: Callable[[], Any], check: Callable[[Any], None], nbytes: int, device: str, calls: int
+) -> list[float]:
+    """Successive calls, each allocating afresh and each checked."""
+    torch.zeros(1, device=device)
+    rates = []
+    for _ in range(calls):
+        start = settle(device)
+        outcome = work()
+        rates.append(nbytes / (settle(device) - start) / 1e9)
+        check(outcome)
+        del outcome
+        gc.collect()
+        torch.cuda.empty_cache()
+    return rates
+
+
 def load_rates(
     loader: Loader, checkpoint: Checkpoint, device: str, calls: int, cpus: int | None = None
 ) -> list[float]:
@@ -93,17 +117,9 @@ def load_rates(
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cpus])
         torch.set_num_threads(cpus)
     load = loader.prepare()
-    torch.zeros(1, device=device)
-    rates = []
-    for _ in range(calls):
-        start = settle(device)
-        tensors = load(checkpoint, device)
-        rates.append(checkpoint.nbytes / (settle(device) - start) / 1e9)
-        checkpoint.check(tensors)
-        del tensors
-        gc.collect()
-        torch.cuda.empty_cache()
-    return rates
+    return repeated_rates(
+        lambda: load(checkpoint, device), checkpoint.check, checkpoint.nbytes, device, calls
+    )
 
 
 def extra_memory(checkpoint: Checkpoint, device: str) -> tuple[int, int]:

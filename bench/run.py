@@ -1,6 +1,5 @@
 """Measure this machine's ceilings, then tensorduct and each installed rival. Prints Markdown."""
 
-import argparse
 import importlib.metadata
 import os
 import platform
@@ -8,13 +7,13 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import command
 import probes
 from checkpoints import Checkpoint, generate, llama_shapes, small_shapes
 from loaders import (
@@ -65,11 +64,7 @@ class Benchmark:
         return [rival for rival in rivals if self.gpu and rival.is_installed]
 
     def generate(self, name: str, shapes: Any, odd_start: bool = False) -> Checkpoint:
-        """Leaves it in the page cache as a plain sequential read does, favouring no contender."""
-        checkpoint = generate(self.folder / name, shapes, odd_start)
-        checkpoint.evict()
-        isolated(probes.disk_rate, checkpoint, False, CPUS)
-        return checkpoint
+        return probes.warmed(generate(self.folder / name, shapes, odd_start))
 
     @cached_property
     def model(self) -> Checkpoint:
@@ -189,21 +184,16 @@ CASES = ["warm", "odd", "small", "starved", "host", "memory", "cold"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", default="build", help="where the checkpoints are written")
+    parser = command.parser_for(__doc__, CASES, "processes for each of our rows")
     parser.add_argument("--gigabytes", type=float, default=16, help="the checkpoint's size")
-    parser.add_argument("--rounds", type=int, default=3, help="processes for each of our rows")
     parser.add_argument("--rival-rounds", type=int, default=2, help="the same, for slow rows")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     arguments = parser.parse_args()
-    os.makedirs(arguments.dir, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="tensorduct-bench-", dir=arguments.dir) as folder:
-        benchmark = Benchmark(
+    command.run_cases(
+        arguments,
+        lambda folder: Benchmark(
             Path(folder), arguments.gigabytes, arguments.rounds, arguments.rival_rounds
-        )
-        benchmark.describe()
-        for case in arguments.cases:
-            getattr(benchmark, case)()
+        ),
+    )
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
 """Measure saves, torch.save files and distributed checkpoints against their originals."""
 
-import argparse
 import os
-import tempfile
 from pathlib import Path
 
+import command
 import file_probes
 import probes
 import save_probes as rates
@@ -109,22 +108,17 @@ CASES = ["save", "load", "hold", "dcp"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", default="build", help="where the checkpoints are written")
+    parser = command.parser_for(__doc__, CASES, "runs for each of our rows")
     parser.add_argument("--gigabytes", type=float, default=16, help="the checkpoint's size")
-    parser.add_argument("--rounds", type=int, default=3, help="runs for each of our rows")
     parser.add_argument("--no-rivals", action="store_true", help="leave the slow rows out")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     arguments = parser.parse_args()
     probes.preload("torch.distributed.checkpoint")
-    os.makedirs(arguments.dir, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="tensorduct-bench-", dir=arguments.dir) as folder:
-        benchmark = Benchmark(
+    command.run_cases(
+        arguments,
+        lambda folder: Benchmark(
             Path(folder), arguments.gigabytes, arguments.rounds, not arguments.no_rivals
-        )
-        benchmark.describe()
-        for case in arguments.cases:
-            getattr(benchmark, case)()
+        ),
+    )
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
 """Measure streams, slices, casts and `from_pretrained`, from the page cache. Prints Markdown."""
 
-import argparse
 import importlib.util
 import os
 import shutil
-import tempfile
 from functools import cached_property
 from pathlib import Path
 
+import command
 import probes
 import serving_probes
 from checkpoints import Checkpoint, generate, llama_shapes
@@ -24,16 +23,13 @@ class Benchmark:
         self.folder, self.gigabytes, self.rounds = folder, gigabytes, rounds
         self.gpu = isolated(probes.gpu_name)
         self.device = "cuda:0" if self.gpu else "cpu"
+
+    def describe(self) -> None:
         print(f"- GPU: {self.gpu or 'none'}; {len(os.sched_getaffinity(0))} CPUs")
 
     def generate(self, name: str, as_float32: bool) -> Checkpoint:
-        """Leaves it in the page cache as a plain sequential read does, favouring no contender."""
-        checkpoint = generate(
-            self.folder / name, llama_shapes(self.gigabytes), as_float32=as_float32
-        )
-        checkpoint.evict()
-        isolated(probes.disk_rate, checkpoint, False, len(os.sched_getaffinity(0)))
-        return checkpoint
+        shapes = llama_shapes(self.gigabytes)
+        return probes.warmed(generate(self.folder / name, shapes, as_float32=as_float32))
 
     @cached_property
     def model(self) -> Checkpoint:
@@ -102,17 +98,12 @@ CASES = ["stream", "slices", "strided", "pretrained", "cast"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", default="build", help="where the files are written")
+    parser = command.parser_for(__doc__, CASES, "processes for each row")
     parser.add_argument("--gigabytes", type=float, default=16, help="the checkpoint's size")
-    parser.add_argument("--rounds", type=int, default=3, help="processes for each row")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     arguments = parser.parse_args()
-    os.makedirs(arguments.dir, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="tensorduct-bench-", dir=arguments.dir) as folder:
-        benchmark = Benchmark(Path(folder), arguments.gigabytes, arguments.rounds)
-        for case in arguments.cases:
-            getattr(benchmark, case)()
+    command.run_cases(
+        arguments, lambda folder: Benchmark(Path(folder), arguments.gigabytes, arguments.rounds)
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The measurements of what servers ask for. Each has a process of its own; rates are in GB/s."""
 
 import functools
-import gc
 import math
 import os
 from collections.abc import Callable
@@ -10,30 +9,13 @@ from typing import Any
 import safetensors.torch
 import torch
 from checkpoints import Checkpoint
-from probes import settle
+from probes import repeated_rates, settle
 
 import tensorduct
 
 Tensors = dict[str, torch.Tensor]
 RANKS, RANK = 8, 3
 BUDGET = 2 << 30
-
-
-def _rates(
-    work: Callable[[], Any], check: Callable[[Any], None], nbytes: int, device: str, calls: int
-) -> list[float]:
-    """Each call allocates afresh."""
-    torch.zeros(1, device=device)
-    rates = []
-    for _ in range(calls):
-        start = settle(device)
-        outcome = work()
-        rates.append(nbytes / (settle(device) - start) / 1e9)
-        check(outcome)
-        del outcome
-        gc.collect()
-        torch.cuda.empty_cache()
-    return rates
 
 
 def _check_equal(found: Tensors, expected: Tensors) -> None:
@@ -76,7 +58,7 @@ def stream_rates(
         for each in parameters.values():
             each.zero_()
 
-    return _rates(work, check, checkpoint.nbytes, device, calls), peaks
+    return repeated_rates(work, check, checkpoint.nbytes, device, calls), peaks
 
 
 def share_of(checkpoint: Checkpoint, name: str) -> tuple[slice, ...]:
@@ -118,7 +100,7 @@ def slice_rates(checkpoint: Checkpoint, device: str, slicer: str, calls: int) ->
     torch.cuda.empty_cache()
     nbytes = sum(each.nbytes for each in expected.values())
     work = functools.partial(SLICERS[slicer], checkpoint, device)
-    return _rates(work, lambda found: _check_equal(found, expected), nbytes, device, calls)
+    return repeated_rates(work, lambda found: _check_equal(found, expected), nbytes, device, calls)
 
 
 def fused_rates(checkpoint: Checkpoint, device: str, calls: int) -> list[float]:
@@ -136,7 +118,7 @@ def fused_rates(checkpoint: Checkpoint, device: str, calls: int) -> list[float]:
             each.zero_()
 
     work = functools.partial(tensorduct.load_into, checkpoint.folder, views)
-    return _rates(work, check, checkpoint.nbytes, device, calls)
+    return repeated_rates(work, check, checkpoint.nbytes, device, calls)
 
 
 def cast_rates(checkpoint: Checkpoint, device: str, way: str, calls: int) -> list[float]:
@@ -157,7 +139,7 @@ def cast_rates(checkpoint: Checkpoint, device: str, way: str, calls: int) -> lis
             expected = expected.to(own.dtype)
             assert ((own == expected) | (own.isnan() & expected.isnan())).all(), name
 
-    return _rates(work, check, checkpoint.nbytes, device, calls)
+    return repeated_rates(work, check, checkpoint.nbytes, device, calls)
 
 
 def pretrained_rates(checkpoint: Checkpoint, device: str, is_ours: bool, calls: int) -> list[float]:
@@ -176,6 +158,6 @@ def pretrained_rates(checkpoint: Checkpoint, device: str, is_ours: bool, calls: 
     ours = functools.partial(tensorduct.transformers.from_pretrained, model_class)
     load = ours if is_ours else model_class.from_pretrained
     work = functools.partial(load, checkpoint.folder, device_map=device)
-    return _rates(
+    return repeated_rates(
         work, lambda model: checkpoint.check(model.state_dict()), checkpoint.nbytes, device, calls
     )

@@ -1,6 +1,5 @@
 """Measure `tensorduct.deepspeed` against the disk and DeepSpeed's own I/O. Prints Markdown."""
 
-import argparse
 import functools
 import itertools
 import json
@@ -12,6 +11,7 @@ import tempfile
 from dataclasses import replace
 from typing import Any
 
+import command
 import probes
 import swap_probes
 from probes import isolated
@@ -35,8 +35,10 @@ class Benchmark:
         self.devices = ["cpu", "cuda:0"] if self.gpu else ["cpu"]
         for each in folder, f"{folder}/plain":
             isolated(swap_probes.generate, replace(self.swap, folder=each))
+
+    def describe(self) -> None:
         print(f"- GPU: {self.gpu or 'none'}; {len(os.sched_getaffinity(0))} CPUs")
-        print(f"- {count} tensors of {swap_probes.TENSOR_BYTES >> 20} MiB")
+        print(f"- {self.swap.count} tensors of {swap_probes.TENSOR_BYTES >> 20} MiB")
 
     @functools.cached_property
     def has_rival(self) -> bool:
@@ -116,20 +118,15 @@ CASES = ["rates", "submit", "sharing", "product", "training"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", default="build", help="where the files are written")
+    parser = command.parser_for(__doc__, CASES, "measurements for each row")
     parser.add_argument("--tensors", type=int, default=8, help="of 256 MiB each")
-    parser.add_argument("--rounds", type=int, default=3, help="measurements for each row")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     arguments = parser.parse_args()
-    os.makedirs(arguments.dir, exist_ok=True)
     os.environ["PATH"] = os.pathsep.join(
         [os.path.dirname(sys.executable), os.environ["PATH"]]
     )  # ninja
-    with tempfile.TemporaryDirectory(prefix="tensorduct-bench-", dir=arguments.dir) as folder:
-        benchmark = Benchmark(folder, arguments.tensors, arguments.rounds)
-        for case in arguments.cases:
-            getattr(benchmark, case)()
+    command.run_cases(
+        arguments, lambda folder: Benchmark(folder, arguments.tensors, arguments.rounds)
+    )
 
 
 if __name__ == "__main__":
