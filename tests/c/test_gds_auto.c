@@ -158,18 +158,23 @@ static void any_call_may_fail_and_the_bytes_still_arrive(void) {
             double_of(gds == DUCT_GDS_FGDS ? DUCT_ROUTE_FGDS : DUCT_ROUTE_CUFILE);
         duct_buffer *holder = buffer_of(DUCT_MEMORY_CUDA, NBYTES);
         unsigned char *data = duct_buffer_data(holder);
-        int fallbacks = 0;
-        for (long nth = 1; nth < 50; nth++) {
+        /* How many bays are mapped, and so which call is the Nth, depends on the threads' pace. */
+        bool read_fell_back = false, write_fell_back = false, was_reached = true;
+        for (long nth = 1; was_reached; nth++) {
             start_with(GDS_MACHINE "xfs,nvme", gds, 1);
             driver->failing_call = driver->calls + nth;
             assert_ok(read_range(file, range_of(0, data + 1, NBYTES - 1), 0));
-            fallbacks += last_bytes("gds_refused") > 0;
+            read_fell_back |= last_bytes("gds_refused") > 0;
+            bool failed_earlier = driver->calls >= driver->failing_call;
             assert_ok(duct_file_truncate(file, 0, &last_error));
             assert_ok(write_range(file, range_of(0, data + 1, NBYTES - 1), 0));
-            fallbacks += last_bytes("gds_refused") > 0;
+            write_fell_back |= !failed_earlier && last_bytes("gds_refused") > 0;
+            was_reached = driver->calls >= driver->failing_call;
+            driver->failing_call = 0;
             assert_file_holds("raw", bytes, NBYTES - 1);
         }
-        assert_true(fallbacks > 15);
+        assert_int_equal(last_bytes("gds_refused"), 0);
+        assert_true(read_fell_back && write_fell_back);
     }
 }
 
