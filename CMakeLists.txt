@@ -6,6 +6,8 @@ project(tensorduct VERSION ${version} LANGUAGES C)
 option(DUCT_TESTS "Build the tests, which need cmocka and a C++ compiler" OFF)
 option(DUCT_URING "Use liburing where it is found" ON)
 option(DUCT_ISAL "Use ISA-L where it is found" ON)
+option(DUCT_CURL "Use libcurl and libcrypto where they are found" ON)
+option(DUCT_CODECS "Use zstd, lz4, c-blosc, bzip2 and liblzma where they are found" ON)
 option(DUCT_WERROR "Make warnings errors" OFF)
 set(DUCT_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 

@@ -22,7 +22,8 @@ all:
 	@cmake --build $(BUILD) --parallel $(JOBS)
 
 packages:
-	@$(NEED) build-essential cmake pkg-config libjson-c-dev liburing-dev libisal-dev
+	@$(NEED) build-essential cmake pkg-config libjson-c-dev liburing-dev libisal-dev \
+		libblosc-dev libbz2-dev liblz4-dev liblzma-dev libzstd-dev libcurl4-openssl-dev libssl-dev
 
 demo: packages all
 	@$(BUILD)/examples/demo $(BUILD)/demo.safetensors
@@ -46,7 +47,8 @@ package: packages $(VENV)/$(REQUIREMENTS).installed
 	$(PIP) --force-reinstall --no-deps .
 
 test-build: package
-	@$(NEED) libcmocka-dev git libnuma1 libudev1
+	@$(NEED) libcmocka-dev git libnuma1 libudev1 openssl
+	@scripts/fetch-servers $(BUILD)/servers
 	@$(MAKE) all CMAKE_FLAGS="$(CMAKE_FLAGS) -DDUCT_TESTS=ON"
 
 test-python: test-build

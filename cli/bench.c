@@ -26,14 +26,14 @@ static void print_block(json_object *findings, const char *title, const char *ke
                         const char *ceiling_name, const char *ceiling_key) {
     json_object *routes = member(findings, "routes");
     double ceiling = number_at(member(findings, "ceilings"), ceiling_key), longest = ceiling;
-    for (duct_route route = DUCT_ROUTE_CACHED; duct_route_name(route); route++) {
+    for (duct_route route = DUCT_ROUTE_CACHED; route <= LAST_LOCAL_ROUTE; route++) {
         double rate = number_at(member(routes, duct_route_name(route)), key);
         longest = rate > longest ? rate : longest;
     }
     printf("\n%s\n", title);
     if (ceiling > 0)
         print_bar(ceiling_name, ceiling, longest, ceiling, "");
-    for (duct_route route = DUCT_ROUTE_CACHED; duct_route_name(route); route++) {
+    for (duct_route route = DUCT_ROUTE_CACHED; route <= LAST_LOCAL_ROUTE; route++) {
         json_object *entry = member(routes, duct_route_name(route));
         char note[32] = "";
         if (route >= DUCT_ROUTE_CUFILE)
@@ -56,7 +56,7 @@ static void print_rates(json_object *findings) {
     print_block(findings, "Warm read, from the page cache", "warm_read", "the link", "link_to_gpu");
     print_block(findings, "Durable write", "write", "the disk", "disk_write");
     const char *heading = "\nNot measured; `tensorduct doctor` says what to change:\n";
-    for (duct_route route = DUCT_ROUTE_CACHED; duct_route_name(route); route++) {
+    for (duct_route route = DUCT_ROUTE_CACHED; route <= LAST_LOCAL_ROUTE; route++) {
         json_object *entry = member(member(findings, "routes"), duct_route_name(route));
         if (flag_at(entry, "available"))
             continue;

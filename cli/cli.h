@@ -5,12 +5,15 @@
 
 enum { DEVICE_HOST = -1, DEVICE_ANY = -2 };
 
+/* `doctor` and `bench` try the routes up to this one. */
+#define LAST_LOCAL_ROUTE DUCT_ROUTE_FGDS
+
 struct invocation {
     const char *path, *name; /* the operands */
     const char *format;
     duct_dtype dtype;
     uint64_t max_shard_bytes;
-    bool json;
+    bool json, compress, is_not_atomic;
     int device; /* a GPU's number, or one of the above */
     duct_load_options load;
     unsigned required_routes; /* a bit for each */
@@ -29,3 +32,6 @@ duct_status command_bench(const struct invocation *invocation, duct_error *error
 
 /* Puts the path before the message, and returns the status. */
 duct_status fail_for(const char *path, duct_status status, const char *message, duct_error *error);
+
+/* Names, on standard error, the arrays of a Zarr group that cannot be read. */
+void warn_of_omitted(const duct_checkpoint *checkpoint);

@@ -36,13 +36,17 @@ duct_status command_convert(const struct invocation *invocation, duct_error *err
     options.format = invocation->format;
     options.dtype = invocation->dtype;
     options.max_shard_bytes = invocation->max_shard_bytes;
+    options.compress = invocation->compress ? DUCT_ON : DUCT_OFF;
+    options.atomic = invocation->is_not_atomic ? DUCT_OFF : DUCT_ON;
     duct_checkpoint *checkpoint = NULL;
     duct_future *future = NULL;
     duct_status status = duct_checkpoint_open(invocation->path, NULL, &checkpoint, error);
     if (!status)
         status = duct_convert_async(checkpoint, invocation->name, &options, &future, error);
-    if (!status)
+    if (!status) {
+        warn_of_omitted(checkpoint);
         status = wait_until_interrupted(future, error);
+    }
     if (!status)
         print_outcome(invocation->name, duct_checkpoint_count(checkpoint),
                       duct_future_report(future));

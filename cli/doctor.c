@@ -11,7 +11,7 @@ static bool is_gds(duct_route route) {
 }
 
 static void print_routes(json_object *routes) {
-    for (duct_route route = DUCT_ROUTE_CACHED; duct_route_name(route); route++) {
+    for (duct_route route = DUCT_ROUTE_CACHED; route <= LAST_LOCAL_ROUTE; route++) {
         json_object *entry = member(routes, duct_route_name(route));
         const char *dma = text_at(entry, "dma"), *code = text_at(entry, "code");
         const char *state = !flag_at(entry, "available")          ? "no"
@@ -66,7 +66,7 @@ static void print_advice(json_object *findings) {
 
 static duct_status check_required(const struct invocation *invocation, json_object *routes,
                                   duct_error *error) {
-    for (duct_route route = DUCT_ROUTE_CACHED; duct_route_name(route); route++) {
+    for (duct_route route = DUCT_ROUTE_CACHED; route <= LAST_LOCAL_ROUTE; route++) {
         json_object *entry = member(routes, duct_route_name(route));
         bool works = flag_at(entry, "available") &&
                      (!is_gds(route) || !strcmp(text_at(entry, "dma"), "yes"));

@@ -33,6 +33,12 @@ static void print_as_json(const duct_checkpoint *checkpoint) {
         printf(", \"nbytes\": %" PRIu64 ", \"stored_dtype\": \"%s\", \"stored_shape\": ",
                tensor->nbytes, tensor->stored_dtype);
         print_shape(tensor->stored_shape, tensor->stored_rank);
+        if (tensor->chunk_shape) {
+            fputs(", \"chunk_shape\": ", stdout);
+            print_shape(tensor->chunk_shape, tensor->rank);
+            fputs(", \"attributes\": ", stdout);
+            print_json(tensor->attributes ? tensor->attributes : "{}");
+        }
         putchar('}');
     }
     puts("\n]}");
@@ -64,6 +70,10 @@ static void print_as_table(const duct_checkpoint *checkpoint) {
             printf(", packed from %s ", tensor->stored_dtype);
             print_shape(tensor->stored_shape, tensor->stored_rank);
         }
+        if (tensor->chunk_shape) {
+            fputs(" in chunks of ", stdout);
+            print_shape(tensor->chunk_shape, tensor->rank);
+        }
         putchar('\n');
     }
     printf("%s: %zu tensor%s, %s\n", duct_checkpoint_format(checkpoint), count,
@@ -80,6 +90,7 @@ duct_status command_inspect(const struct invocation *invocation, duct_error *err
     duct_status status = duct_checkpoint_open(invocation->path, NULL, &checkpoint, error);
     if (status)
         return status;
+    warn_of_omitted(checkpoint);
     if (invocation->json)
         print_as_json(checkpoint);
     else

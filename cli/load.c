@@ -36,7 +36,8 @@ static duct_status choose_device(struct load *load, duct_error *error) {
     if (!status)
         status = duct_buffer_create(DUCT_MEMORY_CUDA, load->device, 1, &first, error);
     duct_buffer_destroy(first);
-    return status ? fail_for(load->invocation->path, status, error->message, error) : DUCT_OK;
+    return status ? fail_for(duct_checkpoint_path(load->checkpoint), status, error->message, error)
+                  : DUCT_OK;
 }
 
 static uint64_t padded(uint64_t nbytes) {
@@ -44,7 +45,7 @@ static uint64_t padded(uint64_t nbytes) {
 }
 
 static duct_status submit(struct load *load, duct_error *error) {
-    const char *path = load->invocation->path;
+    const char *path = duct_checkpoint_path(load->checkpoint);
     size_t count = duct_checkpoint_count(load->checkpoint);
     uint64_t total = 0;
     for (size_t index = 0; index < count; index++)
@@ -121,8 +122,10 @@ duct_status command_load(const struct invocation *invocation, duct_error *error)
     double start = seconds_now();
     duct_status status = duct_checkpoint_open(invocation->path, NULL, &load.checkpoint, error);
     double opening_seconds = seconds_now() - start;
-    if (!status)
+    if (!status) {
+        warn_of_omitted(load.checkpoint);
         status = choose_device(&load, error);
+    }
     start = seconds_now() - opening_seconds;
     if (!status)
         status = submit(&load, error);

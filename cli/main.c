@@ -18,16 +18,19 @@ static const struct flag {
     {{"device", required_argument, NULL, 'd'},
      "--device D   cpu, cuda or cuda:N; by default the first GPU, or cpu if there is none"},
     {{"route", required_argument, NULL, 'r'},
-     "--route R    auto, cached (the page cache), uncached (O_DIRECT), cufile or fgds"},
+     "--route R    auto, cached (the page cache), uncached (O_DIRECT), cufile, fgds or remote"},
     {{"cache", required_argument, NULL, 'c'},
      "--cache C    what route auto does with uncached data: auto, keep or bypass"},
     {{"format", required_argument, NULL, 'f'},
-     "--format F   safetensors or torch; by default what DST's ending says"},
+     "--format F   safetensors, torch or zarr; by default what DST's ending says"},
     {{"dtype", required_argument, NULL, 'y'},
      "--dtype T    cast the floating-point tensors to float64, float32, float16 or bfloat16"},
     {{"max-shard-size", required_argument, NULL, 'm'},
      "--max-shard-size S\n               write a set of files with an index, each with at most "
      "this, such as 5G"},
+    {{"compress", no_argument, NULL, 'z'},
+     "--compress   for Zarr: blosc with shuffle and zstd, without loss"},
+    {{"no-atomic", no_argument, NULL, 'a'}, "--no-atomic  remove the old DST first"},
     {{"require", required_argument, NULL, 'q'},
      "--require R  exit with 1 unless this route works, and cufile or fgds by DMA"},
     {{"size", required_argument, NULL, 's'},
@@ -42,7 +45,8 @@ static const struct flag {
 enum { FLAG_COUNT = sizeof flags / sizeof *flags };
 
 static const char path_help[] =
-    "PATH is a safetensors or torch.save file, an index file or a model folder.";
+    "PATH is a safetensors or torch.save file, an index file, a model folder, a Zarr array "
+    "or\ngroup, or the URL of one: http(s)://, s3://, gs://, az:// or abfs://.";
 
 static const struct command {
     const char *name, *operands;
@@ -58,9 +62,9 @@ static const struct command {
      path_help, command_load},
     {"verify", "PATH", 1, 1, "rch", "check the structure, every byte and every checksum", path_help,
      command_verify},
-    {"convert", "SRC DST", 2, 2, "fymrch",
+    {"convert", "SRC DST", 2, 2, "fymzarch",
      "write the tensors of SRC in another format or dtype, atomically",
-     "DST ends in .safetensors, .pt, .pth, .bin or .ckpt, or is a folder.", command_convert},
+     "DST ends in .safetensors, .zarr, .pt, .pth, .bin or .ckpt, or is a folder.", command_convert},
     {"doctor", "[DIR]", 0, 1, "qtjh",
      "say whether GPUDirect Storage works here, and what to change",
      "DIR is a folder, by default this one, or a file, which is only read.", command_doctor},
@@ -75,6 +79,16 @@ duct_status fail_for(const char *path, duct_status status, const char *message, 
     snprintf(named.message, sizeof named.message, "%.500s: %.500s", path, message);
     *error = named;
     return status;
+}
+
+void warn_of_omitted(const duct_checkpoint *checkpoint) {
+    const duct_node *node;
+    for (size_t index = 0; (node = duct_checkpoint_node(checkpoint, index)); index++) {
+        const duct_tensor *none;
+        duct_error error;
+        if (node->problem && duct_checkpoint_find(checkpoint, node->name, &none, &error))
+            fprintf(stderr, "tensorduct: %s; it is left out\n", error.message);
+    }
 }
 
 static void print_help(FILE *out) {
@@ -129,6 +143,8 @@ static int take_diagnosis_flag(int flag, const char *value, struct invocation *i
     if ((flag == 'q' && duct_route_parse(value, &route, &error)) ||
         (flag == 's' && duct_size_parse(value, &invocation->nbytes, &error)))
         return wrong_call("%s", error.message);
+    if (route > LAST_LOCAL_ROUTE)
+        return wrong_call("doctor tries only the routes of local files");
     if (flag == 's' && invocation->nbytes < 1 << 20)
         return wrong_call("size is '%s', but must be 1M or more", value);
     if (flag == 'q') /* `auto` works wherever `cached` does */
@@ -141,6 +157,8 @@ static int take_diagnosis_flag(int flag, const char *value, struct invocation *i
 static int take_flag(int flag, const char *value, struct invocation *invocation) {
     duct_error error;
     invocation->json |= flag == 'j';
+    invocation->compress |= flag == 'z';
+    invocation->is_not_atomic |= flag == 'a';
     if (flag == 'd' && !parse_device(value, &invocation->device))
         return wrong_call("device is '%s', but must be cpu, cuda or cuda:N", value);
     if ((flag == 'r' && duct_route_parse(value, &invocation->load.route, &error)) ||

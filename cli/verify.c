@@ -2,15 +2,19 @@
 #include "output.h"
 
 #include <stdio.h>
+#include <string.h>
 
-static void print_verdict(const char *path, const duct_checkpoint *checkpoint, uint64_t nbytes) {
+static void print_verdict(const duct_checkpoint *checkpoint, uint64_t nbytes) {
     size_t count = duct_checkpoint_count(checkpoint);
     size_t checksums = duct_checkpoint_checksum_count(checkpoint);
-    print_text(path, SIZE_MAX);
+    warn_of_omitted(checkpoint);
+    print_text(duct_checkpoint_path(checkpoint), SIZE_MAX);
     printf(": ok: %zu tensor%s, %s; the structure is sound and every byte is readable ", count,
            count == 1 ? "" : "s", human_bytes((double)nbytes).text);
     if (checksums)
         printf("(%zu checksum%s)\n", checksums, checksums == 1 ? " matches" : "s match");
+    else if (strcmp(duct_checkpoint_format(checkpoint), "zarr") == 0)
+        puts("(every chunk decodes, and matches any checksum that it has)");
     else
         puts("(it stores no checksums)");
 }
@@ -24,7 +28,7 @@ duct_status command_verify(const struct invocation *invocation, duct_error *erro
     if (!status)
         status = wait_with_bar(future, error);
     if (!status)
-        print_verdict(invocation->path, checkpoint, duct_future_report(future)->nbytes);
+        print_verdict(checkpoint, duct_future_report(future)->nbytes);
     duct_future_release(future);
     duct_checkpoint_close(checkpoint);
     return status;

@@ -45,7 +45,7 @@ typedef enum duct_status {
     DUCT_ERROR_IO = 7,           /* storage failed, or a file changed while it was open */
     DUCT_ERROR_MEMORY = 8,       /* out of host or GPU memory, or of threads */
     DUCT_ERROR_DEVICE = 9,       /* no such GPU, or its driver failed */
-    DUCT_ERROR_UNSUPPORTED = 10, /* a forced route cannot work here */
+    DUCT_ERROR_UNSUPPORTED = 10, /* a route, codec or dtype cannot work here */
     DUCT_ERROR_CANCELLED = 11
 } duct_status;
 
@@ -101,7 +101,8 @@ typedef enum duct_route {
     DUCT_ROUTE_CACHED = 2,   /* through the page cache */
     DUCT_ROUTE_UNCACHED = 3, /* O_DIRECT; fails where the file system has none */
     DUCT_ROUTE_CUFILE = 4,   /* NVIDIA GPUDirect Storage, be it DMA or its compatibility mode */
-    DUCT_ROUTE_FGDS = 5
+    DUCT_ROUTE_FGDS = 5,
+    DUCT_ROUTE_REMOTE = 6 /* what URLs take, whichever is asked for; fails for local files */
 } duct_route;
 
 /* What DUCT_ROUTE_AUTO does with data that is not in the page cache. */
@@ -173,6 +174,9 @@ typedef struct duct_engine_options {
     uint64_t gds_threshold_bytes; /* the work that makes DUCT_ROUTE_AUTO open that driver */
     uint32_t
         local_ranks; /* processes that load at once here; the default `threads` is their share */
+    /* For decoded Zarr chunks. The process has one cache; the engine that used it last bounds it.
+     */
+    uint64_t chunk_cache_bytes;
 } duct_engine_options;
 
 #define DUCT_ENGINE_OPTIONS_INIT                                                                   \
@@ -189,6 +193,7 @@ typedef struct duct_engine_options {
      NULL,                                                                                         \
      DUCT_GDS_DEFAULT,                                                                             \
      0,                                                                                            \
+     0,                                                                                            \
      0}
 
 duct_status duct_engine_create(const duct_engine_options *options, duct_engine **engine,
@@ -203,8 +208,8 @@ duct_status duct_engine_settings(duct_engine *engine, duct_engine_options *setti
                                  duct_error *error);
 
 /* Waits for the transfers in progress, so finish your loaders first. Then stops the threads, gives
- * the staging and snapshot memory back and lets go of cuFile. The next transfer makes them again.
- */
+ * the staging and snapshot memory back and lets go of cuFile. The process's chunk cache and idle
+ * connections go too. The next transfer makes them again. */
 void duct_engine_trim(duct_engine *engine);
 
 /* Trims the engine and gives up your handle. Checkpoints and files still open move to the default
@@ -276,18 +281,42 @@ typedef struct duct_tensor {
     uint64_t offset;    /* where in that file its bytes start */
     bool is_plain;      /* they lie there as delivered: not strided, compressed or byte-swapped */
     const char *device; /* what it was saved from, such as "cuda:0"; NULL if that is not stored */
+
+    /* The rest are Zarr's, and NULL where there are none. Its `file` is the array's folder. */
+    const uint64_t *chunk_shape;        /* of what is decoded at once, within any shards */
+    const void *fill_value;             /* one element */
+    const char *const *dimension_names; /* each may be NULL */
+    const char *attributes;             /* the text of a JSON object */
 } duct_tensor;
+
+/* What a Zarr hierarchy holds besides tensors: its groups, and the arrays that cannot be read. */
+typedef struct duct_node {
+    const char *name;       /* "" for the root */
+    const char *attributes; /* as a tensor's */
+    const char *problem;    /* why the array cannot be read; NULL for a group */
+} duct_node;
+
+/* Runs when a server refuses the credentials, on the thread that asked, one call at a time. Writes
+ * all the storage options anew, or returns false. Must not wait for the engine. */
+typedef bool duct_credentials_callback(void *user, char *storage_options, size_t capacity);
 
 typedef struct duct_open_options {
     size_t size;
     duct_engine *engine; /* runs the transfers of what is opened */
+    /* For URLs: the text of a JSON object, whose keys docs/cloud.md lists. NULL takes it from
+     * TENSORDUCT_STORAGE_OPTIONS. */
+    const char *storage_options;
+    duct_credentials_callback
+        *on_expired; /* until the checkpoint is closed and its loads have ended */
+    void *user;
 } duct_open_options;
 
-#define DUCT_OPEN_OPTIONS_INIT {sizeof(duct_open_options), NULL}
+#define DUCT_OPEN_OPTIONS_INIT {sizeof(duct_open_options), NULL, NULL, NULL, NULL}
 
-/* Opens a file, an index file or a model folder, and checks its whole structure. Content decides
- * the format, not the ending. Nothing in a pickle is run. A file that is missing stands for the set
- * that replaced it: "model.safetensors" for "model.safetensors.index.json". */
+/* Opens a file, an index file, a model folder, or a Zarr array or group, by its path or its URL,
+ * and checks all its metadata. Content decides the format, not the ending. Nothing in a pickle is
+ * run. A file that is missing stands for the set that replaced it: "model.safetensors" for
+ * "model.safetensors.index.json". */
 duct_status duct_checkpoint_open(const char *path, const duct_open_options *options,
                                  duct_checkpoint **checkpoint, duct_error *error);
 
@@ -318,7 +347,10 @@ duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
 /* Loads in progress go on; they keep what they need. */
 void duct_checkpoint_close(duct_checkpoint *checkpoint);
 
-/* "safetensors" or "torch". */
+/* As messages give it: a URL has lost its password and its query. Of several, the first. */
+const char *duct_checkpoint_path(const duct_checkpoint *checkpoint);
+
+/* "safetensors", "torch" or "zarr". */
 const char *duct_checkpoint_format(const duct_checkpoint *checkpoint);
 
 /* The text of a JSON object, or NULL if none is stored. */
@@ -329,7 +361,11 @@ size_t duct_checkpoint_count(const duct_checkpoint *checkpoint);
 /* Tensors are numbered in storage order. NULL past the last. */
 const duct_tensor *duct_checkpoint_tensor(const duct_checkpoint *checkpoint, size_t index);
 
-/* Fails with DUCT_ERROR_NO_TENSOR if there is none of that name. */
+/* NULL past the last. */
+const duct_node *duct_checkpoint_node(const duct_checkpoint *checkpoint, size_t index);
+
+/* Fails with DUCT_ERROR_NO_TENSOR if there is none of that name, or with DUCT_ERROR_UNSUPPORTED for
+ * a node with a problem. */
 duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *name,
                                  const duct_tensor **tensor, duct_error *error);
 
@@ -471,7 +507,7 @@ duct_future *duct_loader_finish(duct_loader *loader);
 duct_status duct_verify_async(duct_checkpoint *checkpoint, const duct_load_options *options,
                               duct_future **future, duct_error *error);
 
-/* How many checksums that compares. */
+/* How many checksums that compares. Those of Zarr, which every read checks, are not counted. */
 size_t duct_checkpoint_checksum_count(const duct_checkpoint *checkpoint);
 
 /* ---- Saving ---------------------------------------------------------------------------------- */
@@ -505,8 +541,8 @@ typedef struct duct_save_options {
     duct_engine *engine;
     duct_route route;         /* DEFAULT: the engine's */
     duct_cache cache;         /* DEFAULT: the engine's */
-    const char *format;       /* "safetensors" or "torch"; NULL: by the path's ending */
-    const char *metadata;     /* the text of a JSON object whose values are strings, or NULL */
+    const char *format;       /* "safetensors", "torch" or "zarr"; NULL: by the path's ending */
+    const char *metadata;     /* the text of a JSON object, or NULL; but for Zarr, of strings */
     uint64_t max_shard_bytes; /* of tensors in one file, unless one alone has more; 0: no limit */
     duct_switch atomic;       /* OFF: remove the old checkpoint first, for want of room */
     duct_switch durable;      /* OFF: do not wait for the disk, so that a power cut may lose both */
@@ -533,6 +569,8 @@ typedef struct duct_save_options {
     /* For duct_convert_async(): casts the floating-point tensors, after
      * duct_checkpoint_check_cast(). */
     duct_dtype dtype;
+
+    duct_switch compress; /* ON, for Zarr only: without loss, by blosc with its shuffle and zstd */
 } duct_save_options;
 
 #define DUCT_SAVE_OPTIONS_INIT                                                                     \
@@ -556,9 +594,10 @@ typedef struct duct_save_options {
      NULL,                                                                                         \
      NULL,                                                                                         \
      NULL,                                                                                         \
-     DUCT_AS_STORED}
+     DUCT_AS_STORED,                                                                               \
+     DUCT_SWITCH_DEFAULT}
 
-/* The format that a save to this path takes by its ending, or NULL. */
+/* The format that a save to this path takes by its ending, or by the Zarr folder there; or NULL. */
 const char *duct_format_of_path(const char *path);
 
 duct_status duct_save(const char *path, const duct_source *sources, size_t count,

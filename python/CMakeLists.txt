@@ -11,7 +11,11 @@ install(TARGETS _native LIBRARY DESTINATION tensorduct)
 install(TARGETS program RUNTIME DESTINATION tensorduct/bin)
 
 # `make wheel` bundles these libraries, so their licences go with them.
-foreach(package libjson-c-dev liburing-dev libisal-dev)
-  get_filename_component(notice /usr/share/doc/${package}/copyright REALPATH)
+execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/list-licences ${DUCT_DEPENDENCIES_LINK_LIBRARIES}
+                ${DUCT_BZIP2_LIBRARY} OUTPUT_VARIABLE notices ERROR_QUIET)
+string(REGEX MATCHALL "[^\n]+" notices "${notices}")
+foreach(notice ${notices})
+  string(REGEX REPLACE ".*/([^/]+)/copyright" "\\1" package ${notice})
+  get_filename_component(notice ${notice} REALPATH)
   install(FILES ${notice} DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package}.txt OPTIONAL)
 endforeach()

@@ -8,8 +8,10 @@ duct_checkpoint *checkpoint_of(PyObject *capsule) {
     return PyCapsule_GetPointer(capsule, capsule_name);
 }
 
+/* Its context is the function that renews its credentials. Jobs hold the capsule for that. */
 static void close_checkpoint(PyObject *capsule) {
     duct_checkpoint_close(checkpoint_of(capsule));
+    Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
 }
 
 static PyObject *wrap(duct_status status, duct_checkpoint *checkpoint, const duct_error *error) {
@@ -21,9 +23,13 @@ static PyObject *wrap(duct_status status, duct_checkpoint *checkpoint, const duc
 }
 
 static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *rows;
-    if (!PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &rows))
+    PyObject *rows, *renew;
+    duct_open_options options = DUCT_OPEN_OPTIONS_INIT;
+    if (!PyArg_ParseTuple(arguments, "O!zO", &PyTuple_Type, &rows, &options.storage_options,
+                          &renew))
         return NULL;
+    options.on_expired = renew == Py_None ? NULL : renew_credentials;
+    options.user = renew;
     size_t count = (size_t)PyTuple_Size(rows);
     const char **paths = PyMem_Calloc(count, sizeof *paths);
     if (!paths)
@@ -34,13 +40,14 @@ static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *argument
     duct_checkpoint *checkpoint = NULL;
     duct_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    duct_status status = !parsed ? DUCT_OK
-                         : count == 1
-                             ? duct_checkpoint_open(*paths, NULL, &checkpoint, &error)
-                             : duct_checkpoint_open_files(paths, count, NULL, &checkpoint, &error);
+    duct_status status =
+        parsed ? duct_checkpoint_open_files(paths, count, &options, &checkpoint, &error) : DUCT_OK;
     PyEval_RestoreThread(thread);
     PyMem_Free(paths);
-    return parsed ? wrap(status, checkpoint, &error) : NULL;
+    PyObject *capsule = parsed ? wrap(status, checkpoint, &error) : NULL;
+    if (capsule)
+        PyCapsule_SetContext(capsule, Py_NewRef(renew));
+    return capsule;
 }
 
 static PyObject *open_parts(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -72,8 +79,8 @@ static PyObject *summary(PyObject *Py_UNUSED(module), PyObject *capsule) {
     duct_checkpoint *checkpoint = checkpoint_of(capsule);
     if (!checkpoint)
         return NULL;
-    return Py_BuildValue("sz", duct_checkpoint_format(checkpoint),
-                         duct_checkpoint_metadata(checkpoint));
+    return Py_BuildValue("Nsz", PyUnicode_DecodeFSDefault(duct_checkpoint_path(checkpoint)),
+                         duct_checkpoint_format(checkpoint), duct_checkpoint_metadata(checkpoint));
 }
 
 static PyObject *entries(PyObject *Py_UNUSED(module), PyObject *capsule) {
@@ -91,6 +98,29 @@ static PyObject *entries(PyObject *Py_UNUSED(module), PyObject *capsule) {
     return table;
 }
 
+static PyObject *nodes(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    duct_checkpoint *checkpoint = checkpoint_of(capsule);
+    PyObject *list = checkpoint ? PyList_New(0) : NULL;
+    const duct_node *node;
+    for (size_t index = 0; list && (node = duct_checkpoint_node(checkpoint, index)); index++) {
+        PyObject *row = Py_BuildValue("szy", node->name, node->attributes, node->problem);
+        if (!row || PyList_Append(list, row) != 0)
+            Py_CLEAR(list);
+        Py_XDECREF(row);
+    }
+    return list;
+}
+
+static PyObject *dimension_names_of(const duct_tensor *tensor) {
+    PyObject *names = tensor->dimension_names ? PyTuple_New(tensor->rank) : Py_NewRef(Py_None);
+    for (uint32_t axis = 0; names && tensor->dimension_names && axis < tensor->rank; axis++) {
+        PyObject *name = Py_BuildValue("z", tensor->dimension_names[axis]);
+        if (!name || PyTuple_SetItem(names, axis, name) != 0)
+            Py_CLEAR(names);
+    }
+    return names;
+}
+
 static PyObject *storage(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *capsule;
     const char *name;
@@ -102,10 +132,14 @@ static PyObject *storage(PyObject *Py_UNUSED(module), PyObject *arguments) {
     duct_error error;
     if (duct_checkpoint_find(checkpoint, name, &tensor, &error))
         return raise_error(&error);
-    return Py_BuildValue("sNNkNz", tensor->stored_dtype,
+    return Py_BuildValue("sNNkNzNNy#z", tensor->stored_dtype,
                          tuple_of_numbers(tensor->stored_shape, tensor->stored_rank),
                          PyUnicode_DecodeFSDefault(tensor->file), tensor->offset,
-                         PyBool_FromLong(tensor->is_plain), tensor->device);
+                         PyBool_FromLong(tensor->is_plain), tensor->device,
+                         tensor->chunk_shape ? tuple_of_numbers(tensor->chunk_shape, tensor->rank)
+                                             : Py_NewRef(Py_None),
+                         dimension_names_of(tensor), tensor->fill_value,
+                         (Py_ssize_t)duct_dtype_size(tensor->dtype), tensor->attributes);
 }
 
 static PyObject *check_cast(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -125,6 +159,7 @@ PyMethodDef checkpoint_functions[] = {
     {"open_parts", open_parts, METH_VARARGS, NULL},
     {"summary", summary, METH_O, NULL},
     {"entries", entries, METH_O, NULL},
+    {"nodes", nodes, METH_O, NULL},
     {"storage", storage, METH_VARARGS, NULL},
     {"check_cast", check_cast, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

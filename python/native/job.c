@@ -76,7 +76,7 @@ static PyObject *job_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
         PyMem_Free(job);
         return raise_error(&error);
     }
-    job->owners = PyList_New(0);
+    job->owners = Py_BuildValue("[O]", checkpoint);
     PyObject *capsule = job->owners ? PyCapsule_New(job, capsule_name, destroy_capsule) : NULL;
     if (!capsule)
         free_job(job);

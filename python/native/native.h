@@ -30,8 +30,11 @@ bool parse_gds(const char *name, duct_gds *gds);
 /* The one argument is an EngineOptions. */
 bool parse_settings(PyObject *arguments, duct_engine_options *settings);
 
+/* Its user is a function that returns the options as JSON in bytes. */
+duct_credentials_callback renew_credentials;
+
 /* An offset and a Span. */
 bool parse_range(PyObject *row, duct_range *range);
 
-extern PyMethodDef checkpoint_functions[], file_functions[], job_functions[], notice_functions[],
-    memory_functions[], queue_functions[], save_functions[];
+extern PyMethodDef checkpoint_functions[], credentials_functions[], file_functions[],
+    job_functions[], notice_functions[], memory_functions[], queue_functions[], save_functions[];

@@ -8,23 +8,24 @@ static duct_switch switch_of(int is_on) {
 /* The pointers lead into `row`. */
 static bool parse_options(PyObject *row, duct_save_options *options) {
     const char *route, *cache;
-    int atomic, durable, follow_link, replace_set, snapshot;
+    int atomic, durable, follow_link, replace_set, snapshot, compress;
     unsigned long spare, spare_stream;
     PyObject *spare_owner;
     unsigned spare_memory;
     *options = (duct_save_options)DUCT_SAVE_OPTIONS_INIT;
     Py_ssize_t pickle_bytes = 0;
-    if (!PyArg_ParseTuple(row, "zzzzkppppz#pk(kkIkO)", &route, &cache, &options->format,
+    if (!PyArg_ParseTuple(row, "zzzzkppppz#pk(kkIkO)p", &route, &cache, &options->format,
                           &options->metadata, &options->max_shard_bytes, &atomic, &durable,
                           &follow_link, &replace_set, &options->pickle, &pickle_bytes, &snapshot,
                           &options->snapshot_bytes, &spare, &options->spare_bytes, &spare_memory,
-                          &spare_stream, &spare_owner))
+                          &spare_stream, &spare_owner, &compress))
         return false;
     options->atomic = switch_of(atomic);
     options->durable = switch_of(durable);
     options->follow_link = switch_of(follow_link);
     options->replace_set = switch_of(replace_set);
     options->snapshot = switch_of(snapshot);
+    options->compress = switch_of(compress);
     options->pickle_bytes = (uint64_t)pickle_bytes;
     options->spare = (void *)spare;
     options->spare_stream = (void *)spare_stream;
@@ -114,7 +115,7 @@ static PyObject *convert_begin(PyObject *Py_UNUSED(module), PyObject *arguments)
     PyThreadState *thread = PyEval_SaveThread();
     duct_status status = duct_convert_async(checkpoint, path, &options, &future, &error);
     PyEval_RestoreThread(thread);
-    return status ? raise_error(&error) : job_of_future(future, Py_None);
+    return status ? raise_error(&error) : job_of_future(future, capsule);
 }
 
 static PyObject *format_of_path(PyObject *Py_UNUSED(module), PyObject *arguments) {

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from . import _fresh, _native, _rules, _wanted
+from . import _batch, _fresh, _native, _rules, _storage_options, _wanted
 from ._collector import collector_paused
-from ._errors import ArgumentError, Error, MissingTensorError
+from ._errors import ArgumentError, Error, MissingTensorError, UnsupportedError
 from ._fresh import Way
+from ._future import Future
 from ._job import Progress
 from ._selection import Shape
+from ._storage_options import StorageOptions
 from ._stream import DEFAULT_BUDGET, Pairs
 from ._wanted import Names
 
@@ -24,6 +26,11 @@ Paths = Path | Sequence[Path]
 
 def path_text(path: Path) -> str:
     return os.path.expanduser(os.fsdecode(path))
+
+
+def _from_anywhere(path: str) -> str:
+    """Not `abspath`, which would take ".." after a symbolic link for something else."""
+    return path if "://" in path or os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 class StoredTensor:
@@ -44,13 +51,32 @@ class StoredTensor:
     """Whether they lie there as delivered: not strided, compressed or byte-swapped."""
     device: str | None
     """What it was saved from, if the format stores that."""
+    chunk_shape: Shape | None
+    """Of what Zarr decodes at once, within any shards."""
+    dimension_names: tuple[str | None, ...] | None
 
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         self._checkpoint = checkpoint
         self.name, self.dtype, self.shape, self.nbytes = checkpoint._entry(name)
         stored = _native.storage(checkpoint._open_handle(), name)
         self.stored_dtype, self.stored_shape, self.file, self.offset = stored[:4]
-        self.is_plain, self.device = stored[4:]
+        self.is_plain, self.device = stored[4:6]
+        self.chunk_shape, self.dimension_names, self._fill, self._attributes = stored[6:]
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """A Zarr array's. Empty if it has none."""
+        stored: dict[str, Any] = json.loads(self._attributes or "{}")
+        return stored
+
+    @property
+    def fill_value(self) -> Any:
+        """What a Zarr array holds where no chunk is stored, as a NumPy scalar; or None."""
+        import numpy
+
+        from ._frameworks.numpy_adapter import numpy_dtype
+
+        return self._fill and numpy.frombuffer(self._fill, numpy_dtype(self.dtype))[0]
 
     def read(
         self,
@@ -76,6 +102,45 @@ class StoredTensor:
         allocators = _fresh.Allocators(checkpoint, way, device)
         return _fresh.start(checkpoint, [wanted], way, allocators, progress).wait()[self.name]
 
+    def read_batch(
+        self,
+        indices: Iterable[Any],
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        framework: str | None = None,
+        stream: Any = None,
+        route: str | None = None,
+        cache: str | None = None,
+        progress: Progress = None,
+    ) -> Any:
+        """Read `tensor[index]` for each index, stacked along a new first axis, as `read` does."""
+        way = Way(framework, stream, route, cache)
+        return _batch.start_stacked(
+            self._checkpoint, self.name, indices, device, dtype, way, progress
+        ).wait()
+
+    def read_batch_async(
+        self,
+        indices: Iterable[Any],
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        framework: str | None = None,
+        stream: Any = None,
+        route: str | None = None,
+        cache: str | None = None,
+        progress: Progress = None,
+    ) -> Future[Any]:
+        """Like `read_batch`, but return once the batch is allocated."""
+        way = Way(framework, stream, route, cache)
+        return Future(
+            _batch.start_stacked(self._checkpoint, self.name, indices, device, dtype, way, progress)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredTensor, (self._checkpoint, self.name)
+
     def __getitem__(self, index: Any) -> Any:
         return self.read(index)
 
@@ -84,29 +149,69 @@ class StoredTensor:
 
 
 class Checkpoint(Mapping[str, StoredTensor]):
-    """Maps names to stored tensors, in storage order. Threads may share one."""
+    """Maps names to stored tensors, in storage order.
+
+    Threads and forked children may share one. A pickle holds its paths and storage options, secrets
+    included, and opens them anew.
+    """
 
     path: str
-    """As given; of several files, the first."""
+    """As given, but for a URL's password and query; of several files, the first."""
     format: str
     _gds: str | None = None
     """A stand-in's preference."""
 
-    def __init__(self, path: Paths, device: Any = None, *, framework: str = "torch") -> None:
+    def __init__(
+        self,
+        path: Paths,
+        device: Any = None,
+        *,
+        framework: str = "torch",
+        storage_options: StorageOptions = None,
+    ) -> None:
         is_several = isinstance(path, Sequence) and not isinstance(path, str | bytes)
         paths: Any = path if is_several else [path]
         self._paths = tuple(map(path_text, paths))
-        self.path = self._paths[0] if self._paths else ""
         self._device = device
         self._framework = framework
+        self._storage_options = storage_options
+        self._attach()
+        self._paths = tuple(map(_from_anywhere, self._paths))
+
+    def _open(self) -> _native.CheckpointHandle:
+        paths = tuple(map(os.fsencode, self._paths))
+        return _native.open(paths, *_storage_options.arguments(self._storage_options))
+
+    def _attach(self) -> None:
         handle = self._open()
         self._handle: _native.CheckpointHandle | None = handle
-        self.format, self._metadata = _native.summary(handle)
+        self.path, self.format, self._metadata = _native.summary(handle)
+        self._nodes = _native.nodes(handle)
         with collector_paused():
             self._entries = _native.entries(handle)
 
-    def _open(self) -> _native.CheckpointHandle:
-        return _native.open(tuple(map(os.fsencode, self._paths)))
+    def __getstate__(self) -> dict[str, Any]:
+        self._open_handle()
+        read_anew = "_handle", "_metadata", "_nodes", "_entries"
+        return {name: value for name, value in vars(self).items() if name not in read_anew}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach()
+
+    @property
+    def groups(self) -> dict[str, dict[str, Any]]:
+        """The attributes of each Zarr group. The root is called ""."""
+        return {name: json.loads(text or "{}") for name, text, why in self._nodes if why is None}
+
+    @property
+    def omitted(self) -> dict[str, str]:
+        """The arrays of a Zarr group that cannot be read, such as strings, each with the reason."""
+        return {name: why.decode(errors="replace") for name, _, why in self._nodes if why}
+
+    def _warn_of_omitted(self) -> None:
+        for name, why in self.omitted.items():
+            warnings.warn(f"{self.path}: the array {name!r} is left out: {why}", stacklevel=5)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -135,6 +240,38 @@ class Checkpoint(Mapping[str, StoredTensor]):
         way = Way(framework, stream, route, cache)
         return start_stream(self, device, names, dtype, slices, budget, group, way, progress)
 
+    def read_many(
+        self,
+        selections: Iterable[tuple[str, Any]],
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        framework: str | None = None,
+        stream: Any = None,
+        route: str | None = None,
+        cache: str | None = None,
+        progress: Progress = None,
+    ) -> list[Any]:
+        """Read `self[name][index]` for each pair in one call. The rest is as for `load`."""
+        way = Way(framework, stream, route, cache)
+        return _batch.start_many(self, selections, device, dtype, way, progress).wait()
+
+    def read_many_async(
+        self,
+        selections: Iterable[tuple[str, Any]],
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        framework: str | None = None,
+        stream: Any = None,
+        route: str | None = None,
+        cache: str | None = None,
+        progress: Progress = None,
+    ) -> Future[list[Any]]:
+        """Like `read_many`, but return once the tensors are allocated."""
+        way = Way(framework, stream, route, cache)
+        return Future(_batch.start_many(self, selections, device, dtype, way, progress))
+
     def close(self) -> None:
         """Close the files, once the loads in progress have ended. Tensors stay valid."""
         self._handle = None
@@ -148,7 +285,9 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def _kept_open(self) -> Checkpoint:
         """A twin that `close` does not reach."""
         self._open_handle()
-        return copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def _begin(self, way: Way) -> _native.JobHandle:
         return _native.job_begin(self._open_handle(), way.route, way.cache, self._gds)
@@ -166,6 +305,8 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def _entry(self, name: str) -> tuple[str, str, Shape, int]:
         """Name, dtype, shape and bytes."""
         if name not in self._entries:
+            if why := self.omitted.get(name):
+                raise UnsupportedError(f"{self.path}: the array {name!r} cannot be read: {why}")
             raise MissingTensorError(f"{self.path}: there is no tensor {name!r}")
         return self._entries[name]
 
@@ -208,14 +349,27 @@ class Parts(Checkpoint):
 Source = Paths | Checkpoint
 
 
-def open(path: Paths, device: Any = None, *, framework: str = "torch") -> Checkpoint:
-    """Open a file, an index file, a model folder or a list of files, reading only the headers.
+def open(
+    path: Paths,
+    device: Any = None,
+    *,
+    framework: str = "torch",
+    storage_options: StorageOptions = None,
+) -> Checkpoint:
+    """Open a checkpoint or a Zarr array or group, by paths or URLs, reading only its metadata.
 
-    `device` and `framework` are the defaults for reading its tensors.
+    `device` and `framework` are the defaults for reading its tensors. `storage_options` is for
+    URLs: a mapping, or a function that gives one, and is called again when a server refuses it.
     """
-    return Checkpoint(path, device, framework=framework)
+    return Checkpoint(path, device, framework=framework, storage_options=storage_options)
 
 
-def opened(source: Source) -> AbstractContextManager[Checkpoint]:
+def opened(
+    source: Source, storage_options: StorageOptions = None
+) -> AbstractContextManager[Checkpoint]:
     """A checkpoint for one `with` block, which closes it unless it was open before."""
-    return nullcontext(source) if isinstance(source, Checkpoint) else Checkpoint(source)
+    if not isinstance(source, Checkpoint):
+        return Checkpoint(source, storage_options=storage_options)
+    if storage_options is not None:
+        raise ArgumentError(f"{source.path}: it is open already; give storage_options to `open`")
+    return nullcontext(source)

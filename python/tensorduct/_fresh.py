@@ -29,6 +29,7 @@ class Way(NamedTuple):
     stream: Any = None
     route: str | None = None
     cache: str | None = None
+    storage_options: Any = None
 
 
 class Allocators:

@@ -7,6 +7,7 @@ from ._checkpoint import Checkpoint, Source, opened
 from ._collector import collector_paused
 from ._fresh import Allocators, Way
 from ._future import Future
+from ._storage_options import StorageOptions
 from ._job import Job, Progress
 from ._stream import DEFAULT_BUDGET, Order, Pairs
 from ._wanted import Names
@@ -15,7 +16,7 @@ from ._wanted import Names
 def _start(
     path: Source, device: Any, names: Names, dtype: Any, slices: Any, way: Way, progress: Progress
 ) -> Job[dict[str, Any]]:
-    with opened(path) as checkpoint, collector_paused():
+    with opened(path, way.storage_options) as checkpoint, collector_paused():
         wanted = _wanted.choose(checkpoint, names, device, dtype, slices)
         return _fresh.start(checkpoint, wanted, way, Allocators(checkpoint, way, device), progress)
 
@@ -32,7 +33,7 @@ def start_stream(
     progress: Progress,
 ) -> Pairs:
     def prepare() -> Order:
-        with opened(path) as source, collector_paused():
+        with opened(path, way.storage_options) as source, collector_paused():
             checkpoint = source._kept_open()
             wanted = _wanted.choose(checkpoint, names, device, dtype, slices)
         nbytes = _saving.size_in_bytes(checkpoint.path, "budget", budget, 1)
@@ -59,6 +60,7 @@ def load(
     route: str | None = None,
     cache: str | None = None,
     progress: Progress = None,
+    storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """Load a checkpoint into new tensors, each of which owns its memory.
 
@@ -66,7 +68,8 @@ def load(
     whose keys are names, modules such as "model.layers.0", or patterns such as "*.bias".
 
     Args:
-        path: A file, an index file, a model folder, a list of files, or an open checkpoint.
+        path: A file, an index file, a model folder, a Zarr array or group, the URL of one, a list
+            of files, or an open checkpoint.
         device: "cpu", "cuda", "cuda:N", a GPU's number or the framework's own device object.
             By default, the framework's default device.
         names: The tensors to load, in the order to return them. By default all, in storage order.
@@ -80,8 +83,9 @@ def load(
         route: "auto", "cached", "uncached", "cufile" or "fgds".
         cache: What "auto" does with data outside the page cache: "auto", "keep" or "bypass".
         progress: Called with the bytes done and the bytes in all; True draws a bar.
+        storage_options: For URLs: credentials and the like, as for `open`.
     """
-    way = Way(framework, stream, route, cache)
+    way = Way(framework, stream, route, cache, storage_options)
     if group is None:
         return _start(path, device, names, dtype, slices, way, progress).wait()
     return dict(
@@ -101,9 +105,10 @@ def load_async(
     route: str | None = None,
     cache: str | None = None,
     progress: Progress = None,
+    storage_options: StorageOptions = None,
 ) -> Future[dict[str, Any]]:
     """Like `load`, but return once the checkpoint is open and the tensors are allocated."""
-    way = Way(framework, stream, route, cache)
+    way = Way(framework, stream, route, cache, storage_options)
     return Future(_start(path, device, names, dtype, slices, way, progress))
 
 
@@ -121,6 +126,7 @@ def stream(
     route: str | None = None,
     cache: str | None = None,
     progress: Progress = None,
+    storage_options: StorageOptions = None,
 ) -> Pairs:
     """Like `load`, but yield each name and tensor in turn, while the next are being read.
 
@@ -130,5 +136,5 @@ def stream(
         budget: The most bytes in the tensors read ahead, together with the one yielded last. A
             tensor that does not fit still arrives, with nothing read beyond it.
     """
-    way = Way(framework, stream, route, cache)
+    way = Way(framework, stream, route, cache, storage_options)
     return start_stream(path, device, names, dtype, slices, budget, group, way, progress)

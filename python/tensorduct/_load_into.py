@@ -10,6 +10,7 @@ from ._errors import ArgumentError
 from ._fills import Fill
 from ._fresh import Way
 from ._future import Future
+from ._storage_options import StorageOptions
 from ._job import Progress, Tally
 
 Rename = Callable[[str], str | None] | Mapping[str, str | None] | None
@@ -96,7 +97,7 @@ def _load_in_group(
 
     on_gpu = (each.device for each in tensors.values() if getattr(each, "is_cuda", False))
     ranks = _ranks.Ranks(group, next(on_gpu, "cpu"))
-    with ranks.together(), opened(path) as checkpoint:
+    with ranks.together(), opened(path, way.storage_options) as checkpoint:
         fills, unmatched = match.check(checkpoint, tensors, way.stream)
         tally = Tally(progress, sum(fill.stored_bytes for fill in fills))
         _fills.run(checkpoint, _sharing.fill(ranks, checkpoint, fills, way, tally), way, tally)
@@ -116,6 +117,7 @@ def load_into(
     route: str | None = None,
     cache: str | None = None,
     progress: Progress = None,
+    storage_options: StorageOptions = None,
 ) -> UnmatchedNames:
     """Fill existing tensors, on any mix of devices.
 
@@ -123,7 +125,8 @@ def load_into(
     with a loaded one is not missing.
 
     Args:
-        path: A file, an index file, a model folder, a list of files, or an open checkpoint.
+        path: A file, an index file, a model folder, a Zarr array or group, the URL of one, a list
+            of files, or an open checkpoint.
         tensors: A mapping of names to tensors, or a module with `state_dict`. Takes torch, NumPy
             and CuPy, and whatever has DLPack, the CUDA array interface or the buffer protocol,
             with any strides. Of a DTensor only the local shard is read.
@@ -140,10 +143,13 @@ def load_into(
     The other arguments are those of `load`.
     """
     tensors = _as_mapping(tensors)
-    match, way = _Match(strict, rename, slices, cast), Way("torch", stream, route, cache)
+    match, way = (
+        _Match(strict, rename, slices, cast),
+        Way("torch", stream, route, cache, storage_options),
+    )
     if group is not None:
         return _load_in_group(path, tensors, match, group, way, progress)
-    with opened(path) as checkpoint:
+    with opened(path, way.storage_options) as checkpoint:
         fills, unmatched = match.check(checkpoint, tensors, stream)
         _fills.run(
             checkpoint, fills, way, Tally(progress, sum(fill.stored_bytes for fill in fills))
@@ -163,9 +169,10 @@ def load_into_async(
     route: str | None = None,
     cache: str | None = None,
     progress: Progress = None,
+    storage_options: StorageOptions = None,
 ) -> Future[UnmatchedNames]:
     """Like `load_into`, but return after the checks. Leave the tensors alone until it resolves."""
-    tensors, way = _as_mapping(tensors), Way("torch", stream, route, cache)
-    with opened(path) as checkpoint:
+    tensors, way = _as_mapping(tensors), Way("torch", stream, route, cache, storage_options)
+    with opened(path, way.storage_options) as checkpoint:
         fills, unmatched = _Match(strict, rename, slices, cast).check(checkpoint, tensors, stream)
         return Future(_fills.start(checkpoint, fills, way, unmatched, progress))

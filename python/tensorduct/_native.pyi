@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import TypeAlias, final
 
 version: str
@@ -16,31 +17,54 @@ class QueueHandle: ...
 
 def check_route(route: str | None, cache: str | None, /) -> None: ...
 
-# Staging, block, threads, depth, route, cache, io_uring, log, gds, its threshold, local ranks.
+# Staging, block, threads, depth, route, cache, io_uring, log, gds, its threshold, local ranks,
+# chunk cache.
 EngineOptions: TypeAlias = tuple[
-    int, int, int, int, str | None, str | None, int, int, str | None, int, int
+    int, int, int, int, str | None, str | None, int, int, str | None, int, int, int
 ]
 
 def configure(options: EngineOptions, /) -> None: ...
-def settings() -> tuple[int, int, int, int, str, str, int, int, str, int, int]: ...
+def settings() -> tuple[int, int, int, int, str, str, int, int, str, int, int, int]: ...
 def trim() -> None: ...
-def open(paths: tuple[bytes, ...], /) -> CheckpointHandle: ...
+
+# The storage options as JSON, and a function that gives them anew.
+def open(
+    paths: tuple[bytes, ...], options: str | None, renew: Callable[[], bytes] | None, /
+) -> CheckpointHandle: ...
+
+# For the exit: no such function is called after this.
+def stop_renewing() -> None: ...
 
 # Path, offset, bytes and name, as in duct_part.
 def open_parts(parts: tuple[tuple[bytes, int, int, str | None], ...], /) -> CheckpointHandle: ...
 
-# Format, metadata as JSON.
-def summary(checkpoint: CheckpointHandle, /) -> tuple[str, str | None]: ...
+# Path without secrets, format, metadata as JSON.
+def summary(checkpoint: CheckpointHandle, /) -> tuple[str, str, str | None]: ...
+
+# Name, attributes and problem, as in duct_node.
+def nodes(checkpoint: CheckpointHandle, /) -> list[tuple[str, str | None, bytes | None]]: ...
 
 # Name, dtype, shape and bytes, by name, in storage order.
 def entries(
     checkpoint: CheckpointHandle, /
 ) -> dict[str, tuple[str, str, tuple[int, ...], int]]: ...
 
-# Stored dtype, stored shape, file, offset, whether plain, device.
+# Stored dtype, stored shape, file, offset, whether plain, device, chunk shape, dimension names,
+# fill value, attributes.
 def storage(
     checkpoint: CheckpointHandle, name: str, /
-) -> tuple[str, tuple[int, ...], str, int, bool, str | None]: ...
+) -> tuple[
+    str,
+    tuple[int, ...],
+    str,
+    int,
+    bool,
+    str | None,
+    tuple[int, ...] | None,
+    tuple[str | None, ...] | None,
+    bytes | None,
+    str | None,
+]: ...
 def check_cast(checkpoint: CheckpointHandle, dtype: str, /) -> None: ...
 def job_begin(
     checkpoint: CheckpointHandle, route: str | None, cache: str | None, gds: str | None, /

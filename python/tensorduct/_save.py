@@ -14,24 +14,32 @@ from ._errors import ArgumentError, UnsupportedError
 from ._future import Future, in_background
 from ._job import Job, Progress
 from ._saving import Named, Options, Size
+from ._storage_options import StorageOptions
 
-Metadata = Mapping[str, str] | None
+Metadata = Mapping[str, Any] | None
 
 
-def metadata_text(path: str, metadata: Metadata) -> str | None:
+def metadata_text(path: str, metadata: Metadata, takes_json: bool = False) -> str | None:
     if metadata is None:
         return None
     if not isinstance(metadata, Mapping):
         raise ArgumentError(f"{path}: metadata is a {type(metadata).__name__}, not a mapping")
     for key, value in metadata.items():
-        if not isinstance(key, str) or not isinstance(value, str):
+        if not isinstance(key, str) or not (takes_json or isinstance(value, str)):
             raise ArgumentError(
                 f"{path}: metadata must map strings to strings, not {key!r} to {value!r}"
             )
-    text = json.dumps(dict(metadata), ensure_ascii=False, separators=(",", ":"))
+    try:
+        text = json.dumps(dict(metadata), ensure_ascii=False, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{path}: the metadata is not JSON: {error}") from None
     if text.encode(errors="replace").decode() != text:
         raise ArgumentError(f"{path}: the metadata holds a surrogate")
     return text
+
+
+def _format_of(path: str, format: str | None) -> str | None:
+    return format or _native.format_of_path(os.fsencode(path))
 
 
 def _options(
@@ -39,6 +47,7 @@ def _options(
     metadata: Metadata,
     format: str | None,
     max_shard_size: Size,
+    compress: bool,
     atomic: bool,
     durable: bool,
     route: str | None,
@@ -49,7 +58,8 @@ def _options(
         if max_shard_size is None
         else _saving.size_in_bytes(path, "max_shard_size", max_shard_size, 1)
     )
-    return Options(route, cache, format, metadata_text(path, metadata), limit, atomic, durable)
+    text = metadata_text(path, metadata, _format_of(path, format) == "zarr")
+    return Options(route, cache, format, text, limit, atomic, durable, compress=compress)
 
 
 def _is_array(value: object) -> bool:
@@ -60,7 +70,7 @@ def _is_array(value: object) -> bool:
 def _take(path: str, tensors: Any, options: Options, stream: Any) -> tuple[Named, Options]:
     if not isinstance(tensors, Mapping) and hasattr(tensors, "state_dict"):
         tensors = tensors.state_dict()
-    is_torch = (options.format or _native.format_of_path(os.fsencode(path))) == "torch"
+    is_torch = _format_of(path, options.format) == "torch"
     may_pickle = is_torch and "torch" in sys.modules and not options.max_shard_bytes
     flat = {"": tensors} if _is_array(tensors) else tensors
     is_mapping = isinstance(flat, Mapping)
@@ -85,6 +95,7 @@ def save(
     *,
     format: str | None = None,
     max_shard_size: Size = None,
+    compress: bool = False,
     atomic: bool = True,
     durable: bool = True,
     stream: Any = None,
@@ -97,11 +108,12 @@ def save(
     Args:
         tensors: A mapping of names to tensors of any framework, device and strides, or a module. A
             single torch file also takes whatever `torch.save` does, such as a training state.
-        path: A file, whose ending gives the format, or a folder.
-        metadata: Strings by strings.
-        format: "safetensors" or "torch", in spite of the ending.
+        path: A file, whose ending gives the format; a folder; or a Zarr folder, ending in ".zarr".
+        metadata: Strings by strings; for Zarr, any JSON by strings.
+        format: "safetensors", "torch" or "zarr", in spite of the ending.
         max_shard_size: Write a set of files with an index, each with at most this much of tensors:
-            bytes, or text such as "5GB".
+            bytes, or text such as "5GB". For Zarr it bounds each file of chunks.
+        compress: For Zarr: blosc with its shuffle and zstd, without loss.
         atomic: False removes the old checkpoint first, for a disk that cannot hold both.
         durable: False does not wait for the disk, so that a power cut may lose both.
         stream: The CUDA stream whose queued work must run first; by default the current one.
@@ -109,7 +121,9 @@ def save(
     The other arguments are those of `load`.
     """
     path = path_text(path)
-    options = _options(path, metadata, format, max_shard_size, atomic, durable, route, cache)
+    options = _options(
+        path, metadata, format, max_shard_size, compress, atomic, durable, route, cache
+    )
     with collector_paused():
         job = _saving.start(path, *_take(path, tensors, options, stream), progress)
     job.wait()
@@ -124,6 +138,7 @@ def save_async(
     budget: Size = None,
     format: str | None = None,
     max_shard_size: Size = None,
+    compress: bool = False,
     atomic: bool = True,
     durable: bool = True,
     stream: Any = None,
@@ -140,7 +155,9 @@ def save_async(
             not fit is written before this returns.
     """
     path = path_text(path)
-    options = _options(path, metadata, format, max_shard_size, atomic, durable, route, cache)
+    options = _options(
+        path, metadata, format, max_shard_size, compress, atomic, durable, route, cache
+    )
     with collector_paused():
         named, options = _take(path, tensors, options, stream)
         options = _saving.with_snapshot(path, options, named, snapshot, budget)
@@ -155,19 +172,24 @@ def convert(
     dtype: Any = None,
     format: str | None = None,
     max_shard_size: Size = None,
+    compress: bool = False,
     atomic: bool = True,
     durable: bool = True,
     route: str | None = None,
     cache: str | None = None,
     progress: Progress = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Save a checkpoint's tensors, as `save` does, without loading them. It keeps its metadata.
 
     `dtype` casts the floating-point tensors.
     """
     path = path_text(path)
-    options = _options(path, metadata, format, max_shard_size, atomic, durable, route, cache)
-    with opened(source) as checkpoint:
+    options = _options(
+        path, metadata, format, max_shard_size, compress, atomic, durable, route, cache
+    )
+    with opened(source, storage_options) as checkpoint:
+        checkpoint._warn_of_omitted()
         with checkpoint._naming_errors():
             cast = None if dtype is None else _rules.dtype_name(dtype)
         handle = _native.convert_begin(checkpoint._open_handle(), os.fsencode(path), options, cast)

@@ -38,6 +38,7 @@ class Options(NamedTuple):
     snapshot: bool = False
     snapshot_bytes: int = _NO_LIMIT
     spare: Span = Span(0, 0, 0, 0, None)
+    compress: bool = False
 
 
 def size_in_bytes(path: str, name: str, size: int | str, least: int) -> int:

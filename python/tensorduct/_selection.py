@@ -11,7 +11,7 @@ from ._errors import SliceError, UnsupportedError
 Shape = tuple[int, ...]
 
 
-def _packed(spans: Iterable[range]) -> bytes:
+def pack_spans(spans: Iterable[range]) -> bytes:
     """As duct_slices. Python's ranges may end past the axis, or before they start."""
     ends = ((span.start, span[-1] + 1, span.step) if span else (0, 0, 1) for span in spans)
     return b"".join([struct.pack("3Q", *each) for each in ends])
@@ -26,7 +26,7 @@ class Selection(NamedTuple):
 
     @property
     def packed(self) -> bytes:
-        return _packed(self.spans)
+        return pack_spans(self.spans)
 
     def within(self, box: Sequence[range]) -> "Selection":
         """Only these indices of the result, of which there is at least one on each axis."""
@@ -99,5 +99,5 @@ def select_flat(shape: Shape, start: int, stop: int) -> Iterator[tuple[bytes, in
         *outer, first = (start // steps[each] % shape[each] for each in range(axis + 1))
         count = min(shape[axis] - first, (stop - start) // steps[axis])
         spans = [*(range(each, each + 1) for each in outer), range(first, first + count)]
-        yield _packed(spans), count * steps[axis]
+        yield pack_spans(spans), count * steps[axis]
         start += count * steps[axis]

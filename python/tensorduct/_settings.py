@@ -31,6 +31,7 @@ class Settings:
     gds: str
     gds_threshold_bytes: int
     local_ranks: int
+    chunk_cache_bytes: int
 
 
 class _Keep(enum.Enum):
@@ -72,6 +73,7 @@ def engine_options(**changes: Any) -> "_native.EngineOptions":
         values.get("gds"),
         _amount(values, "gds_threshold_bytes", 63),
         _amount(values, "local_ranks", 32),
+        _amount(values, "chunk_cache_bytes", 63),
     )
 
 
@@ -88,6 +90,7 @@ def configure(
     gds: str | _Keep | None = _Keep.KEEP,
     gds_threshold_bytes: int | _Keep | None = _Keep.KEEP,
     local_ranks: int | _Keep | None = _Keep.KEEP,
+    chunk_cache_bytes: int | _Keep | None = _Keep.KEEP,
 ) -> None:
     """Change the named settings for later transfers, after waiting for those in progress.
 
@@ -117,7 +120,7 @@ def settings() -> Settings:
 
 
 def trim() -> None:
-    """Wait for the transfers in progress, then give back the threads and all pinned memory."""
+    """Wait for transfers in progress, then give back threads, pinned memory and cached chunks."""
     _native.trim()
     _queue.trim()
     _arenas.trim()

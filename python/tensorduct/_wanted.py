@@ -38,7 +38,7 @@ def narrowed(checkpoint: Checkpoint, name: str, index: Any, dtype: Any, device: 
     return Wanted(name, dtype, shape, math.prod(shape) * _rules.ITEM_BYTES[dtype], slices, device)
 
 
-def _casts(checkpoint: Checkpoint, dtype: Any) -> Callable[[str], Any]:
+def cast_rule(checkpoint: Checkpoint, dtype: Any) -> Callable[[str], Any]:
     """What cannot be cast is left alone, unless a mapping names that very tensor."""
     if dtype is not None and not _rules.is_rule(dtype):
         with checkpoint._naming_errors():
@@ -54,6 +54,7 @@ def choose(
     checkpoint: Checkpoint, names: Names, device: Any, dtype: Any = None, slices: Any = None
 ) -> list[Wanted]:
     if names is None:
+        checkpoint._warn_of_omitted()
         entries = list(checkpoint._entries.values())
     else:
         unique = [names] if isinstance(names, str) else dict.fromkeys(names)
@@ -63,7 +64,7 @@ def choose(
         # Wanted's own constructor would add a tenth to a load of small tensors.
         rest = b"", device
         return [tuple.__new__(Wanted, entry + rest) for entry in entries]
-    cast_of, device_of = _casts(checkpoint, dtype), _rules.by_name(device)
+    cast_of, device_of = cast_rule(checkpoint, dtype), _rules.by_name(device)
     index_of = index_rule(slices)
     return [
         narrowed(checkpoint, name, index_of(name), cast_of(name), device_of(name))

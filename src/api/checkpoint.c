@@ -6,26 +6,43 @@
 #include "engine/engine.h"
 #include "format/shard_set.h"
 #include "format/torch/parts.h"
+#include "store/remote.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* With neither parts nor paths, `path` is opened. */
-static duct_status open_checkpoint(const char *path, const duct_part *parts,
-                                   const char *const *paths, size_t count,
+static duct_status read_catalog(const duct_part *parts, const char *const *given, size_t count,
+                                struct catalog *catalog, duct_error *error) {
+    if (parts)
+        return torch_parts_open(parts, count, catalog, error);
+    const char **paths = calloc(count, sizeof *paths);
+    if (!paths)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    for (size_t index = 0; index < count; index++)
+        paths[index] = catalog->remote ? remote_path(catalog->remote, index) : given[index];
+    duct_status status = count == 1 ? format_open(*paths, catalog, error)
+                                    : shard_set_open(paths, count, catalog, error);
+    free(paths);
+    return status;
+}
+
+/* Of parts, `paths` is only the first's. */
+static duct_status open_checkpoint(const duct_part *parts, const char *const *paths, size_t count,
                                    const duct_open_options *options, duct_checkpoint **result,
                                    duct_error *error) {
     duct_open_options ours = DUCT_OPEN_OPTIONS_INIT;
+    struct remote *remote = NULL;
     duct_status status = sized_import(&ours, options, "duct_open_options", error);
-    if (status)
+    if (status || (!parts && (status = remote_create(paths, count, &ours, &remote, error))))
         return status;
+    const char *path = remote ? remote_path(remote, 0) : *paths;
     duct_checkpoint *checkpoint = calloc(1, sizeof *checkpoint + strlen(path) + 1);
-    if (!checkpoint)
-        return FAIL_MEMORY(error, path);
-    status = parts   ? torch_parts_open(parts, count, &checkpoint->catalog, error)
-             : paths ? shard_set_open(paths, count, &checkpoint->catalog, error)
-                     : format_open(path, &checkpoint->catalog, error);
+    if (checkpoint)
+        checkpoint->catalog.remote = remote;
+    status = checkpoint ? read_catalog(parts, paths, count, &checkpoint->catalog, error)
+                        : FAIL_MEMORY(error, path);
     if (status) {
+        remote_destroy(remote);
         free(checkpoint);
         return status;
     }
@@ -38,9 +55,7 @@ static duct_status open_checkpoint(const char *path, const duct_part *parts,
 
 duct_status duct_checkpoint_open(const char *path, const duct_open_options *options,
                                  duct_checkpoint **checkpoint, duct_error *error) {
-    if (!path || !*path)
-        return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");
-    return open_checkpoint(path, NULL, NULL, 0, options, checkpoint, error);
+    return duct_checkpoint_open_files(&path, 1, options, checkpoint, error);
 }
 
 duct_status duct_checkpoint_open_files(const char *const *paths, size_t count,
@@ -50,8 +65,9 @@ duct_status duct_checkpoint_open_files(const char *const *paths, size_t count,
         return FAIL(error, DUCT_ERROR_ARGUMENT, "there are no files to open");
     for (size_t index = 0; index < count; index++)
         if (!paths[index] || !*paths[index])
-            return FAIL(error, DUCT_ERROR_ARGUMENT, "the path of file %zu is empty", index);
-    return open_checkpoint(*paths, NULL, paths, count, options, checkpoint, error);
+            return FAIL(error, DUCT_ERROR_ARGUMENT,
+                        count == 1 ? "the path is empty" : "the path of file %zu is empty", index);
+    return open_checkpoint(NULL, paths, count, options, checkpoint, error);
 }
 
 duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
@@ -67,9 +83,11 @@ duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
                               error);
         if (!status && (!ours[index].path || !*ours[index].path))
             status = FAIL(error, DUCT_ERROR_ARGUMENT, "the path of part %zu is empty", index);
+        else if (!status && store_is_url(ours[index].path))
+            status = store_refuse_url(ours[index].path, "parts must lie in local files", error);
     }
     if (!status)
-        status = open_checkpoint(ours->path, ours, NULL, count, options, checkpoint, error);
+        status = open_checkpoint(ours, &ours->path, count, options, checkpoint, error);
     free(ours);
     return status;
 }
@@ -78,8 +96,13 @@ void duct_checkpoint_close(duct_checkpoint *checkpoint) {
     if (!checkpoint || --checkpoint->references)
         return;
     format_close(&checkpoint->catalog);
+    remote_destroy(checkpoint->catalog.remote);
     engine_release(checkpoint->engine);
     free(checkpoint);
+}
+
+const char *duct_checkpoint_path(const duct_checkpoint *checkpoint) {
+    return checkpoint->path;
 }
 
 const char *duct_checkpoint_format(const duct_checkpoint *checkpoint) {
@@ -98,11 +121,20 @@ const duct_tensor *duct_checkpoint_tensor(const duct_checkpoint *checkpoint, siz
     return index < checkpoint->catalog.count ? &checkpoint->catalog.tensors[index].info : NULL;
 }
 
+const duct_node *duct_checkpoint_node(const duct_checkpoint *checkpoint, size_t index) {
+    return index < checkpoint->catalog.node_count ? &checkpoint->catalog.nodes[index] : NULL;
+}
+
 duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *name,
                                  const duct_tensor **tensor, duct_error *error) {
     if (!name)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: a tensor's name is NULL", checkpoint->path);
     const struct catalog_tensor *found = catalog_find(&checkpoint->catalog, name);
+    const duct_node *node;
+    for (size_t index = 0; !found && (node = duct_checkpoint_node(checkpoint, index)); index++)
+        if (node->problem && strcmp(node->name, name) == 0)
+            return FAIL(error, DUCT_ERROR_UNSUPPORTED, "%s: the array '%s' cannot be read: %s",
+                        checkpoint->path, name, node->problem);
     if (!found)
         return FAIL(error, DUCT_ERROR_NO_TENSOR, "%s: there is no tensor '%s'", checkpoint->path,
                     name);

@@ -1,4 +1,6 @@
 #include "engine/engine.h"
+#include "decode/chunk_cache.h"
+#include "store/remote.h"
 
 #include "api/sized.h"
 #include "base/arithmetic.h"
@@ -52,6 +54,9 @@ duct_status duct_engine_settings(duct_engine *engine, duct_engine_options *setti
 
 void duct_engine_trim(duct_engine *engine) {
     engine_trim(engine);
+    chunk_cache_drop(NULL);
+    spare_trim();
+    remote_trim();
 }
 
 void duct_engine_destroy(duct_engine *engine) {

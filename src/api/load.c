@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "engine/draft.h"
 #include "engine/engine.h"
+#include "plan/chunk_plan.h"
 #include "plan/range_plan.h"
 
 #include <stdlib.h>
@@ -13,7 +14,9 @@ struct duct_loader {
     duct_load_options options;
     struct job *job;
     size_t request_count;
-    struct range_plan *plan; /* of the batch being added */
+    /* Of the batch being added: one or the other. */
+    struct range_plan *ranges;
+    struct chunk_plan *chunks;
 };
 
 static void release_checkpoint(void *checkpoint) {
@@ -70,9 +73,11 @@ static duct_status add_request(duct_loader *loader, struct draft *draft, const v
     struct channel *channel = NULL;
     if (request.nbytes)
         status = draft_reach(draft, request.data, request.memory, request.stream, &channel, error);
+    const struct catalog_tensor *stored = (const struct catalog_tensor *)tensor;
     if (!status)
-        status = range_plan_add(loader->plan, (const struct catalog_tensor *)tensor, &request,
-                                index, channel, error);
+        status = loader->chunks
+                     ? chunk_plan_add(loader->chunks, stored, &request, index, channel, error)
+                     : range_plan_add(loader->ranges, stored, &request, index, channel, error);
     if (status)
         error_prefix(error, "%s: tensor '%s'", tensor->file, tensor->name);
     return status;
@@ -80,8 +85,14 @@ static duct_status add_request(duct_loader *loader, struct draft *draft, const v
 
 static duct_status fill_draft(duct_loader *loader, struct draft *draft,
                               const duct_request *requests, size_t count, duct_error *error) {
-    loader->plan = range_plan_create(count, loader->options.on_tensor, loader->options.user);
-    duct_status status = draft_begin(draft, loader->job, range_plan_base(loader->plan), error);
+    const duct_load_options *options = &loader->options;
+    struct plan *plan =
+        loader->checkpoint->catalog.folder
+            ? chunk_plan_base(loader->chunks =
+                                  chunk_plan_create(count, options->on_tensor, options->user))
+            : range_plan_base(loader->ranges =
+                                  range_plan_create(count, options->on_tensor, options->user));
+    duct_status status = draft_begin(draft, loader->job, plan, error);
     if (status)
         error_prefix(error, "%s", loader->checkpoint->path);
     /* The caller's header, not ours, decides how far apart the requests lie. */
@@ -102,7 +113,10 @@ duct_status duct_loader_add(duct_loader *loader, const duct_request *requests, s
         status = fill_draft(loader, &draft, requests, count, error);
     if (!status) {
         loader->request_count += count;
-        range_plan_seal(loader->plan);
+        if (loader->chunks)
+            chunk_plan_seal(loader->chunks);
+        else
+            range_plan_seal(loader->ranges);
     }
     draft_end(&draft, status);
     return status;

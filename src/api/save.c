@@ -2,10 +2,13 @@
 #include "api/checkpoint.h"
 #include "api/sized.h"
 #include "base/error.h"
+#include "decode/chunk_cache.h"
+#include "format/metadata.h"
 #include "format/safetensors/entry.h"
 #include "format/safetensors/safetensors.h"
 #include "format/torch/torch.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 const char *duct_format_of_path(const char *path) {
@@ -18,6 +21,8 @@ static duct_status import_options(const char *path, const duct_save_options *the
     *ours = (duct_save_options)DUCT_SAVE_OPTIONS_INIT;
     if (!path || !*path)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");
+    if (store_is_url(path))
+        return store_refuse_url(path, "a URL can only be read; save to a local path", error);
     return sized_import(ours, theirs, "duct_save_options", error);
 }
 
@@ -87,35 +92,78 @@ static void release_checkpoint(void *checkpoint) {
     duct_checkpoint_close(checkpoint);
 }
 
+/* A type that we deliver as plain integers must not pass for those in the new file. */
+static bool would_lose_type(const struct catalog *catalog, const struct catalog_tensor *tensor,
+                            const struct writer *writer) {
+    const duct_tensor *info = &tensor->info;
+    if (catalog->folder)
+        return tensor->is_disguised;
+    if (strcmp(catalog->format, torch_writer.name) == 0)
+        return strcmp(info->stored_dtype, duct_dtype_name(info->dtype)) != 0;
+    return strcmp(info->stored_dtype, safetensors_type_name(info->dtype)) != 0 &&
+           writer != &safetensors_writer;
+}
+
+static duct_status keep_metadata(struct save *save, const struct catalog *catalog,
+                                 duct_error *error) {
+    const struct writer *writer = save->destination.writer;
+    save->metadata = save->metadata ? save->metadata : catalog->metadata;
+    /* transformers asks a safetensors file which framework it is from. */
+    if (!save->metadata && strcmp(catalog->format, torch_writer.name) == 0 &&
+        writer == &safetensors_writer)
+        save->metadata = "{\"format\":\"pt\"}";
+    if (!catalog->folder || writer->is_folder || !save->metadata)
+        return DUCT_OK;
+    struct bytes flat = {0};
+    save->metadata = metadata_flatten(save->metadata, &flat)
+                         ? arena_copy_text(&save->arena, flat.data, flat.length)
+                         : NULL;
+    bytes_free(&flat);
+    return save->metadata ? DUCT_OK : FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+}
+
+/* Chunks are read by their names, and arrays that cannot be read are not written. */
+static duct_status check_in_place(const struct save *save, const struct catalog *catalog,
+                                  duct_error *error) {
+    char *path = store_path_inside(save->destination.folder, save->destination.name);
+    bool is_replaced = !path || store_folder_lies_in(catalog->folder, path);
+    free(path);
+    if (is_replaced && save->options.atomic == DUCT_OFF)
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "with `atomic` off, the source would be removed before it is read");
+    for (size_t index = 0; is_replaced && index < catalog->node_count; index++)
+        if (catalog->nodes[index].problem)
+            return FAIL(error, DUCT_ERROR_UNSUPPORTED,
+                        "replacing the source would lose its array '%s': %s",
+                        catalog->nodes[index].name, catalog->nodes[index].problem);
+    return DUCT_OK;
+}
+
 static duct_status add_checkpoint(struct save *save, duct_checkpoint *checkpoint,
                                   duct_error *error) {
     const struct catalog *catalog = &checkpoint->catalog;
-    bool is_from_torch = strcmp(catalog->format, torch_writer.name) == 0;
     checkpoint->references++;
     save->lender = checkpoint;
     save->release = release_checkpoint;
-    /* transformers asks a safetensors file which framework it is from. */
-    if (!save->metadata && is_from_torch && save->destination.writer == &safetensors_writer)
-        save->metadata = "{\"format\":\"pt\"}";
-    for (size_t index = 0; index < catalog->count; index++) {
+    save->tree.nodes = catalog->nodes;
+    save->tree.node_count = catalog->node_count;
+    duct_status status = keep_metadata(save, catalog, error);
+    if (!status && catalog->folder) {
+        chunk_cache_set_budget(save->job->settings->chunk_cache_bytes);
+        status = check_in_place(save, catalog, error);
+    }
+    for (size_t index = 0; !status && index < catalog->count; index++) {
         const struct catalog_tensor *tensor = &catalog->tensors[index];
         duct_tensor info = tensor->info;
-        /* A type that we deliver as plain integers must not pass for those in the new file. */
-        bool is_raw = is_from_torch
-                          ? strcmp(info.stored_dtype, duct_dtype_name(info.dtype)) != 0
-                          : strcmp(info.stored_dtype, safetensors_type_name(info.dtype)) != 0;
-        if (is_raw && (is_from_torch || save->destination.writer != &safetensors_writer))
+        if (would_lose_type(catalog, tensor, save->destination.writer))
             return FAIL(error, DUCT_ERROR_UNSUPPORTED,
                         "tensor '%s' of %s is %s, which would be lost", info.name, info.file,
                         info.stored_dtype);
-        if (is_from_torch)
+        if (strcmp(catalog->format, safetensors_writer.name) != 0)
             info.stored_dtype = NULL;
-        duct_status status =
-            save_add_stored(save, &info, tensor->chunk.object, tensor->chunk.offset, error);
-        if (status)
-            return status;
+        status = save_add_stored(save, &info, tensor->chunk.object, tensor->chunk.offset, error);
     }
-    return save_lay_out(save, error);
+    return status ? status : save_lay_out(save, error);
 }
 
 duct_status duct_convert_async(duct_checkpoint *checkpoint, const char *path,
@@ -130,7 +178,6 @@ duct_status duct_convert_async(duct_checkpoint *checkpoint, const char *path,
     ours.snapshot = DUCT_OFF;
     ours.pickle = NULL;
     ours.engine = ours.engine ? ours.engine : checkpoint->engine;
-    ours.metadata = ours.metadata ? ours.metadata : checkpoint->catalog.metadata;
     struct save *save;
     duct_error failure;
     if (save_begin(path, &ours, NULL, checkpoint->catalog.count, &save, &failure) ||

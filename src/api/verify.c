@@ -5,6 +5,7 @@
 #include "codec/isal.h"
 #include "engine/draft.h"
 #include "engine/engine.h"
+#include "plan/chunk_plan.h"
 #include "plan/verify_plan.h"
 #include "store/store.h"
 
@@ -73,16 +74,32 @@ static duct_status start_job(duct_checkpoint *checkpoint, const duct_load_option
     return status;
 }
 
+/* Decoding a chunk checks it, and any checksum that it has. */
+static duct_status plan_chunks(struct draft *draft, const struct catalog *catalog,
+                               struct channel *host, duct_error *error) {
+    struct chunk_plan *plan = chunk_plan_create(catalog->count, NULL, NULL);
+    duct_status status = draft_begin(draft, draft->job, chunk_plan_base(plan), error);
+    for (size_t index = 0; !status && index < catalog->count; index++) {
+        const struct catalog_tensor *tensor = &catalog->tensors[index];
+        status = chunk_plan_add(plan, tensor, &(duct_request){.nbytes = tensor->info.nbytes}, index,
+                                host, error);
+    }
+    if (!status)
+        chunk_plan_seal(plan);
+    return status;
+}
+
 static duct_status submit(struct job *job, duct_error *error) {
     struct verification *verification = job->options.context;
     struct draft draft = {.job = job};
     struct channel *host;
     duct_status status = draft_reach_host(&draft, &host, error);
+    const struct catalog *catalog = &verification->checkpoint->catalog;
     if (!status)
-        status = draft_begin(
-            &draft, job,
-            verify_plan_create(&verification->checkpoint->catalog, verification->found, host),
-            error);
+        status = catalog->folder
+                     ? plan_chunks(&draft, catalog, host, error)
+                     : draft_begin(&draft, job,
+                                   verify_plan_create(catalog, verification->found, host), error);
     draft_end(&draft, status);
     return status;
 }

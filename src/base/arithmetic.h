@@ -34,6 +34,10 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit) {
     return round_down(value + unit - 1, unit);
 }
 
+static inline uint64_t divide_up(uint64_t value, uint64_t unit) {
+    return value / unit + (value % unit != 0);
+}
+
 /* For qsort. */
 static inline int compare_numbers(uint64_t left, uint64_t right) {
     return (left > right) - (left < right);

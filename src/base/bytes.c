@@ -47,6 +47,13 @@ void bytes_print(struct bytes *bytes, const char *format, ...) {
     va_end(arguments);
 }
 
+const char *bytes_text(struct bytes *bytes) {
+    char *end = extend(bytes, 0);
+    if (end)
+        *end = '\0';
+    return end ? bytes->data : NULL;
+}
+
 void bytes_free(struct bytes *bytes) {
     free(bytes->data);
     *bytes = (struct bytes){0};

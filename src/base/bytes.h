@@ -22,6 +22,9 @@ void bytes_add_number(struct bytes *bytes, uint64_t number, size_t width);
 __attribute__((format(printf, 2, 3))) void bytes_print(struct bytes *bytes, const char *format,
                                                        ...);
 
+/* Terminates it. NULL if memory ran out. */
+const char *bytes_text(struct bytes *bytes);
+
 void bytes_free(struct bytes *bytes);
 
 /* The little-endian number in `width` bytes. */

@@ -17,4 +17,10 @@ enum {
     LIMIT_PICKLE_MEMORY = 400000000, /* for its values, and again for the tensors' names */
     LIMIT_PICKLE_DEPTH = 1000,
     LIMIT_PICKLE_VISITS = 100000000, /* a shared container counts each time */
+    LIMIT_CHUNK_BYTES = 2000000000,  /* of one that has to be decoded */
+    LIMIT_CODECS = 32,
+    LIMIT_SHARD_DEPTH = 4,
+    LIMIT_SHARD_INDEX_BYTES = 268435456,
+    LIMIT_ZARR_PATH_BYTES = 2048,
+    LIMIT_ATTRIBUTE_VALUES = 500000, /* of one node */
 };

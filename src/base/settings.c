@@ -18,6 +18,8 @@
 #define DEFAULT_STAGING_BYTES (256 * MIB)
 /* Opening cuFile takes up to 2 s, in which a drive that is worth it delivers about this much. */
 #define DEFAULT_GDS_THRESHOLD_BYTES (8 * GIB)
+/* Four of the largest chunks that weather archives have. */
+#define DEFAULT_CHUNK_CACHE_BYTES GIB
 /* A worker copies 3 to 5 GB/s, so this many fill a PCIe 5 link. */
 enum { MOST_DEFAULT_THREADS = 16 };
 enum { MOST_THREADS = 1024, MOST_QUEUE_DEPTH = 4096 };
@@ -28,7 +30,8 @@ struct choice {
     const char *names[8];
 };
 
-static const struct choice routes = {"route", {"auto", "cached", "uncached", "cufile", "fgds"}};
+static const struct choice routes = {"route",
+                                     {"auto", "cached", "uncached", "cufile", "fgds", "remote"}};
 static const struct choice drivers = {"gds", {"auto", "cufile", "fgds", "off"}};
 static const struct choice caches = {"cache", {"auto", "keep", "bypass"}};
 static const struct choice switches = {"io_uring", {"off", "on"}};
@@ -168,7 +171,11 @@ static duct_status resolve_count(struct amount amount, uint32_t *count, duct_err
 static duct_status resolve_memory(duct_engine_options *settings, duct_error *error) {
     struct amount staging = {"staging_bytes", "TENSORDUCT_STAGING_BYTES", DEFAULT_STAGING_BYTES,
                              LEAST_BLOCK_BYTES, 64 * GIB};
+    struct amount chunks = {"chunk_cache_bytes", "TENSORDUCT_CHUNK_CACHE_BYTES",
+                            DEFAULT_CHUNK_CACHE_BYTES, 1, INT64_MAX};
     duct_status status = resolve_amount(staging, &settings->staging_bytes, error);
+    if (!status)
+        status = resolve_amount(chunks, &settings->chunk_cache_bytes, error);
     if (status)
         return status;
     struct amount block = {"block_bytes", "TENSORDUCT_BLOCK_BYTES", DEFAULT_BLOCK_BYTES,

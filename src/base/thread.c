@@ -80,6 +80,20 @@ duct_status thread_for_each(size_t count, unsigned threads, thread_step *run, vo
     return loop.first_failed < count ? fail_with(error, &loop.failure) : DUCT_OK;
 }
 
+static _Thread_local const atomic_bool *heeded;
+
+void thread_heed(const atomic_bool *stopping) {
+    heeded = stopping;
+}
+
+const atomic_bool *thread_heeded(void) {
+    return heeded;
+}
+
+bool thread_should_stop(void) {
+    return heeded && *heeded;
+}
+
 static pthread_mutex_t process_mutex = PTHREAD_MUTEX_INITIALIZER;
 static atomic_uint generation;
 

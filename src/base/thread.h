@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <tensorduct.h>
@@ -20,6 +21,11 @@ typedef duct_status thread_step(void *context, size_t index, duct_error *error);
  * that the message does not depend on timing. */
 duct_status thread_for_each(size_t count, unsigned threads, thread_step *run, void *context,
                             duct_error *error);
+
+/* Names the flag that asks the calling thread to give up its long waits; NULL for none. */
+void thread_heed(const atomic_bool *stopping);
+const atomic_bool *thread_heeded(void);
+bool thread_should_stop(void);
 
 /* Differs between a process and its forked child. */
 unsigned process_generation(void);

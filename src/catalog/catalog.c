@@ -26,6 +26,14 @@ bool catalog_add_extent(struct catalog *catalog, const struct catalog_extent *ex
     return true;
 }
 
+bool catalog_add_node(struct catalog *catalog, const duct_node *node) {
+    if (!array_reserve(&catalog->nodes, &catalog->node_capacity, catalog->node_count + 1,
+                       sizeof *node))
+        return false;
+    catalog->nodes[catalog->node_count++] = *node;
+    return true;
+}
+
 bool catalog_adopt(struct catalog *catalog, struct catalog *shard) {
     if (!array_reserve(&catalog->tensors, &catalog->capacity, catalog->count + shard->count,
                        sizeof *catalog->tensors) ||
@@ -101,6 +109,7 @@ void catalog_free(struct catalog *catalog) {
     free(catalog->by_name);
     free(catalog->objects);
     free(catalog->extents);
+    free(catalog->nodes);
     arena_free(&catalog->arena);
-    *catalog = (struct catalog){0};
+    *catalog = (struct catalog){.remote = catalog->remote};
 }

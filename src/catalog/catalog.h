@@ -5,6 +5,9 @@
 
 #include <tensorduct.h>
 
+struct grid;
+struct remote;
+struct store_folder;
 struct store_object;
 
 /* Stored elements: a byte range of a file, or of a view that decodes one. */
@@ -14,8 +17,10 @@ struct chunk {
 };
 
 struct catalog_tensor {
-    duct_tensor info;   /* first, so that a public pointer leads back here */
-    struct chunk chunk; /* all of its elements, raw, in C order */
+    duct_tensor info;        /* first, so that a public pointer leads back here */
+    struct chunk chunk;      /* all of its elements, raw, in C order */
+    const struct grid *grid; /* if it is stored in chunks, as all of its catalog then are */
+    bool is_disguised;       /* delivered as integers, which it is not */
 };
 
 /* A range that verifying reads. Together they hold all the stored data, once. */
@@ -27,6 +32,7 @@ struct catalog_extent {
 
 /* A zeroed catalog is empty. */
 struct catalog {
+    struct remote *remote; /* for URLs; not its own, and kept when it is emptied */
     const char *format;
     char *metadata;                 /* a JSON object's text, or NULL; owned */
     struct catalog_tensor *tensors; /* in storage order */
@@ -37,6 +43,9 @@ struct catalog {
     size_t object_count, object_capacity;
     struct catalog_extent *extents;
     size_t extent_count, extent_capacity;
+    struct store_folder *folder; /* of the chunks; closed with the objects */
+    duct_node *nodes;
+    size_t node_count, node_capacity;
     struct arena arena; /* names and shapes */
 };
 
@@ -44,6 +53,7 @@ struct catalog {
 bool catalog_add(struct catalog *catalog, const struct catalog_tensor *tensor);
 bool catalog_add_object(struct catalog *catalog, struct store_object *object);
 bool catalog_add_extent(struct catalog *catalog, const struct catalog_extent *extent);
+bool catalog_add_node(struct catalog *catalog, const duct_node *node);
 
 /* Moves the tensors, objects and extents of `shard` to the end of `catalog`. */
 bool catalog_adopt(struct catalog *catalog, struct catalog *shard);

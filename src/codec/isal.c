@@ -16,6 +16,13 @@ uint32_t crc32_of(const void *data, size_t length) {
     return length ? crc32_gzip_refl(0, data, length) : 0;
 }
 
+uint32_t crc32c_of(const void *data, size_t length) {
+    unsigned sum = UINT32_MAX;
+    for (size_t done = 0; done < length; done += GIB) /* it counts in an int */
+        sum = crc32_iscsi((unsigned char *)data + done, (int)smaller(length - done, GIB), sum);
+    return ~sum;
+}
+
 struct inflater {
     struct inflate_state state;
     unsigned char input[MIB];

@@ -1,4 +1,4 @@
-/* CRC-32 and deflate, as zip has them. */
+/* CRC-32, CRC-32C and deflate. */
 #pragma once
 
 #include <tensorduct.h>
@@ -7,6 +7,7 @@
 duct_status isal_check(const char *purpose, duct_error *error);
 
 uint32_t crc32_of(const void *data, size_t length);
+uint32_t crc32c_of(const void *data, size_t length);
 
 /* Fills `data` with the next `length` stored bytes. */
 typedef duct_status inflate_reader(void *context, void *data, size_t length, duct_error *error);

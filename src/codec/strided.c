@@ -2,19 +2,15 @@
 
 #include <string.h>
 
-struct strides {
-    ptrdiff_t to, from;
-};
-
 static inline void move(char *to, const char *from, size_t row_bytes, size_t rows,
-                        struct strides strides) {
+                        struct row_strides strides) {
     for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++)
         memmove(to + row * strides.to, from + row * strides.from, row_bytes);
 }
 
 /* A constant size turns the call for each element into a load and a store. */
-static inline void move_rows(void *to, const void *from, size_t row_bytes, size_t rows,
-                             struct strides strides) {
+void strided_move(void *to, const void *from, size_t row_bytes, size_t rows,
+                  struct row_strides strides) {
     switch (row_bytes) {
     case 1:
         move(to, from, 1, rows, strides);
@@ -35,9 +31,9 @@ static inline void move_rows(void *to, const void *from, size_t row_bytes, size_
 
 void strided_gather(void *to, const void *from, size_t row_bytes, size_t rows, ptrdiff_t stride) {
     if (to != from || rows != 1)
-        move_rows(to, from, row_bytes, rows, (struct strides){(ptrdiff_t)row_bytes, stride});
+        strided_move(to, from, row_bytes, rows, (struct row_strides){(ptrdiff_t)row_bytes, stride});
 }
 
 void strided_scatter(void *to, const void *from, size_t row_bytes, size_t rows, ptrdiff_t stride) {
-    move_rows(to, from, row_bytes, rows, (struct strides){stride, (ptrdiff_t)row_bytes});
+    strided_move(to, from, row_bytes, rows, (struct row_strides){stride, (ptrdiff_t)row_bytes});
 }

@@ -5,21 +5,18 @@
 #include "base/error.h"
 #include "base/thread.h"
 #include "codec/isal.h"
+#include "decode/quota.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 /* What may lie idle when another is filled. Views of one storage come one after the other. */
 #define IDLE_BYTES (64 * MIB)
-/* What may be in use at once, unless one alone is larger. */
-#define BUSY_BYTES GIB
 #define FILL_POLL_SECONDS 200e-6
 enum { MOST_IDLE = 64 };
 
 /* Those with data, the most recently used first. */
 static struct scratch *newest;
-static uint64_t busy_bytes;
-static unsigned busy_generation;
 
 struct scratch *scratch_create(struct arena *arena, struct store_object *object, uint64_t offset,
                                uint64_t nbytes) {
@@ -99,14 +96,11 @@ static duct_status fill(const struct scratch *scratch, unsigned char **result, d
     return status;
 }
 
-/* The threads that were filling or using one do not survive a fork. */
+/* The thread that was filling one does not survive a fork. */
 static bool must_wait(const struct scratch *scratch) {
-    if (busy_generation != process_generation())
-        busy_bytes = 0;
-    busy_generation = process_generation();
     if (scratch->is_filling)
-        return scratch->generation == busy_generation;
-    return !scratch->data && busy_bytes && busy_bytes + scratch->nbytes > BUSY_BYTES;
+        return scratch->generation == process_generation();
+    return !scratch->data && !quota_has_room(scratch->nbytes);
 }
 
 /* It polls, since a condition would not survive a fork either. */
@@ -116,13 +110,13 @@ duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data,
         process_unlock();
         clock_sleep(FILL_POLL_SECONDS);
     }
-    busy_bytes += scratch->users++ ? 0 : scratch->nbytes;
+    quota_count(scratch->users++ ? 0 : (int64_t)scratch->nbytes);
     duct_status status = DUCT_OK;
     if (scratch->data) {
         unlist(scratch);
     } else {
         scratch->is_filling = true;
-        scratch->generation = busy_generation;
+        scratch->generation = process_generation();
         process_unlock();
         unsigned char *filled = NULL;
         status = fill(scratch, &filled, error);
@@ -141,7 +135,7 @@ duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data,
 
 void scratch_release(struct scratch *scratch) {
     process_lock();
-    busy_bytes -= --scratch->users ? 0 : scratch->nbytes;
+    quota_count(--scratch->users ? 0 : -(int64_t)scratch->nbytes);
     process_unlock();
 }
 

@@ -91,7 +91,7 @@ static duct_status measure(const struct rig *rig, const struct verdict verdicts[
     json_object *routes = put_object(document, "routes");
     double cold_rates[ROUTE_LIMIT] = {0};
     duct_route bypassing = DUCT_ROUTE_DEFAULT; /* the fastest that `auto` could take */
-    for (duct_route route = DUCT_ROUTE_CACHED; !status && duct_route_name(route); route++) {
+    for (duct_route route = DUCT_ROUTE_CACHED; !status && route <= DUCT_ROUTE_FGDS; route++) {
         json_object *entry = verdict_put(routes, route, &verdicts[route]);
         if (verdicts[route].is_available)
             status = measure_route(rig, route, entry, &cold_rates[route], error);
@@ -117,7 +117,7 @@ duct_status bench_run(const struct site *site, const duct_bench_options *options
     if (status)
         return status;
     struct verdict verdicts[ROUTE_LIMIT] = {0};
-    for (duct_route route = DUCT_ROUTE_CACHED; duct_route_name(route); route++) {
+    for (duct_route route = DUCT_ROUTE_CACHED; route <= DUCT_ROUTE_FGDS; route++) {
         rig_announce(&rig, "trying %s", duct_route_name(route));
         trial_run(site, route, rig.gpu, &verdicts[route]);
     }

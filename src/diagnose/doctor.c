@@ -17,7 +17,7 @@ static void try_routes(const struct site *site, json_object *gpus,
         json_object *routes =
             count && gpus ? put_object(json_object_array_get_idx(gpus, (size_t)gpu), "routes")
                           : NULL;
-        for (duct_route route = DUCT_ROUTE_CACHED; duct_route_name(route); route++) {
+        for (duct_route route = DUCT_ROUTE_CACHED; route <= DUCT_ROUTE_FGDS; route++) {
             struct verdict verdict;
             trial_run(site, route, gpu, &verdict);
             verdict_put(routes, route, &verdict);
@@ -140,7 +140,7 @@ void doctor_examine(const struct site *site, json_object *document) {
     struct verdict verdicts[ROUTE_LIMIT] = {0};
     json_object *routes = put_object(document, "routes");
     try_routes(site, facts_put(document, &site->survey, &probe->volume), verdicts);
-    for (duct_route route = DUCT_ROUTE_CACHED; duct_route_name(route); route++)
+    for (duct_route route = DUCT_ROUTE_CACHED; route <= DUCT_ROUTE_FGDS; route++)
         verdict_put(routes, route, &verdicts[route]);
     json_object *tried = put_object(document, "probe");
     put_text(tried, "path", probe->descriptor < 0 ? NULL : probe->path);

@@ -74,7 +74,7 @@ static bool find(const char *folder, dev_t device, int depth, int *candidates,
                  struct probe_file *probe) {
     struct store_listing listing;
     bool is_found = false;
-    store_list(folder, &listing, NULL);
+    store_list(NULL, folder, &listing, NULL);
     for (size_t index = 0; !is_found && index < listing.count && --*candidates > 0; index++) {
         char *path = store_path_inside(folder, listing.names[index]);
         struct stat about;

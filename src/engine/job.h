@@ -59,6 +59,9 @@ struct job {
     double start_time;
     struct cache_policy policy;
     atomic_bool has_warned;
+    /* Of chunks: whether the last fetch waited for a disk, and whether any has. */
+    atomic_bool is_cold, has_met_disk;
+    atomic_bool is_array_confirmed;
 
     pthread_mutex_t stretch_mutex;
     struct cold_stretch cold;

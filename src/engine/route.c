@@ -73,10 +73,22 @@ static enum task_state choose_by_policy(struct task *task) {
     return can_bypass(task) ? bypass(task, verdict.reason) : go_cached(task, REASON_NO_DIRECT_IO);
 }
 
+static enum task_state refuse_remote(struct task *task) {
+    duct_error error;
+    error_set(&error, DUCT_ERROR_UNSUPPORTED, 0, "%s: route 'remote' only reads URLs",
+              task->transfer.range.object->path);
+    return task_fail(task, &error);
+}
+
 enum task_state route_begin(struct task *task) {
-    if (task->transfer.range.object->store != &local_store)
-        return route_cached_decode(task);
+    const struct store_object *object = task->transfer.range.object;
     duct_route route = task->job->options.route;
+    if (route == DUCT_ROUTE_REMOTE && !store_is_url(object->path))
+        return refuse_remote(task);
+    if (task->plan->is_chunked)
+        return route_chunks(task);
+    if (object->store != &local_store)
+        return route_other_object(task);
     bool is_forced = route != DUCT_ROUTE_AUTO;
     if (is_forced && route != DUCT_ROUTE_CACHED)
         return force_bypass(task);

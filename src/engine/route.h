@@ -9,8 +9,10 @@ enum task_state route_begin(struct task *task);
 enum task_state route_cached_read(struct task *task, bool is_resident);
 enum task_state route_cached_write(struct task *task);
 
-/* Reads an object that is no file, but decodes one. */
-enum task_state route_cached_decode(struct task *task);
+/* For an object that is no local file: it is behind a URL, or decodes or encodes one. */
+enum task_state route_other_object(struct task *task);
+
+enum task_state route_chunks(struct task *task);
 
 /* These need a file that takes O_DIRECT, and for a write, whole grains. */
 enum task_state route_uncached(struct task *task);

@@ -1,4 +1,4 @@
-/* Route `cached`: through the page cache. */
+/* Route `cached`, through the page cache, and the objects that are read or written as plainly. */
 #include "engine/route.h"
 
 #include "base/clock.h"
@@ -28,9 +28,11 @@ static void move_now(struct task *task) {
     for (size_t index = 0; task->in_place && index < count; index++)
         parts[index] = (struct iovec){pieces[index].data, pieces[index].row_bytes};
     duct_error error;
-    if (task_is_write(task)
+    const struct store *store = range->object->store;
+    if (task_is_write(task) && store == &local_store
             ? local_write(task_file(task), LOCAL_BUFFERED, range->offset, parts, count, &error)
-            : range->object->store->read(range->object, range->offset, parts, count, &error))
+            : (task_is_write(task) ? store->write : store->read)(range->object, range->offset,
+                                                                 parts, count, &error))
         task_fail(task, &error);
 }
 
@@ -83,15 +85,9 @@ enum task_state route_cached_read(struct task *task, bool is_resident) {
     return task->is_lost ? TASK_DONE : task_deliver(task);
 }
 
-static void decode(struct task *task) {
+static void read_object(struct task *task) {
     move_now(task);
     task->step = task_deliver;
-}
-
-enum task_state route_cached_decode(struct task *task) {
-    task->way.reason = REASON_DECODED;
-    enter(task, VIA_THREADS);
-    return task_send_away(task, decode);
 }
 
 /* Not on a worker: the kernel makes a writer wait once many pages are dirty. */
@@ -102,4 +98,18 @@ static enum task_state store(struct task *task) {
 enum task_state route_cached_write(struct task *task) {
     enter(task, VIA_THREADS);
     return task_fetch(task, store);
+}
+
+enum task_state route_other_object(struct task *task) {
+    const struct store_object *object = task->transfer.range.object;
+    task->way.reason = task_is_write(task)        ? REASON_ENCODED
+                       : object->store->is_remote ? REASON_URL
+                                                  : REASON_DECODED;
+    if (task_is_write(task))
+        return route_cached_write(task);
+    enter(task, VIA_THREADS);
+    if (!store_is_url(object->path))
+        return task_send_away(task, read_object);
+    task->way.route = DUCT_ROUTE_REMOTE;
+    return task_send_far(task, read_object);
 }

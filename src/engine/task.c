@@ -1,6 +1,7 @@
 #include "engine/task.h"
 
 #include "base/error.h"
+#include "base/thread.h"
 #include "engine/waiters.h"
 
 _Static_assert((size_t)MOST_PIECES <= (size_t)MOST_COPIES, "every piece may become a copy");
@@ -39,17 +40,28 @@ enum task_state task_fail_naming_file(struct task *task, duct_error *error) {
 static void run_errand(struct pool_work *work) {
     struct task *task = CONTAINER_OF(work, struct task, work);
     task->is_lost = task->job->future->stopping;
+    thread_heed(&task->job->future->stopping);
     if (!task->is_lost)
         task->errand(task);
+    thread_heed(NULL);
     task->on_return(task);
 }
 
-enum task_state task_send_away(struct task *task, void (*errand)(struct task *task)) {
+static enum task_state send_to(struct thread_pool *pool, struct task *task,
+                               void (*errand)(struct task *task)) {
     task->errand = errand;
     task->step = NULL;
     task->work.run = run_errand;
-    thread_pool_submit(task->waiters->threads, &task->work);
+    thread_pool_submit(pool, &task->work);
     return TASK_AWAY;
+}
+
+enum task_state task_send_away(struct task *task, void (*errand)(struct task *task)) {
+    return send_to(task->waiters->threads, task, errand);
+}
+
+enum task_state task_send_far(struct task *task, void (*errand)(struct task *task)) {
+    return send_to(task->waiters->fetchers, task, errand);
 }
 
 static bool pin_slot(struct task *task) {
@@ -109,6 +121,8 @@ enum task_state task_fetch(struct task *task, task_step *then) {
     task->after_fetch = then;
     if (task->in_place)
         return end_fetch(task);
+    if (source->pieces[0].object && store_is_url(source->pieces[0].object->path))
+        return task_send_far(task, read_source_objects);
     if (source->pieces[0].object)
         return task_send_away(task, read_source_objects);
     struct copy copies[MOST_PIECES];

@@ -80,6 +80,9 @@ enum task_state task_fail_naming_file(struct task *task, duct_error *error);
 /* Runs `errand`, which may set the next step, on a thread that is free to wait for the disk. */
 enum task_state task_send_away(struct task *task, void (*errand)(struct task *task));
 
+/* The same for a server, which has threads of its own so that a slow one holds up no disk. */
+enum task_state task_send_far(struct task *task, void (*errand)(struct task *task));
+
 /* Shows the bytes to the plan, once. */
 void task_inspect(struct task *task);
 

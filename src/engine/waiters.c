@@ -3,7 +3,7 @@
 #include "base/arithmetic.h"
 
 /* They sleep nearly always, so the CPUs do not bound them. */
-enum { MOST_WAITING_THREADS = 32 };
+enum { MOST_WAITING_THREADS = 32, MOST_FETCHING_THREADS = 512 };
 
 bool waiters_init(struct waiters *waiters, const duct_engine_options *settings) {
     *waiters = (struct waiters){
@@ -14,7 +14,10 @@ bool waiters_init(struct waiters *waiters, const duct_engine_options *settings) 
     };
     pthread_mutex_init(&waiters->mutex, NULL);
     waiters->threads = thread_pool_create("duct-waiter", waiters->thread_count);
-    return waiters->threads != NULL;
+    waiters->fetchers = thread_pool_create(
+        "duct-fetcher", (unsigned)smaller(settings->queue_depth, MOST_FETCHING_THREADS));
+    sem_init(&waiters->decoders, 0, settings->threads);
+    return waiters->threads && waiters->fetchers;
 }
 
 struct uring *waiters_uring(struct waiters *waiters) {
@@ -29,5 +32,7 @@ struct uring *waiters_uring(struct waiters *waiters) {
 void waiters_destroy(struct waiters *waiters) {
     uring_destroy(waiters->uring);
     thread_pool_destroy(waiters->threads);
+    thread_pool_destroy(waiters->fetchers);
+    sem_destroy(&waiters->decoders);
     pthread_mutex_destroy(&waiters->mutex);
 }

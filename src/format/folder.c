@@ -160,11 +160,12 @@ static duct_status open_by_rules(const char *folder, const struct store_listing 
 }
 
 /* The commit in refs/main, or "" if the model was only fetched by another revision. */
-static void read_main_commit(const char *folder, char *commit, size_t capacity) {
+static void read_main_commit(struct remote *remote, const char *folder, char *commit,
+                             size_t capacity) {
     struct store_object *reference = NULL;
     char *path = store_path_inside(folder, "refs/main");
     memset(commit, 0, capacity);
-    if (path && store_open(path, &reference, NULL) == DUCT_OK)
+    if (path && store_open(remote, path, &reference, NULL) == DUCT_OK)
         store_read(reference, 0, commit, smaller(reference->size, capacity - 1), NULL);
     commit[strcspn(commit, " \r\n")] = '\0';
     store_close(reference);
@@ -172,13 +173,14 @@ static void read_main_commit(const char *folder, char *commit, size_t capacity) 
 }
 
 /* A model's folder in the Hugging Face cache stands for its main snapshot, or its only one. */
-static duct_status find_snapshot(const char *folder, char **snapshot, duct_error *error) {
+static duct_status find_snapshot(struct remote *remote, const char *folder, char **snapshot,
+                                 duct_error *error) {
     char commit[128];
-    read_main_commit(folder, commit, sizeof commit);
+    read_main_commit(remote, folder, commit, sizeof commit);
     struct store_listing commits = {0};
     char *snapshots = store_path_inside(folder, "snapshots");
     duct_status status =
-        snapshots ? store_list(snapshots, &commits, error) : FAIL_MEMORY(error, folder);
+        snapshots ? store_list(remote, snapshots, &commits, error) : FAIL_MEMORY(error, folder);
     if (!status && commits.count != 1 && !store_listing_has(&commits, commit))
         status = fail_with_choices(snapshots, "no snapshot is the main one; name one of", &commits,
                                    error);
@@ -192,16 +194,44 @@ static duct_status find_snapshot(const char *folder, char **snapshot, duct_error
     return status;
 }
 
-duct_status folder_open(const char *path, struct catalog *catalog, duct_error *error) {
+/* Where a server will not list, the usual names are asked for. The failure to list stands if none
+ * is there. */
+static duct_status list_or_guess(struct remote *remote, const char *path,
+                                 struct store_listing *entries, duct_error *error) {
+    duct_status status = store_list(remote, path, entries, error);
+    if (!store_is_url(path) ||
+        (status != DUCT_ERROR_UNSUPPORTED && status != DUCT_ERROR_PERMISSION))
+        return status;
+    for (const struct rule *rule = rules; rule < rules + COUNT_OF(rules); rule++) {
+        char *file = strchr(rule->pattern, '*') ? NULL : store_path_inside(path, rule->pattern);
+        bool is_there = file && store_exists(remote, file);
+        free(file);
+        if (is_there)
+            return store_listing_add(entries, rule->pattern) ? DUCT_OK : FAIL_MEMORY(error, path);
+    }
+    return status == DUCT_ERROR_PERMISSION
+               ? status
+               : FAIL(error, DUCT_ERROR_NO_FILE,
+                      "%s: not found: the server gives no Zarr metadata there, and no model file "
+                      "of a usual name",
+                      path);
+}
+
+duct_status folder_open(const char *path, struct catalog *catalog, bool *is_found,
+                        duct_error *error) {
     struct store_listing entries;
     char *snapshot = NULL;
-    duct_status status = store_list(path, &entries, error);
+    duct_status status = list_or_guess(catalog->remote, path, &entries, error);
+    *is_found = entries.count > 0;
+    if (!status && !*is_found && store_is_url(path))
+        status = FAIL(error, DUCT_ERROR_NO_FILE, "%s: not found: there is nothing under this name",
+                      path);
     if (!status && store_listing_has(&entries, "snapshots") &&
         (store_listing_has(&entries, "blobs") || store_listing_has(&entries, "refs"))) {
         store_listing_free(&entries);
-        status = find_snapshot(path, &snapshot, error);
+        status = find_snapshot(catalog->remote, path, &snapshot, error);
         if (!status)
-            status = store_list(snapshot, &entries, error);
+            status = store_list(catalog->remote, snapshot, &entries, error);
     }
     if (!status)
         status = open_by_rules(snapshot ? snapshot : path, &entries, catalog, error);

@@ -3,4 +3,6 @@
 
 #include "format/format.h"
 
-duct_status folder_open(const char *path, struct catalog *catalog, duct_error *error);
+/* `is_found` says whether there is anything in it. */
+duct_status folder_open(const char *path, struct catalog *catalog, bool *is_found,
+                        duct_error *error);

@@ -7,6 +7,8 @@
 #include "format/json_members.h"
 #include "format/safetensors/safetensors.h"
 #include "format/torch/torch.h"
+#include "format/zarr/zarr.h"
+#include "store/fetch.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -83,7 +85,7 @@ static duct_status read_object(struct store_object *object, bool index_allowed,
 
 duct_status format_open_object(const char *path, struct catalog *catalog,
                                struct store_object **object, duct_error *error) {
-    duct_status status = store_open(path, object, error);
+    duct_status status = store_open(catalog->remote, path, object, error);
     if (status || catalog_add_object(catalog, *object))
         return status;
     store_close(*object);
@@ -108,15 +110,40 @@ static duct_status open_file_or_its_index(const char *path, struct catalog *cata
     if (asprintf(&index, "%s" INDEX_ENDING, path) < 0)
         return FAIL_MEMORY(error, path);
     duct_status status = format_open_file(path, catalog, error);
-    if (status == DUCT_ERROR_NO_FILE && store_exists(index))
+    if (status == DUCT_ERROR_NO_FILE && store_exists(catalog->remote, index))
         status = format_open_file(index, catalog, error);
     free(index);
     return status;
 }
 
+/* Sets `is_found` if the folder holds a checkpoint, be it a damaged one. */
+static duct_status open_folder(const char *path, struct catalog *catalog, bool *is_found,
+                               duct_error *error) {
+    duct_status status = zarr_open(path, catalog, is_found, error);
+    return *is_found ? status : folder_open(path, catalog, is_found, error);
+}
+
+/* A URL does not say whether it is a folder. What a server answers to the wrong guess may be
+ * anything, so the first guess's error stands unless the second finds something. */
+static duct_status open_url(const char *url, struct catalog *catalog, duct_error *error) {
+    bool is_found = false, is_likely_folder = strcasestr(url, ".zarr");
+    duct_status status = is_likely_folder ? open_folder(url, catalog, &is_found, error)
+                                          : open_file_or_its_index(url, catalog, error);
+    if (is_found || (status != DUCT_ERROR_NO_FILE && status != DUCT_ERROR_PERMISSION &&
+                     status != DUCT_ERROR_FORMAT))
+        return status;
+    duct_error second;
+    if (!(is_likely_folder ? format_open_file(url, catalog, &second)
+                           : open_folder(url, catalog, &is_found, &second)))
+        return DUCT_OK;
+    return is_found ? fail_with(error, &second) : status;
+}
+
 duct_status format_open(const char *path, struct catalog *catalog, duct_error *error) {
-    return store_is_folder(path) ? folder_open(path, catalog, error)
-                                 : open_file_or_its_index(path, catalog, error);
+    if (store_is_folder(path))
+        return open_folder(path, catalog, &(bool){false}, error);
+    return store_is_url(path) ? open_url(path, catalog, error)
+                              : open_file_or_its_index(path, catalog, error);
 }
 
 duct_status format_open_file(const char *path, struct catalog *catalog, duct_error *error) {
@@ -130,5 +157,6 @@ duct_status format_open_shard(const char *path, struct catalog *catalog, duct_er
 void format_close(struct catalog *catalog) {
     for (size_t index = 0; index < catalog->object_count; index++)
         store_close(catalog->objects[index]);
+    store_close_folder(catalog->folder);
     catalog_free(catalog);
 }

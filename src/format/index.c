@@ -22,13 +22,6 @@ struct index {
     struct store_listing files;
 };
 
-static bool leaves_its_folder(const char *name) {
-    for (const char *part = name; part; part = strchr(part, '/'), part = part ? part + 1 : NULL)
-        if (strncmp(part, "..", 2) == 0 && (part[2] == '/' || !part[2]))
-            return true;
-    return name[0] == '/';
-}
-
 static duct_status add_placement(struct index *index, struct json_text tensor,
                                  struct json_text file, duct_error *error) {
     struct placement placement = {arena_copy_text(&index->arena, tensor.bytes, tensor.length),
@@ -36,7 +29,7 @@ static duct_status add_placement(struct index *index, struct json_text tensor,
     if (!placement.tensor || !placement.file ||
         !array_reserve(&index->placements, &index->capacity, index->count + 1, sizeof placement))
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
-    if (!file.length || leaves_its_folder(placement.file))
+    if (!file.length || store_name_leaves_folder(placement.file))
         return FAIL(error, DUCT_ERROR_FORMAT,
                     "tensor '%s' is placed in '%s', which is not a file in the index's folder",
                     placement.tensor, placement.file);
@@ -84,6 +77,9 @@ static duct_status parse_index(struct index *index, const char *text, size_t len
         status = json_each_member(&index->reader, whole, LIMIT_TENSORS, "keys", visit_section,
                                   index, error);
     json_reader_end(&index->reader);
+    if (!status && !index->has_map && strstr(text, "\"zarr_format\""))
+        status =
+            FAIL(error, DUCT_ERROR_FORMAT, "this is Zarr metadata; open the folder that holds it");
     if (!status && !index->has_map)
         status =
             FAIL(error, DUCT_ERROR_FORMAT,
@@ -203,7 +199,7 @@ static duct_status read_index(struct store_object *object, struct catalog *catal
 duct_status index_list_files(const char *path, struct store_listing *files, duct_error *error) {
     struct index index = {0};
     struct store_object *object = NULL;
-    duct_status status = store_open(path, &object, error);
+    duct_status status = store_open(NULL, path, &object, error);
     if (!status)
         status = load_index(object, &index, error);
     store_close(object);

@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/limits.h"
+#include "format/writer.h"
 
 #include <string.h>
 
@@ -30,4 +31,26 @@ duct_status metadata_check(const char *text, duct_error *error) {
         status = metadata_check_span(&reader, whole, error);
     json_reader_end(&reader);
     return status;
+}
+
+bool metadata_flatten(const char *text, struct bytes *flat) {
+    json_object *object = json_tokener_parse(text);
+    if (!object)
+        return false;
+    struct json_object_iter entry;
+    bytes_add_text(flat, "{");
+    json_object_object_foreachC(object, entry) {
+        bool is_text = json_object_is_type(entry.val, json_type_string);
+        const char *value =
+            json_object_to_json_string_ext(entry.val, JSON_C_TO_STRING_NOSLASHESCAPE);
+        bytes_add_text(flat, flat->length > 1 ? "," : "");
+        bytes_add_json_string(flat, entry.key);
+        bytes_add_text(flat, ":");
+        flat->has_failed |= !value;
+        if (value)
+            (is_text ? bytes_add_text : bytes_add_json_string)(flat, value);
+    }
+    bytes_add_text(flat, "}");
+    json_object_put(object);
+    return bytes_text(flat);
 }

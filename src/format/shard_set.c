@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/thread.h"
+#include "store/fetch.h"
 
 #include <json.h>
 #include <stdatomic.h>
@@ -88,6 +89,8 @@ duct_status shard_set_join(const char *name, size_t count, shard_reader *read, v
                               0};
     if (!opening.shards)
         return FAIL_MEMORY(error, name);
+    for (size_t index = 0; index < count; index++)
+        opening.shards[index].remote = catalog->remote;
     duct_status status = thread_for_each(count, OPENING_THREADS, open_shard, &opening, error);
     if (!status)
         status = join_shards(&opening, catalog, error);
@@ -129,7 +132,12 @@ duct_status shard_set_read(const char *neighbour, const struct store_listing *na
 }
 
 static duct_status read_path(void *paths, size_t index, struct catalog *shard, duct_error *error) {
-    return format_open(((const char *const *)paths)[index], shard, error);
+    duct_status status = format_open(((const char *const *)paths)[index], shard, error);
+    return status || !shard->folder
+               ? status
+               : FAIL(error, DUCT_ERROR_ARGUMENT,
+                      "%s: a Zarr folder cannot be opened together with other paths",
+                      shard->folder->path);
 }
 
 duct_status shard_set_open(const char *const *paths, size_t count, struct catalog *catalog,

@@ -4,12 +4,13 @@
 #include "base/error.h"
 #include "format/safetensors/safetensors.h"
 #include "format/torch/torch.h"
+#include "format/zarr/zarr.h"
 
 #include <json.h>
 #include <string.h>
 #include <strings.h>
 
-static const struct writer *const writers[] = {&safetensors_writer, &torch_writer};
+static const struct writer *const writers[] = {&safetensors_writer, &torch_writer, &zarr_writer};
 
 const struct writer *writer_named(const char *name) {
     for (size_t index = 0; index < COUNT_OF(writers); index++)

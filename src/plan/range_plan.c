@@ -1,10 +1,8 @@
 #include "plan/range_plan.h"
 
 #include "base/arithmetic.h"
-#include "base/error.h"
 #include "plan/selection.h"
 
-#include <inttypes.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -154,29 +152,20 @@ struct plan *range_plan_base(struct range_plan *plan) {
 duct_status range_plan_add(struct range_plan *plan, const struct catalog_tensor *tensor,
                            const duct_request *request, size_t index, struct channel *channel,
                            duct_error *error) {
-    struct item item = {.object = tensor->chunk.object,
-                        .tensor = tensor,
-                        .index = index,
-                        .data = request->data,
-                        .channel = channel};
-    duct_status status = selection_make(tensor, request->slices, request->slice_count, &plan->arena,
-                                        &item.selection, error);
-    if (!status)
-        status = cast_make(tensor->info.dtype, request->dtype, &item.cast, error);
+    struct checked_request checked;
+    duct_status status = selection_check(tensor, request, &plan->arena, &checked, error);
     if (status)
         return status;
-    uint64_t nbytes = item.selection.rows * item.selection.row_bytes;
-    if (nbytes > INT64_MAX / cast_growth(item.cast))
-        return FAIL(error, DUCT_ERROR_ARGUMENT, "it is too large to be cast");
-    if (request->nbytes != cast_bytes(item.cast, nbytes))
-        return FAIL(error, DUCT_ERROR_ARGUMENT,
-                    "it needs %" PRIu64 " bytes, but the destination has %" PRIu64,
-                    cast_bytes(item.cast, nbytes), request->nbytes);
-    if (nbytes && (status = selection_scatter(tensor, request, &plan->arena, &item.scatter, error)))
-        return status;
-    item.missing_bytes = nbytes;
-    plan->items[plan->count++] = item;
-    plan->base.nbytes += nbytes;
+    plan->items[plan->count++] = (struct item){.object = tensor->chunk.object,
+                                               .tensor = tensor,
+                                               .index = index,
+                                               .selection = checked.selection,
+                                               .data = request->data,
+                                               .scatter = checked.scatter,
+                                               .cast = checked.cast,
+                                               .channel = channel,
+                                               .missing_bytes = checked.nbytes};
+    plan->base.nbytes += checked.nbytes;
     return DUCT_OK;
 }
 

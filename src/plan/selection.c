@@ -20,12 +20,12 @@ static duct_status check_slices(const duct_tensor *info, const duct_slice *slice
     return DUCT_OK;
 }
 
-static duct_slice slice_of_axis(const duct_tensor *info, const duct_slice *slices, size_t count,
-                                size_t axis) {
-    return axis < count ? slices[axis] : (duct_slice){0, info->shape[axis], 1};
+duct_slice selection_slice(const duct_tensor *info, const duct_request *request, size_t axis) {
+    return axis < request->slice_count ? request->slices[axis]
+                                       : (duct_slice){0, info->shape[axis], 1};
 }
 
-static uint64_t length_of(duct_slice slice) {
+uint64_t selection_length(duct_slice slice) {
     return slice.start == slice.stop ? 0 : (slice.stop - slice.start - 1) / slice.step + 1;
 }
 
@@ -45,11 +45,10 @@ static void add_axis(struct selection *selection, struct selection_axis axis) {
     selection->rows *= axis.count;
 }
 
-duct_status selection_make(const struct catalog_tensor *tensor, const duct_slice *slices,
-                           size_t slice_count, struct arena *arena, struct selection *selection,
-                           duct_error *error) {
+static duct_status find_rows(const struct catalog_tensor *tensor, const duct_request *request,
+                             struct arena *arena, struct selection *selection, duct_error *error) {
     const duct_tensor *info = &tensor->info;
-    duct_status status = check_slices(info, slices, slice_count, error);
+    duct_status status = check_slices(info, request->slices, request->slice_count, error);
     if (status)
         return status;
     uint64_t stride = duct_dtype_size(info->dtype);
@@ -57,13 +56,13 @@ duct_status selection_make(const struct catalog_tensor *tensor, const duct_slice
         .offset = tensor->chunk.offset,
         .row_bytes = stride,
         .rows = 1,
-        .axes = arena_allocate(arena, slice_count * sizeof *selection->axes),
+        .axes = arena_allocate(arena, request->slice_count * sizeof *selection->axes),
     };
     if (!selection->axes)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     for (size_t axis = info->rank; axis-- > 0; stride *= info->shape[axis]) {
-        duct_slice slice = slice_of_axis(info, slices, slice_count, axis);
-        uint64_t count = length_of(slice);
+        duct_slice slice = selection_slice(info, request, axis);
+        uint64_t count = selection_length(slice);
         if (!count) {
             selection->rows = 0;
             break;
@@ -99,9 +98,9 @@ static void add_scatter_axis(struct scatter *scatter, int64_t *strides, uint64_t
     strides[(*rank)++] = stride;
 }
 
-duct_status selection_scatter(const struct catalog_tensor *tensor, const duct_request *request,
-                              struct arena *arena, const struct arrangement **result,
-                              duct_error *error) {
+static duct_status find_scatter(const struct catalog_tensor *tensor, const duct_request *request,
+                                struct arena *arena, const struct arrangement **result,
+                                duct_error *error) {
     const duct_tensor *info = &tensor->info;
     *result = NULL;
     if (!request->strides)
@@ -114,8 +113,7 @@ duct_status selection_scatter(const struct catalog_tensor *tensor, const duct_re
     scatter->arrangement = (struct arrangement){request->dtype ? request->dtype : info->dtype, 0, 0,
                                                 scatter->shape, strides};
     for (uint32_t axis = 0; axis < info->rank; axis++) {
-        uint64_t length =
-            length_of(slice_of_axis(info, request->slices, request->slice_count, axis));
+        uint64_t length = selection_length(selection_slice(info, request, axis));
         if (length > 1 && !request->strides[axis])
             return FAIL(error, DUCT_ERROR_ARGUMENT, "the destination's elements share memory");
         if (length > 1)
@@ -125,4 +123,23 @@ duct_status selection_scatter(const struct catalog_tensor *tensor, const duct_re
         return FAIL(error, DUCT_ERROR_ARGUMENT, "the destination's strides overflow 64 bits");
     *result = arrangement_is_plain(&scatter->arrangement) ? NULL : &scatter->arrangement;
     return DUCT_OK;
+}
+
+duct_status selection_check(const struct catalog_tensor *tensor, const duct_request *request,
+                            struct arena *arena, struct checked_request *checked,
+                            duct_error *error) {
+    *checked = (struct checked_request){0};
+    duct_status status = find_rows(tensor, request, arena, &checked->selection, error);
+    if (!status)
+        status = cast_make(tensor->info.dtype, request->dtype, &checked->cast, error);
+    if (status)
+        return status;
+    uint64_t nbytes = checked->nbytes = checked->selection.rows * checked->selection.row_bytes;
+    if (nbytes > INT64_MAX / cast_growth(checked->cast))
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "it is too large to be cast");
+    if (request->nbytes != cast_bytes(checked->cast, nbytes))
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "it needs %" PRIu64 " bytes, but the destination has %" PRIu64,
+                    cast_bytes(checked->cast, nbytes), request->nbytes);
+    return nbytes ? find_scatter(tensor, request, arena, &checked->scatter, error) : DUCT_OK;
 }

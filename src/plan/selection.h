@@ -3,6 +3,7 @@
 
 #include "catalog/catalog.h"
 #include "codec/arrangement.h"
+#include "codec/cast.h"
 
 struct selection_axis {
     uint64_t count, stride; /* the stride is in bytes */
@@ -15,15 +16,20 @@ struct selection {
     struct selection_axis *axes; /* along which the rows lie, the fastest first */
 };
 
-/* Messages name neither the file nor the tensor. An empty selection has no rows. */
-duct_status selection_make(const struct catalog_tensor *tensor, const duct_slice *slices,
-                           size_t slice_count, struct arena *arena, struct selection *selection,
-                           duct_error *error);
+struct checked_request {
+    struct selection selection; /* an empty one has no rows */
+    uint64_t nbytes;            /* as stored */
+    struct cast cast;
+    const struct arrangement *scatter; /* of the destination; NULL if that is dense */
+};
+
+/* Checks the request against the tensor. Messages name neither the file nor the tensor. */
+duct_status selection_check(const struct catalog_tensor *tensor, const duct_request *request,
+                            struct arena *arena, struct checked_request *checked,
+                            duct_error *error);
 
 uint64_t selection_row_offset(const struct selection *selection, uint64_t row);
 
-/* How the elements of a checked request, which has some, lie in its destination. Gives NULL if that
- * is dense. */
-duct_status selection_scatter(const struct catalog_tensor *tensor, const duct_request *request,
-                              struct arena *arena, const struct arrangement **scatter,
-                              duct_error *error);
+/* What a checked request takes of one axis. */
+duct_slice selection_slice(const duct_tensor *info, const duct_request *request, size_t axis);
+uint64_t selection_length(duct_slice slice);

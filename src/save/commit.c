@@ -112,7 +112,7 @@ static duct_status remove_old(const struct save *save, duct_error *error) {
     return status;
 }
 
-static duct_status sync_folder(const struct save *save, const char *folder, duct_error *error) {
+duct_status commit_sync_folder(const struct save *save, const char *folder, duct_error *error) {
     int number = save->workshop.is_durable ? local_sync_folder(folder) : 0;
     return number ? fail_errno(error, number, save->destination.path, "cannot sync its folder")
                   : DUCT_OK;
@@ -126,7 +126,7 @@ static duct_status make_folder(const struct save *save, duct_error *error) {
                    : fail_errno(error, errno, destination->path, "cannot make the folder");
     char *parent = store_path_inside(destination->folder, "..");
     duct_status status =
-        parent ? sync_folder(save, parent, error) : FAIL_MEMORY(error, destination->path);
+        parent ? commit_sync_folder(save, parent, error) : FAIL_MEMORY(error, destination->path);
     free(parent);
     return status;
 }
@@ -215,7 +215,7 @@ static duct_status place_shards(struct save *save, duct_error *error) {
     for (size_t index = 0; !status && save->is_set && index < save->file_count; index++)
         status = move_out(save, commit_file_name(save, index).text,
                           shard_name(save, edition, index).text, error);
-    return status ? status : sync_folder(save, save->destination.folder, error);
+    return status ? status : commit_sync_folder(save, save->destination.folder, error);
 }
 
 /* Keeps this machine's other processes from choosing the same names. -1 if it cannot be had. */
@@ -239,7 +239,7 @@ duct_status commit(struct save *save, duct_error *error) {
     bool has_committed = !status;
     if (!status)
         status = involves_set ? workshop_close(&save->workshop, error)
-                              : sync_folder(save, save->destination.folder, error);
+                              : commit_sync_folder(save, save->destination.folder, error);
     if (lock >= 0) {
         flock(lock, LOCK_UN);
         close(lock);

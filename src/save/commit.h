@@ -15,3 +15,6 @@ duct_status commit_prepare(struct save *save, duct_error *error);
 
 /* Does nothing if a later save of this process has taken the path already. */
 duct_status commit(struct save *save, duct_error *error);
+
+/* Does nothing for a save that need not be durable. */
+duct_status commit_sync_folder(const struct save *save, const char *folder, duct_error *error);

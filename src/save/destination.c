@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "format/index.h"
 #include "format/safetensors/safetensors.h"
+#include "format/zarr/zarr.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -31,7 +32,24 @@ size_t destination_stem_length(const char *name) {
     return strlen(name);
 }
 
+static size_t length_without_slashes(const char *path) {
+    size_t length = strlen(path);
+    while (length > 1 && path[length - 1] == '/')
+        length--;
+    return length;
+}
+
+static bool names_zarr(const char *path) {
+    const char *ending = zarr_writer.endings[0];
+    size_t length = length_without_slashes(path);
+    return (length > strlen(ending) &&
+            strncasecmp(path + length - strlen(ending), ending, strlen(ending)) == 0) ||
+           (!store_is_url(path) && zarr_is_at(path));
+}
+
 const struct writer *destination_writer(const char *path) {
+    if (names_zarr(path))
+        return &zarr_writer;
     char name[NAME_MAX + 1] = "";
     strncat(name, last_name(path), NAME_MAX);
     name[length_without_index_ending(name)] = '\0';
@@ -71,8 +89,7 @@ static char *absolute(const char *folder) {
     char *resolved = realpath(folder, NULL), *bare = resolved ? NULL : strdup(folder);
     if (!bare)
         return resolved;
-    for (size_t length = strlen(bare); length > 1 && bare[length - 1] == '/';)
-        bare[--length] = '\0';
+    bare[length_without_slashes(bare)] = '\0';
     resolved = absolute_beside(bare);
     if (!resolved)
         return bare;
@@ -84,7 +101,7 @@ static bool means_folder(const char *path, const duct_save_options *options) {
     if (options->replace_set == DUCT_OFF)
         return false;
     return !*last_name(path) || store_is_folder(path) ||
-           (options->max_shard_bytes && !strchr(last_name(path), '.') && !store_exists(path));
+           (options->max_shard_bytes && !strchr(last_name(path), '.') && !store_exists(NULL, path));
 }
 
 static void name_file(const char *path, struct destination *destination) {
@@ -100,19 +117,27 @@ static void name_file(const char *path, struct destination *destination) {
 duct_status destination_find(const char *path, const duct_save_options *options,
                              const struct writer *writer, struct destination *destination,
                              duct_error *error) {
-    *destination = (struct destination){.path = strdup(path),
-                                        .makes_folder = means_folder(path, options),
-                                        .replaces_set = options->replace_set != DUCT_OFF};
+    if (!writer && names_zarr(path))
+        writer = &zarr_writer;
+    bool is_zarr = writer && writer->is_folder;
+    *destination =
+        (struct destination){.path = strdup(path),
+                             .makes_folder = !is_zarr && means_folder(path, options),
+                             .replaces_set = !is_zarr && options->replace_set != DUCT_OFF};
     if (!writer)
         writer = destination->makes_folder ? &safetensors_writer : destination_writer(path);
     if (!writer)
-        return FAIL(
-            error, DUCT_ERROR_ARGUMENT,
-            "%s: the ending does not tell the format; use .safetensors, or .pt, .pth, .bin or "
-            ".ckpt for torch, or name the format",
-            path);
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "%s: the ending does not tell the format; use .safetensors, .zarr, or .pt, "
+                    ".pth, .bin or "
+                    ".ckpt for torch, or name the format",
+                    path);
     destination->writer = writer;
-    char *target = options->follow_link == DUCT_ON ? follow_links(path) : strdup(path);
+    char *bare = strndup(path, is_zarr ? length_without_slashes(path) : SIZE_MAX);
+    char *target = !bare                             ? NULL
+                   : options->follow_link == DUCT_ON ? follow_links(bare)
+                                                     : strdup(bare);
+    free(bare);
     if (target && destination->makes_folder) {
         destination->folder = absolute(target);
         destination->name = strdup(writer->name_in_folder);
@@ -123,8 +148,11 @@ duct_status destination_find(const char *path, const duct_save_options *options,
     free(target);
     if (!destination->path || !destination->folder || !destination->name)
         return fail_errno(error, number, path, "cannot find its folder");
-    return *destination->name ? DUCT_OK
-                              : fail_errno(error, EISDIR, path, "cannot save a file there");
+    return destination->name[strspn(destination->name, is_zarr ? "." : "")]
+               ? DUCT_OK
+               : fail_errno(error, EISDIR, path,
+                            is_zarr ? "cannot replace a folder that is not named"
+                                    : "cannot save a file there");
 }
 
 void destination_free(struct destination *destination) {

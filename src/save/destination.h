@@ -18,7 +18,7 @@ duct_status destination_find(const char *path, const duct_save_options *options,
                              duct_error *error);
 void destination_free(struct destination *destination);
 
-/* By the path alone. NULL if that does not tell. */
+/* By the path, or the Zarr folder that is there. NULL if that does not tell. */
 const struct writer *destination_writer(const char *path);
 
 /* How much of a file's name comes before its ending. */

@@ -7,6 +7,8 @@ duct_status save_open_files(void *context, duct_error *error) {
     struct save *save = context;
     if (save->files[0].target.object)
         return DUCT_OK;
+    if (save->destination.writer->is_folder)
+        return save_open_folder(save, error);
     duct_status status = commit_prepare(save, error);
     for (size_t index = 0; !status && index < save->file_count; index++) {
         struct save_file *file = &save->files[index];
@@ -55,12 +57,14 @@ duct_status save_commit_files(void *context, duct_error *error) {
     duct_status status = save_open_files(save, error); /* a save of no bytes has not yet */
     if (!status)
         status = check_origins(save, error);
+    bool is_folder = save->destination.writer->is_folder;
     for (size_t index = 0; !status && index < save->file_count; index++)
-        status = finish_file(save, &save->files[index], error);
+        status = is_folder ? save_finish_folder(save, error)
+                           : finish_file(save, &save->files[index], error);
     if (!status && save->job->future->stopping)
         status =
             FAIL(error, DUCT_ERROR_CANCELLED, "%s: the save was cancelled", save->destination.path);
-    return status ? status : commit(save, error);
+    return status ? status : (is_folder ? save_commit_folder : commit)(save, error);
 }
 
 void save_close_files(struct save *save) {

@@ -2,6 +2,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/limits.h"
+#include "codec/chunk/coding.h"
 #include "save/save.h"
 
 #include <stdlib.h>
@@ -85,7 +86,9 @@ static duct_status find_twins(const struct save *save, const struct outgoing_fil
 
 /* In the order given. Only counts the files if there is no room for them yet. */
 static size_t deal(struct save *save) {
-    uint64_t limit = save->options.max_shard_bytes ? save->options.max_shard_bytes : UINT64_MAX;
+    uint64_t limit = save->options.max_shard_bytes && !save->destination.writer->is_folder
+                         ? save->options.max_shard_bytes
+                         : UINT64_MAX;
     size_t file_count = 0, next = 0;
     do {
         size_t first = next;
@@ -124,6 +127,18 @@ static duct_status make_files(struct save *save, duct_error *error) {
     return DUCT_OK;
 }
 
+static duct_status make_tree(struct save *save, duct_error *error) {
+    struct zarr_tree *tree = &save->tree;
+    tree->is_compressed = save->options.compress == DUCT_ON;
+    tree->metadata = save->metadata;
+    duct_status status = codec_check_presence(&crc32c_codec, error);
+    if (!status && tree->is_compressed)
+        status = codec_check_presence(&blosc_codec, error);
+    if (!status && !zarr_tree_make(tree, &save->files->outgoing, save->options.max_shard_bytes))
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    return status;
+}
+
 duct_status save_lay_out(struct save *save, duct_error *error) {
     const struct writer *writer = save->destination.writer;
     duct_status status = make_files(save, error);
@@ -138,6 +153,8 @@ duct_status save_lay_out(struct save *save, duct_error *error) {
             status = writer_frame(writer, &file->outgoing, &frame);
         file->nbytes = frame.start;
     }
+    if (!status && writer->is_folder)
+        status = make_tree(save, error);
     return status;
 }
 

@@ -5,6 +5,7 @@
 #include "engine/engine.h"
 #include "format/metadata.h"
 #include "format/torch/torch.h"
+#include "format/zarr/document.h"
 #include "save/snapshot.h"
 
 #include <stdlib.h>
@@ -20,6 +21,7 @@ static void end_save(void *context) {
     if (save->release)
         save->release(save->lender);
     destination_free(&save->destination);
+    zarr_tree_free(&save->tree);
     bytes_free(&save->pickle);
     arena_free(&save->arena);
     free(save->tensors);
@@ -33,23 +35,31 @@ static duct_status check_options(const duct_save_options *options, duct_error *e
     const struct {
         duct_switch value;
         const char *name;
-    } switches[] = {{options->atomic, "atomic"},
-                    {options->durable, "durable"},
-                    {options->follow_link, "follow_link"},
-                    {options->replace_set, "replace_set"},
-                    {options->snapshot, "snapshot"}};
+    } switches[] = {{options->atomic, "atomic"},           {options->durable, "durable"},
+                    {options->follow_link, "follow_link"}, {options->replace_set, "replace_set"},
+                    {options->snapshot, "snapshot"},       {options->compress, "compress"}};
     duct_status status = settings_check_route(options->route, options->cache, error);
     for (size_t index = 0; !status && index < COUNT_OF(switches); index++)
         status = settings_check_switch(switches[index].value, switches[index].name, error);
     if (!status && options->format && !writer_named(options->format))
-        return FAIL(error, DUCT_ERROR_ARGUMENT, "format is '%s', but must be safetensors or torch",
-                    options->format);
-    duct_error failure;
-    if (!status && options->metadata && metadata_check(options->metadata, &failure))
-        return FAIL(error,
-                    failure.status == DUCT_ERROR_FORMAT ? DUCT_ERROR_ARGUMENT : failure.status,
-                    "the metadata: %s", failure.message);
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "format is '%s', but must be safetensors, torch or zarr", options->format);
     return status;
+}
+
+/* Zarr's attributes may be any JSON. */
+static duct_status check_metadata(const char *text, const struct writer *writer,
+                                  duct_error *error) {
+    duct_error failure;
+    json_object *attributes = NULL;
+    duct_status status = writer->is_folder && *text == '{'
+                             ? zarr_parse_attributes((struct json_span){text, text + strlen(text)},
+                                                     &attributes, &failure)
+                             : metadata_check(text, &failure);
+    json_object_put(attributes);
+    return status ? FAIL(error, status == DUCT_ERROR_FORMAT ? DUCT_ERROR_ARGUMENT : status,
+                         "the metadata: %s", failure.message)
+                  : DUCT_OK;
 }
 
 static duct_status take_arguments(struct save *save, size_t capacity, duct_error *error) {
@@ -59,6 +69,14 @@ static duct_status take_arguments(struct save *save, size_t capacity, duct_error
                     LIMIT_TENSORS);
     if (options->pickle && save->destination.writer != &torch_writer)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "only a torch file can hold a pickle");
+    if (options->compress == DUCT_ON && !save->destination.writer->is_folder)
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "only Zarr can be compressed; end the path in .zarr");
+    duct_status status = options->metadata
+                             ? check_metadata(options->metadata, save->destination.writer, error)
+                             : DUCT_OK;
+    if (status)
+        return status;
     if (options->pickle)
         bytes_add(&save->pickle, options->pickle, options->pickle_bytes);
     if (options->metadata)

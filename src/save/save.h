@@ -4,6 +4,7 @@
 #include "base/arena.h"
 #include "codec/arrangement.h"
 #include "engine/draft.h"
+#include "format/zarr/write.h"
 #include "plan/write_plan.h"
 #include "save/turn.h"
 #include "store/workshop.h"
@@ -44,6 +45,7 @@ struct save {
     struct save_file *files;
     size_t file_count;
     bool is_set;
+    struct zarr_tree tree; /* of a folder, which is its one file */
 
     struct job *job;
     struct draft draft; /* of what is written from where it lies */
@@ -81,3 +83,9 @@ struct write_item save_item(const struct save *save, const struct save_file *fil
 duct_status save_open_files(void *save, duct_error *error);
 duct_status save_commit_files(void *save, duct_error *error);
 void save_close_files(struct save *save);
+
+/* ---- Their parts for a folder, in folder.c ---- */
+
+duct_status save_open_folder(struct save *save, duct_error *error);
+duct_status save_finish_folder(struct save *save, duct_error *error);
+duct_status save_commit_folder(struct save *save, duct_error *error);

@@ -32,12 +32,8 @@ static duct_status read_device(struct store_object *object, uint64_t offset, str
     return status;
 }
 
-static duct_status assume_unchanged(struct store_object *object, duct_error *error) {
-    (void)object, (void)error;
-    return DUCT_OK;
-}
-
-static const struct store device_store = {.read = read_device, .check_unchanged = assume_unchanged};
+static const struct store device_store = {.read = read_device,
+                                          .check_unchanged = store_assume_unchanged};
 
 static struct store_object *view_of_source(struct save *save, const struct origin *origin,
                                            const struct arrangement *arrangement,
@@ -134,6 +130,10 @@ duct_status save_add_stored(struct save *save, const duct_tensor *info, struct s
         return FAIL(error, DUCT_ERROR_ARGUMENT, "tensor '%s' is too large to be cast", info->name);
     saved->dtype = cast.to;
     saved->stored_dtype = NULL;
+    void *fill = info->fill_value ? arena_allocate(&save->arena, sizeof(double)) : NULL;
+    if (fill)
+        cast_elements(cast, fill, info->fill_value, 1);
+    saved->fill_value = fill;
     saved->nbytes = cast_bytes(cast, info->nbytes);
     if (info->nbytes &&
         !(origin->object = cast_view_create(&save->arena, object, position, info->nbytes, cast)))

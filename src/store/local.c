@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/system_file.h"
+#include "store/local_folder.h"
 #include "store/local_io.h"
 #include "store/page_cache.h"
 
@@ -174,7 +175,9 @@ static void keep_within_budget(struct local_file *file) {
     file->buffered = -1;
 }
 
-static duct_status local_open(const char *path, struct store_object **object, duct_error *error) {
+static duct_status local_open(struct remote *remote, const char *path, struct store_object **object,
+                              duct_error *error) {
+    (void)remote;
     struct local_file *file = NULL;
     duct_status status = open_regular(path, path, O_RDONLY, &file, error);
     if (status)
@@ -205,8 +208,9 @@ duct_status local_open_raw(const char *path, const char *name, int flags, struct
     return DUCT_OK;
 }
 
-static duct_status local_list(const char *folder, struct store_listing *listing,
-                              duct_error *error) {
+static duct_status local_list(struct remote *remote, const char *folder,
+                              struct store_listing *listing, duct_error *error) {
+    (void)remote;
     DIR *directory = opendir(folder);
     if (!directory)
         return fail_errno(error, errno, folder, "cannot list");
@@ -221,7 +225,8 @@ static duct_status local_list(const char *folder, struct store_listing *listing,
     return status;
 }
 
-static bool local_exists(const char *path) {
+static bool local_exists(struct remote *remote, const char *path) {
+    (void)remote;
     struct stat about;
     return lstat(path, &about) == 0;
 }
@@ -239,4 +244,8 @@ const struct store local_store = {
     .read = local_read,
     .check_unchanged = local_check_unchanged,
     .close = local_close,
+    .open_folder = local_open_folder,
+    .fetch = local_fetch,
+    .is_in_place = local_is_in_place,
+    .close_folder = local_close_folder,
 };

@@ -260,6 +260,14 @@ void local_reserve(struct local_file *file, uint64_t offset, uint64_t length) {
     local_give_back(file, descriptor);
 }
 
+void local_flush_behind(struct local_file *file, uint64_t offset, uint64_t length) {
+    int descriptor;
+    if (local_borrow(file, LOCAL_BUFFERED, &descriptor, NULL))
+        return;
+    posix_fadvise(descriptor, (off_t)offset, (off_t)length, POSIX_FADV_DONTNEED);
+    local_give_back(file, descriptor);
+}
+
 /* A folder that may not be read cannot be synced, and some file systems have no such thing. */
 int local_sync_folder(const char *path) {
     int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);

@@ -55,6 +55,10 @@ duct_status local_truncate(struct local_file *file, uint64_t size, duct_error *e
 /* Gives the range its blocks, if the file system can. Never shrinks the file or changes a byte. */
 void local_reserve(struct local_file *file, uint64_t offset, uint64_t length);
 
+/* Starts the writing of a range, and drops what is written of it from the page cache. A length of 0
+ * reaches to the end. */
+void local_flush_behind(struct local_file *file, uint64_t offset, uint64_t length);
+
 duct_status local_sync(struct local_file *file, duct_error *error);
 
 /* Returns an errno, or 0. */

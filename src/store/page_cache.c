@@ -105,8 +105,17 @@ static enum residency ask_mincore(const struct page_view *view, uint64_t offset,
     return RESIDENT;
 }
 
-/* Rises when the thread starts a disk read, or waits for a server. */
-static long storage_accesses(void) {
+bool page_cache_holds(int descriptor, uint64_t offset, size_t length) {
+    size_t head = offset % page_bytes();
+    struct page_view view = {.data = map_range(descriptor, offset - head, head + length)};
+    bool is_resident = view.data && ask_mincore(&view, head, length) == RESIDENT;
+    if (view.data)
+        munmap(view.data, head + length);
+    return is_resident &&
+           mincore_tells_the_truth(descriptor, offset + length + ((uint64_t)1 << 40));
+}
+
+long page_cache_storage_accesses(void) {
     struct rusage usage = {0};
     getrusage(RUSAGE_THREAD, &usage);
     return usage.ru_inblock + usage.ru_nvcsw;
@@ -114,11 +123,11 @@ static long storage_accesses(void) {
 
 static bool byte_is_cached(int descriptor, uint64_t offset) {
     char byte;
-    long before = storage_accesses();
+    long before = page_cache_storage_accesses();
     ssize_t count = preadv2(descriptor, &(struct iovec){&byte, 1}, 1, (off_t)offset, RWF_NOWAIT);
     if (count < 0 && errno != EAGAIN) /* overlayfs, NFS and FUSE have no RWF_NOWAIT */
         count = pread(descriptor, &byte, 1, (off_t)offset);
-    return count == 1 && storage_accesses() == before;
+    return count == 1 && page_cache_storage_accesses() == before;
 }
 
 static enum residency ask_by_reading(struct local_file *file, uint64_t offset, size_t length) {

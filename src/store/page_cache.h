@@ -21,3 +21,9 @@ enum residency page_cache_residency(struct local_file *file, uint64_t offset, si
 /* Brings the range in, with its surroundings, and says whether that worked. If not, a plain read
  * does it, or finds what is wrong. */
 bool page_cache_fill(struct local_file *file, uint64_t offset, size_t length);
+
+/* For a file that is open for one read. False also if that cannot be told without reading. */
+bool page_cache_holds(int descriptor, uint64_t offset, size_t length);
+
+/* Rises when the calling thread starts a disk read, or waits for a server. */
+long page_cache_storage_accesses(void);

@@ -3,22 +3,47 @@
 #include "base/arithmetic.h"
 #include "base/array.h"
 #include "base/error.h"
+#include "store/fetch.h"
 #include "store/local.h"
+#include "store/remote.h"
+#include "store/url.h"
 
 #include <stdio.h>
 
-/* The last takes whatever the others do not claim. */
-static const struct store *const stores[] = {&local_store};
-
-static const struct store *store_for(const char *path) {
-    for (size_t index = 0; index + 1 != COUNT_OF(stores); index++)
-        if (stores[index]->claims(path))
-            return stores[index];
-    return stores[COUNT_OF(stores) - 1];
+bool store_is_url(const char *path) {
+    size_t length = strspn(path, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+");
+    return length && strncmp(path + length, "://", 3) == 0;
 }
 
-bool store_exists(const char *path) {
-    return store_for(path)->exists(path);
+char *store_path_to_show(const char *path) {
+    if (!store_is_url(path))
+        return strdup(path);
+    struct url url = url_split(path);
+    char *shown;
+    return asprintf(&shown, "%.*s://%.*s%.*s", url.scheme.length, url.scheme.text, url.host.length,
+                    url.host.text, url.path.length, url.path.text) < 0
+               ? NULL
+               : shown;
+}
+
+duct_status store_refuse_url(const char *url, const char *why, duct_error *error) {
+    char *shown = store_path_to_show(url);
+    error_set(error, DUCT_ERROR_UNSUPPORTED, 0, "%s: %s", shown ? shown : "a URL", why);
+    free(shown);
+    return DUCT_ERROR_UNSUPPORTED;
+}
+
+static const struct store *store_for(const char *path) {
+    return store_is_url(path) ? &remote_store : &local_store;
+}
+
+duct_status store_assume_unchanged(struct store_object *object, duct_error *error) {
+    (void)object, (void)error;
+    return DUCT_OK;
+}
+
+bool store_exists(struct remote *remote, const char *path) {
+    return store_for(path)->exists(remote, path);
 }
 
 bool store_is_folder(const char *path) {
@@ -29,9 +54,10 @@ static int compare_names(const void *left, const void *right) {
     return strcmp(*(const char *const *)left, *(const char *const *)right);
 }
 
-duct_status store_list(const char *folder, struct store_listing *listing, duct_error *error) {
+duct_status store_list(struct remote *remote, const char *folder, struct store_listing *listing,
+                       duct_error *error) {
     *listing = (struct store_listing){0};
-    duct_status status = store_for(folder)->list(folder, listing, error);
+    duct_status status = store_for(folder)->list(remote, folder, listing, error);
     store_listing_sort(listing);
     return status;
 }
@@ -61,8 +87,14 @@ void store_listing_free(struct store_listing *listing) {
     *listing = (struct store_listing){0};
 }
 
-duct_status store_open(const char *path, struct store_object **object, duct_error *error) {
-    return store_for(path)->open(path, object, error);
+duct_status store_open(struct remote *remote, const char *path, struct store_object **object,
+                       duct_error *error) {
+    return store_for(path)->open(remote, path, object, error);
+}
+
+duct_status store_open_folder(struct remote *remote, const char *path, struct store_folder **folder,
+                              duct_error *error) {
+    return store_for(path)->open_folder(remote, path, folder, error);
 }
 
 duct_status store_read(struct store_object *object, uint64_t offset, void *data, size_t length,
@@ -103,4 +135,11 @@ char *store_path_inside(const char *folder, const char *name) {
 char *store_path_beside(const char *file, const char *name) {
     const char *slash = strrchr(file, '/');
     return join(file, slash ? (size_t)(slash - file) + 1 : 0, name);
+}
+
+bool store_name_leaves_folder(const char *name) {
+    for (const char *part = name; part; part = strchr(part, '/'), part = part ? part + 1 : NULL)
+        if (strncmp(part, "..", 2) == 0 && (part[2] == '/' || !part[2]))
+            return true;
+    return name[0] == '/';
 }

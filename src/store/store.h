@@ -1,4 +1,4 @@
-/* Where bytes live. A store is a table of functions, and a line in the list in store.c. */
+/* Where bytes live: in local files, or behind URLs. A store is a table of functions. */
 #pragma once
 
 #include "base/arena.h"
@@ -19,31 +19,62 @@ struct store_listing {
     struct arena arena;
 };
 
+struct remote;
+struct store_folder;
+struct store_fetch;
+
+/* The functions that take a path also take the remote that it came from, if it is a URL. Objects
+ * that only stand for data leave out what they do not need. */
 struct store {
-    bool (*claims)(const char *path); /* NULL for local files, which take the rest */
-    bool (*exists)(const char *path);
+    bool is_remote;
+    bool (*exists)(struct remote *remote, const char *path);
     bool (*is_folder)(const char *path);
-    duct_status (*list)(const char *folder, struct store_listing *listing, duct_error *error);
-    duct_status (*open)(const char *path, struct store_object **object, duct_error *error);
+    duct_status (*list)(struct remote *remote, const char *folder, struct store_listing *listing,
+                        duct_error *error);
+    duct_status (*open)(struct remote *remote, const char *path, struct store_object **object,
+                        duct_error *error);
     /* Fills all the parts, or fails. May change `parts`. */
     duct_status (*read)(struct store_object *object, uint64_t offset, struct iovec *parts,
                         size_t count, duct_error *error);
+    /* The same the other way, for a sink that is no file. */
+    duct_status (*write)(struct store_object *object, uint64_t offset, struct iovec *parts,
+                         size_t count, duct_error *error);
     /* Fails if the object was written to since it was opened. */
     duct_status (*check_unchanged)(struct store_object *object, duct_error *error);
     void (*close)(struct store_object *object);
+
+    /* For store/fetch.h. The messages of `fetch` name no file. */
+    duct_status (*open_folder)(struct remote *remote, const char *path,
+                               struct store_folder **folder, duct_error *error);
+    duct_status (*fetch)(struct store_folder *folder, struct store_fetch *fetch, duct_error *error);
+    bool (*is_in_place)(struct store_folder *folder); /* NULL if that cannot be told */
+    void (*close_folder)(struct store_folder *folder);
 };
 
-bool store_exists(const char *path);
+/* A `check_unchanged` for objects that cannot change unnoticed. */
+duct_status store_assume_unchanged(struct store_object *object, duct_error *error);
+
+bool store_is_url(const char *path);
+
+/* A copy without a URL's password and query, for the caller to free. NULL when out of memory. */
+char *store_path_to_show(const char *path);
+
+/* Fails with DUCT_ERROR_UNSUPPORTED, naming the URL in that way. */
+duct_status store_refuse_url(const char *url, const char *why, duct_error *error);
+
+bool store_exists(struct remote *remote, const char *path);
 bool store_is_folder(const char *path);
 
 /* Free the listing also after a failure. */
-duct_status store_list(const char *folder, struct store_listing *listing, duct_error *error);
+duct_status store_list(struct remote *remote, const char *folder, struct store_listing *listing,
+                       duct_error *error);
 bool store_listing_add(struct store_listing *listing, const char *name);
 void store_listing_sort(struct store_listing *listing);
 bool store_listing_has(const struct store_listing *listing, const char *name);
 void store_listing_free(struct store_listing *listing);
 
-duct_status store_open(const char *path, struct store_object **object, duct_error *error);
+duct_status store_open(struct remote *remote, const char *path, struct store_object **object,
+                       duct_error *error);
 duct_status store_read(struct store_object *object, uint64_t offset, void *data, size_t length,
                        duct_error *error);
 
@@ -56,3 +87,6 @@ void store_close(struct store_object *object);
  * of a Hugging Face snapshot lie beside its index's link, not beside the link's target. */
 char *store_path_inside(const char *folder, const char *name);
 char *store_path_beside(const char *file, const char *name);
+
+/* Whether a name from a file would lead outside that file's folder. */
+bool store_name_leaves_folder(const char *name);

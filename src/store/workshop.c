@@ -4,6 +4,7 @@
 #include "base/system_file.h"
 #include "store/local_io.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
@@ -76,8 +77,30 @@ static int follow_journal(const struct workshop *workshop) {
     return number ? number : remove_noted(workshop, JOURNAL_OLD);
 }
 
+/* Links are removed, never followed. A folder that its owner had made read-only goes too. */
+static void remove_tree(int parent, const char *name) {
+    if (unlinkat(parent, name, 0) == 0 || (errno != EISDIR && errno != EPERM))
+        return;
+    int folder = open_folder(parent, name);
+    DIR *listing = folder < 0 ? NULL : fdopendir(folder);
+    if (listing) {
+        fchmod(folder, S_IRWXU);
+        for (const struct dirent *entry; (entry = readdir(listing));)
+            if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+                remove_tree(folder, entry->d_name);
+        closedir(listing);
+    } else if (folder >= 0) {
+        close(folder);
+    }
+    unlinkat(parent, name, AT_REMOVEDIR);
+}
+
+void workshop_remove(const struct workshop *workshop, const char *name) {
+    remove_tree(workshop->descriptor, name);
+}
+
 static void remove_file(void *workshop, const char *name) {
-    unlinkat(((const struct workshop *)workshop)->descriptor, name, 0);
+    workshop_remove(workshop, name);
 }
 
 /* The lock is let go by name, since a forked child may share the descriptor. */
@@ -107,7 +130,7 @@ static int dismantle(struct workshop *workshop) {
 static bool read_journal(struct workshop *workshop) {
     char *path = store_path_inside(workshop->path, WORKSHOP_JOURNAL);
     struct store_object *object = NULL;
-    duct_status status = path ? store_open(path, &object, NULL) : DUCT_ERROR_MEMORY;
+    duct_status status = path ? store_open(NULL, path, &object, NULL) : DUCT_ERROR_MEMORY;
     if (!status)
         status = store_read_text(object, 0, object->size, &workshop->journal.data, NULL);
     if (!status)
@@ -185,7 +208,7 @@ static int make_and_lock(struct workshop *workshop, const char *boot) {
         return number == ENOENT ? EEXIST : number;
     }
     bool is_taken = flock(workshop->descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-    return is_taken || !store_exists(workshop->path) ? EEXIST : 0;
+    return is_taken || !store_exists(NULL, workshop->path) ? EEXIST : 0;
 }
 
 duct_status workshop_open(struct workshop *workshop, duct_error *error) {
@@ -224,8 +247,10 @@ duct_status workshop_write(const struct workshop *workshop, const char *file_nam
                          1, error);
     if (!status && workshop->is_durable)
         status = local_sync(file, error);
+    char *folder = store_path_beside(file->absolute_path, ".");
     store_close(&file->object);
-    int number = status ? 0 : sync_folder(workshop, workshop->path);
+    int number = status ? 0 : folder ? sync_folder(workshop, folder) : ENOMEM;
+    free(folder);
     return number ? fail_errno(error, number, workshop->name, "cannot sync") : status;
 }
 

@@ -5,7 +5,7 @@
 #include "base/bytes.h"
 #include "store/local.h"
 
-/* The file whose rename commits the save. Shards are called by their numbers. */
+/* The file or folder whose rename commits the save. Shards are called by their numbers. */
 #define WORKSHOP_ENTRY "entry"
 #define WORKSHOP_JOURNAL "journal"
 
@@ -29,6 +29,9 @@ duct_status workshop_create(const struct workshop *workshop, const char *file_na
 /* Makes a small file whole. */
 duct_status workshop_write(const struct workshop *workshop, const char *file_name,
                            const struct bytes *contents, duct_error *error);
+
+/* Removes a file, or a folder with all in it, as far as it can. */
+void workshop_remove(const struct workshop *workshop, const char *name);
 
 /* A set cannot change in one step, so a journal says which files of the folder must go. */
 enum journal_role {

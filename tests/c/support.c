@@ -202,8 +202,9 @@ duct_engine *engine_with(duct_engine_options options) {
 
 duct_checkpoint *open_on(duct_engine *runner, const char *path) {
     duct_checkpoint *checkpoint = NULL;
-    assert_ok(duct_checkpoint_open(path, &(duct_open_options){sizeof(duct_open_options), runner},
-                                   &checkpoint, &last_error));
+    assert_ok(duct_checkpoint_open(
+        path, &(duct_open_options){sizeof(duct_open_options), .engine = runner}, &checkpoint,
+        &last_error));
     return checkpoint;
 }
 

@@ -93,7 +93,8 @@ void assert_file_holds(const char *path, const unsigned char *expected, size_t n
 
 duct_file *file_on(duct_engine *runner, const char *path, unsigned flags) {
     duct_file *file = NULL;
-    assert_ok(duct_file_open(path, flags, &(duct_open_options){sizeof(duct_open_options), runner},
+    assert_ok(duct_file_open(path, flags,
+                             &(duct_open_options){sizeof(duct_open_options), .engine = runner},
                              &file, &last_error));
     return file;
 }

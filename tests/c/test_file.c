@@ -75,7 +75,7 @@ static void a_descriptor_stays_the_callers(void **state) {
     int flags = fcntl(descriptor, F_GETFL);
     unlink("raw");
     duct_file *file = NULL;
-    duct_open_options options = {sizeof options, engine};
+    duct_open_options options = {sizeof options, .engine = engine};
     assert_ok(duct_file_open_descriptor(descriptor, NULL, &options, &file, &last_error));
     assert_ok(write_range(file, range_of(5, bytes, 20000), 0));
     assert_ok(duct_file_sync(file, &last_error));

@@ -22,8 +22,8 @@ static unsigned char *bytes;
 
 static void open_queue(duct_engine_options options) {
     engine = engine_with(options);
-    assert_ok(duct_queue_create(&(duct_open_options){sizeof(duct_open_options), engine}, &queue,
-                                &last_error));
+    assert_ok(duct_queue_create(&(duct_open_options){sizeof(duct_open_options), .engine = engine},
+                                &queue, &last_error));
     bytes = random_bytes(SPAN);
 }
 

@@ -75,6 +75,14 @@ int renameat(int from_folder, const char *from, int to_folder, const char *to) {
     return fails("rename", to) ? -1 : REAL(renameat)(from_folder, from, to_folder, to);
 }
 
+int renameat2(int from_folder, const char *from, int to_folder, const char *to, unsigned flags) {
+    return fails("exchange", to) ? -1 : REAL(renameat2)(from_folder, from, to_folder, to, flags);
+}
+
+int mkdirat(int folder, const char *name, mode_t mode) {
+    return fails("mkdir", name) ? -1 : REAL(mkdirat)(folder, name, mode);
+}
+
 int unlinkat(int folder, const char *name, int flags) {
     return fails("unlink", name) ? -1 : REAL(unlinkat)(folder, name, flags);
 }

@@ -3,6 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import servers
 from hypothesis import HealthCheck, settings
 from samples import BUILD, need_gpu, write_random
 
@@ -46,3 +47,23 @@ def model(tmp_path):
 def configure():
     yield tensorduct.configure
     tensorduct.configure(**dict.fromkeys(vars(tensorduct.settings())))
+
+
+@pytest.fixture(scope="session")
+def need_server():
+    def check(name):
+        if not servers.find(name):
+            give_up = pytest.fail if os.environ.get("TENSORDUCT_TEST_NEED_SERVERS") else pytest.skip
+            give_up(f"{name} is not installed")
+
+    return check
+
+
+@pytest.fixture
+def no_cloud_settings(monkeypatch, tmp_path):
+    """Keeps the user's own credentials, endpoints and proxies out of a test."""
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "AZURE_", "TENSORDUCT_STORAGE")) or "proxy" in name.lower():
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setenv("HOME", str(tmp_path))

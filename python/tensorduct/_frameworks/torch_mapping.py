@@ -11,7 +11,7 @@ class Mappings:
         # Mapped now, so that the path still leads to the files whose headers were read.
         ends: dict[str, int] = {}
         for tensor in checkpoint.values():
-            if tensor.is_plain:
+            if tensor.is_plain and "://" not in tensor.file:
                 ends[tensor.file] = max(ends.get(tensor.file, 0), tensor.offset + tensor.nbytes)
         self._files = {
             file: torch.from_file(file, shared=False, size=end, dtype=torch.uint8, device="cpu")
@@ -19,9 +19,10 @@ class Mappings:
         }
 
     def view(self, tensor: StoredTensor) -> torch.Tensor | None:
-        """None if it is empty, must be decoded, or lies misaligned for its dtype."""
+        """None if it is empty, is behind a URL, must be decoded, or lies misaligned for its dtype."""
         dtype = torch_dtype(tensor.dtype)
-        if not tensor.nbytes or not tensor.is_plain or tensor.offset % dtype.itemsize:
+        is_mapped = tensor.is_plain and tensor.file in self._files
+        if not tensor.nbytes or not is_mapped or tensor.offset % dtype.itemsize:
             return None
         # A storage of its own, or torch.save would write the whole file with each tensor.
         whole = self._files[tensor.file].untyped_storage()

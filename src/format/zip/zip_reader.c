@@ -255,8 +255,9 @@ duct_status zip_open(struct chunk archive, struct catalog *catalog, struct zip *
     duct_status status = find_directory(&reader);
     if (!status)
         status = read_directory(&reader);
+    size_t members_per_thread = archive.object->store->is_remote ? 1 : MEMBERS_PER_THREAD;
     if (!status)
-        status = thread_for_each(zip->count, (unsigned)(zip->count / MEMBERS_PER_THREAD + 1),
+        status = thread_for_each(zip->count, (unsigned)(zip->count / members_per_thread + 1),
                                  locate, &reader, error);
     return status ? status : arrange(&reader);
 }

@@ -1,0 +1,127 @@
+"""The xarray back end: `xarray.open_dataset(url, engine="tensorduct")`."""
+
+import base64
+import posixpath
+import struct
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy
+import xarray
+from xarray.backends import AbstractDataStore, BackendEntrypoint, StoreBackendEntrypoint
+from xarray.core import indexing
+
+from . import _xarray_arrays
+from ._checkpoint import Checkpoint, StoredTensor
+from ._errors import FormatError, MissingFileError
+from ._frameworks.base import gpu_number
+from ._storage_options import StorageOptions
+
+__all__ = ["TensorductBackendEntrypoint"]
+
+
+def _visible(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in attributes.items()
+        if name != "_ARRAY_DIMENSIONS" and not name.lower().startswith("_nc")
+    }
+
+
+def _marked_value(value: Any) -> Any:
+    """In version 3 xarray writes a float's `_FillValue` as its bytes, since it may be NaN."""
+    if isinstance(value, list):
+        return complex(*map(_marked_value, value))
+    return struct.unpack("<d", base64.b64decode(value))[0] if isinstance(value, str) else value
+
+
+def _variable(tensor: StoredTensor, fill_is_mask: bool | None) -> xarray.Variable:
+    dimensions = tensor.dimension_names or ()
+    if len(dimensions) != len(tensor.shape) or None in dimensions:
+        raise FormatError(
+            f"{tensor.file}: the array does not name its dimensions, as xarray needs; "
+            "pass it over with drop_variables"
+        )
+    array = _xarray_arrays.StoredArray(tensor, "numpy", None)
+    attributes, chunks = _visible(tensor.attributes), tensor.chunk_shape or ()
+    encoding = {"chunks": chunks, "preferred_chunks": dict(zip(dimensions, chunks, strict=True))}
+    is_version_2 = tensor.stored_dtype[0] in "<>|"
+    if is_version_2 if fill_is_mask is None else fill_is_mask:
+        if tensor.fill_value is not None:
+            attributes["_FillValue"] = numpy.asarray(tensor.fill_value).view(array.dtype)[()]
+    elif "_FillValue" in attributes:
+        attributes["_FillValue"] = _marked_value(attributes["_FillValue"])
+    return xarray.Variable(dimensions, indexing.LazilyIndexedArray(array), attributes, encoding)
+
+
+class _Group(AbstractDataStore):
+    def __init__(
+        self, checkpoint: Checkpoint, path: str, dropped: set[str], fill_is_mask: bool | None
+    ) -> None:
+        if checkpoint.format != "zarr" or "" in checkpoint:
+            raise FormatError(f"{checkpoint.path}: xarray needs a Zarr group")
+        if path not in checkpoint.groups:
+            raise MissingFileError(f"{checkpoint.path}: there is no group {path!r}")
+        self._checkpoint, self._path, self._dropped = checkpoint, path, dropped
+        self._fill_is_mask = fill_is_mask
+        self.tensors = {name: checkpoint[whole] for name, whole in self._members(checkpoint)}
+        for _, whole in self._members(checkpoint.omitted):
+            message = f"{checkpoint.path}: {whole!r} is left out: {checkpoint.omitted[whole]}"
+            warnings.warn(message, stacklevel=4)
+
+    def _members(self, names: Iterable[str]) -> Iterable[tuple[str, str]]:
+        for whole in names:
+            parent, name = posixpath.split(whole)
+            if parent == self._path and name not in self._dropped:
+                yield name, whole
+
+    def get_variables(self) -> dict[str, xarray.Variable]:
+        return {name: _variable(each, self._fill_is_mask) for name, each in self.tensors.items()}
+
+    def get_attrs(self) -> dict[str, Any]:
+        return _visible(self._checkpoint.groups[self._path])
+
+
+class TensorductBackendEntrypoint(BackendEntrypoint):
+    """Opens a Zarr group lazily, as the zarr engine does."""
+
+    description = "Open Zarr, local or in the cloud, into host or GPU memory with tensorduct"
+
+    def open_dataset(
+        self,
+        filename_or_obj: Any,
+        *,
+        mask_and_scale: Any = True,
+        decode_times: Any = True,
+        concat_characters: Any = True,
+        decode_coords: Any = True,
+        drop_variables: str | Iterable[str] | None = None,
+        use_cftime: Any = None,
+        decode_timedelta: Any = None,
+        group: str | None = None,
+        device: Any = None,
+        storage_options: StorageOptions = None,
+        use_zarr_fill_value_as_mask: bool | None = None,
+        consolidated: bool | None = None,
+        zarr_format: int | None = None,
+    ) -> xarray.Dataset:
+        """With a GPU for `device`, data variables load as CuPy arrays.
+
+        `consolidated` and `zarr_format` are taken, as catalogues pass them, but found out anyway.
+        """
+        checkpoint = Checkpoint(filename_or_obj, framework="numpy", storage_options=storage_options)
+        dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
+        store = _Group(checkpoint, (group or "").strip("/"), dropped, use_zarr_fill_value_as_mask)
+        dataset = StoreBackendEntrypoint().open_dataset(
+            store,
+            mask_and_scale=mask_and_scale,
+            decode_times=decode_times,
+            concat_characters=concat_characters,
+            decode_coords=decode_coords,
+            use_cftime=use_cftime,
+            decode_timedelta=decode_timedelta,
+        )
+        if device is None or (isinstance(device, str) and gpu_number(device) is None):
+            return dataset
+        return _xarray_arrays.decoded_on(dataset, store.tensors, "cupy", device)

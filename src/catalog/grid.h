@@ -1,0 +1,63 @@
+/* The geometry of a tensor that is stored in chunks. Nothing here grows with their number. */
+#pragma once
+
+#include "codec/box.h"
+#include "codec/cast.h"
+
+enum { MOST_GRID_LEVELS = LIMIT_SHARD_DEPTH + 1 };
+
+/* Cells of the first level are files, those of the last are chunks, and each level's divide those
+ * of the one before. Chunks are numbered so that those of any one cell follow each other. */
+struct grid {
+    uint32_t rank, level_count;
+    const uint64_t *shape;
+    const uint64_t *cells[MOST_GRID_LEVELS];   /* each level's shape */
+    uint64_t chunks_in_cell[MOST_GRID_LEVELS]; /* set by grid_count */
+    size_t item_bytes;
+    uint64_t chunk_bytes;
+};
+
+/* False if the chunks cannot be numbered in 63 bits. */
+bool grid_count(struct grid *grid);
+
+/* Where the chunk's first element lies in the tensor. */
+void grid_origin(const struct grid *grid, uint64_t number, uint64_t *origin);
+
+/* Which elements of one axis are wanted, and how many bytes apart they go. */
+struct grid_span {
+    uint64_t start, step, count;
+    int64_t stride;
+};
+
+/* At least one element of a tensor, and where they go. */
+struct grid_selection {
+    const struct grid *grid;
+    const struct grid_span *spans;
+    unsigned char *data; /* the first element's place; NULL if the chunks are only checked */
+    struct cast cast;
+};
+
+/* What a chunk holds of a selection. */
+struct grid_overlap {
+    struct box box;
+    uint64_t from, reach; /* in bytes: its first element in the chunk, and from there to its end */
+    int64_t to;           /* that element's place, from the selection's first */
+    uint64_t nbytes;      /* as stored */
+    bool is_all;          /* of the chunk, as far as that lies within the tensor */
+};
+
+/* `strides` are the decoded chunk's; NULL if all its elements are one fill value. */
+void grid_overlap(const struct grid_selection *selection, const uint64_t *origin,
+                  const int64_t *strides, struct grid_overlap *overlap);
+
+/* Walks the chunks that a selection touches, in the order of their numbers. */
+struct grid_cursor {
+    uint64_t number;
+    uint64_t nbytes;  /* selected in that chunk */
+    uint64_t *places; /* yours, for rank * level_count numbers: the first selected in each cell */
+};
+
+void grid_cursor_begin(struct grid_cursor *cursor, const struct grid_selection *selection);
+
+/* False after the last. */
+bool grid_cursor_advance(struct grid_cursor *cursor, const struct grid_selection *selection);

@@ -1,0 +1,48 @@
+/* The process's bounded cache of decoded chunks and shard indexes. */
+#pragma once
+
+#include "base/spare.h"
+#include "store/fetch.h"
+
+struct cache_key {
+    const void *array;
+    uint64_t number;
+    uint32_t level;
+};
+
+struct cache_entry {
+    struct spare memory;
+    struct store_version version; /* of the file that it came from */
+
+    /* The cache's own. */
+    struct cache_key key;
+    struct cache_entry *next, *older, *newer;
+    size_t users;
+    bool is_ready, is_listed;
+};
+
+void chunk_cache_set_budget(uint64_t nbytes);
+
+/* Whether something of this size would be kept. */
+bool chunk_cache_takes(uint64_t nbytes);
+
+/* A ready entry, to be released; or NULL. */
+struct cache_entry *chunk_cache_find(struct cache_key key);
+
+/* Gives a ready entry, or an empty one that is yours to fill. If another thread is filling it, that
+ * is waited for unless `may_wait` is false; whoever holds a claim must not wait for an earlier key.
+ * Messages name no file. */
+duct_status chunk_cache_claim(struct cache_key key, bool may_wait, struct cache_entry **entry,
+                              duct_error *error);
+
+/* Lets others have a claimed entry. */
+void chunk_cache_publish(struct cache_entry *entry);
+
+/* Keeps later callers from finding it. */
+void chunk_cache_forget(struct cache_entry *entry);
+
+/* Takes NULL. An entry that was never published goes. */
+void chunk_cache_release(struct cache_entry *entry);
+
+/* Forgets all that is of one array, or with NULL, everything. */
+void chunk_cache_drop(const void *array);

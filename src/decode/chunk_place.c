@@ -1,0 +1,150 @@
+#include "decode/chunk_place.h"
+
+#include "base/error.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+_Static_assert(LIMIT_ZARR_PATH_BYTES + 21 * LIMIT_RANK + 2 < PATH_MAX, "every key must fit");
+
+void chunk_file_begin(struct chunk_file *file, struct chunked_array *array, uint64_t number) {
+    const struct grid *grid = &array->grid;
+    uint64_t origin[LIMIT_RANK];
+    grid_origin(grid, number, origin);
+    char *start = stpcpy(file->key, array->prefix);
+    char *end = stpcpy(start, array->has_key_letter ? "c" : grid->rank ? "" : "0");
+    for (uint32_t axis = 0; axis < grid->rank; axis++) {
+        if (end > start)
+            *end++ = array->separator;
+        end += sprintf(end, "%" PRIu64, origin[axis] / grid->cells[0][axis]);
+    }
+    file->array = array;
+    file->version = (struct store_version){0};
+    file->is_absent = file->has_waited = file->has_bypassed = false;
+    memset(file->indexes, 0, sizeof file->indexes);
+}
+
+duct_status chunk_file_blame(const struct chunk_file *file, uint64_t number, duct_status status,
+                             duct_error *error) {
+    const struct grid *grid = &file->array->grid;
+    if (status && grid->level_count > 1 && file->indexes[grid->level_count - 2] &&
+        file->indexes[grid->level_count - 2]->is_ready) {
+        uint64_t origin[LIMIT_RANK];
+        char place[22 * LIMIT_RANK + 1] = "", *end = place;
+        grid_origin(grid, number, origin);
+        for (uint32_t axis = 0; axis < grid->rank; axis++)
+            end += sprintf(end, "%s%" PRIu64, axis ? ", " : "", origin[axis]);
+        error_prefix(error, "at element [%s]", place);
+    }
+    if (status)
+        store_name_key(file->array->folder, file->key, error);
+    return status;
+}
+
+duct_status chunk_file_fetch(struct chunk_file *file, struct store_fetch *fetch,
+                             duct_error *error) {
+    fetch->key = file->key;
+    fetch->version = file->version;
+    duct_status status = store_fetch(file->array->folder, fetch, error);
+    if (status == DUCT_ERROR_NO_FILE && !file->version.is_known) {
+        file->is_absent = true;
+        return DUCT_OK;
+    }
+    file->version = fetch->version;
+    file->has_waited |= fetch->has_waited;
+    file->has_bypassed |= fetch->has_bypassed;
+    return status;
+}
+
+/* Only the outermost shard's size is not known before it is read. */
+static duct_status read_index(struct chunk_file *file, uint32_t level, uint64_t number,
+                              struct cache_entry *index, duct_error *error) {
+    const struct stage *stage = file->array->codings[level]->stages;
+    struct shard_entry place = {0, stage->index->stored.nbytes};
+    struct spare stored = {0};
+    duct_status status =
+        level ? shard_find_index(stage, file->shard.length, &place, error) : DUCT_OK;
+    if (!status &&
+        (!spare_take(&stored, place.length) || !spare_take(&index->memory, stage->index->nbytes)))
+        status = FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    struct store_fetch fetch = {.part = level || stage->is_at_start ? FETCH_RANGE : FETCH_TAIL,
+                                .offset = level ? file->shard.offset + place.offset : 0,
+                                .length = place.length,
+                                .data = stored.data};
+    if (!chunk_file_blame(file, number, status, error))
+        status = chunk_file_fetch(file, &fetch, error);
+    if (!status && !file->is_absent) {
+        status = level ? DUCT_OK : shard_find_index(stage, file->version.size, &place, error);
+        if (!status)
+            status = shard_decode_index(stage, stored.data, index->memory.data, error);
+        index->version = file->version;
+        if (!chunk_file_blame(file, number, status, error))
+            chunk_cache_publish(index);
+    }
+    spare_give_back(&stored);
+    return status;
+}
+
+static duct_status take_index(struct chunk_file *file, uint32_t level, uint64_t number,
+                              duct_error *error) {
+    struct chunked_array *array = file->array;
+    struct cache_key key = {array, number / array->grid.chunks_in_cell[level], level};
+    struct cache_entry **index = &file->indexes[level];
+    array->has_cached = true;
+    duct_status status = chunk_cache_claim(key, true, index, error);
+    if (!status && !(*index)->is_ready)
+        return read_index(file, level, number, *index, error);
+    if (!status)
+        status = store_meet_version(&file->version, (*index)->version, error);
+    return chunk_file_blame(file, number, status, error);
+}
+
+static duct_status look_up(const struct chunk_file *file, uint32_t level, uint64_t number,
+                           struct shard_entry *entry, duct_error *error) {
+    uint64_t origin[LIMIT_RANK];
+    grid_origin(&file->array->grid, number, origin);
+    duct_status status =
+        shard_look_up(file->array->codings[level]->stages, file->indexes[level]->memory.data,
+                      file->shard.length, origin, entry, error);
+    if (!status && entry->offset != SHARD_ABSENT)
+        entry->offset += file->shard.offset;
+    return chunk_file_blame(file, number, status, error);
+}
+
+duct_status chunk_file_enter(struct chunk_file *file, uint64_t number, duct_error *error) {
+    duct_status status = DUCT_OK;
+    for (uint32_t level = 0;
+         !status && !file->is_absent && level + 1 < file->array->grid.level_count; level++) {
+        struct shard_entry shard = {0};
+        if (level && !(status = look_up(file, level - 1, number, &shard, error)))
+            file->is_absent = shard.offset == SHARD_ABSENT;
+        file->shard = shard;
+        if (!status && !file->is_absent)
+            status = take_index(file, level, number, error);
+        if (!level)
+            file->shard.length = file->version.size;
+    }
+    return status;
+}
+
+duct_status chunk_file_locate(const struct chunk_file *file, uint64_t number,
+                              struct shard_entry *entry, duct_error *error) {
+    *entry = (struct shard_entry){SHARD_ABSENT, SHARD_ABSENT};
+    if (file->is_absent)
+        return DUCT_OK;
+    duct_status status = look_up(file, file->array->grid.level_count - 2, number, entry, error);
+    if (status || entry->offset == SHARD_ABSENT)
+        return status;
+    return chunk_file_blame(
+        file, number, coding_check_size(chunked_array_coding(file->array), entry->length, error),
+        error);
+}
+
+void chunk_file_end(struct chunk_file *file, bool has_failed) {
+    for (size_t level = 0; level < MOST_GRID_LEVELS && file->indexes[level]; level++) {
+        if (has_failed)
+            chunk_cache_forget(file->indexes[level]);
+        chunk_cache_release(file->indexes[level]);
+    }
+}

@@ -1,0 +1,39 @@
+/* Finding where a chunk is stored: its file, and within that, through the shards' indexes. */
+#pragma once
+
+#include "codec/chunk/shard.h"
+#include "decode/chunk_cache.h"
+#include "decode/chunked_array.h"
+
+#include <limits.h>
+
+/* A file, and the innermost shard there that holds the chunks being read. */
+struct chunk_file {
+    struct chunked_array *array;
+    char key[PATH_MAX];
+    struct store_version version;
+    bool is_absent; /* the file, or that shard */
+    struct shard_entry shard;
+    struct cache_entry *indexes[MOST_GRID_LEVELS]; /* of each level that has been entered */
+    bool has_waited, has_bypassed;                 /* in any fetch */
+};
+
+/* Names the file of this chunk. Reads nothing. */
+void chunk_file_begin(struct chunk_file *file, struct chunked_array *array, uint64_t number);
+
+/* Reads the indexes that lead to it, if it lies in a shard. */
+duct_status chunk_file_enter(struct chunk_file *file, uint64_t number, duct_error *error);
+
+/* Where a chunk of the entered shard lies in the file; SHARD_ABSENT if nowhere. */
+duct_status chunk_file_locate(const struct chunk_file *file, uint64_t number,
+                              struct shard_entry *entry, duct_error *error);
+
+/* Fills in the key and the version. A file that has never been there sets `is_absent`. */
+duct_status chunk_file_fetch(struct chunk_file *file, struct store_fetch *fetch, duct_error *error);
+
+/* Puts the file's name, and the chunk's place if it is one of several, before the message. */
+duct_status chunk_file_blame(const struct chunk_file *file, uint64_t number, duct_status status,
+                             duct_error *error);
+
+/* After a failure its indexes are read anew the next time. */
+void chunk_file_end(struct chunk_file *file, bool has_failed);

@@ -1,0 +1,107 @@
+#include "decode/chunked_array.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "decode/chunk_cache.h"
+#include "decode/chunk_read.h"
+
+#include <string.h>
+
+static duct_status copy_out(void *context, const struct grid_selection *selection,
+                            const struct grid_overlap *overlap, const unsigned char *from,
+                            duct_error *error) {
+    (void)context, (void)error;
+    box_copy(&overlap->box, selection->grid->item_bytes, selection->data + overlap->to, from);
+    return DUCT_OK;
+}
+
+/* Selects as many of the `most` elements from number `first` on as make one box. Returns how many.
+ */
+static uint64_t select_run(const struct grid *grid, uint64_t first, uint64_t most,
+                           struct grid_span *spans) {
+    uint64_t count = 1, stride = grid->item_bytes;
+    bool is_whole = true; /* so far */
+    for (uint32_t axis = grid->rank; axis-- > 0;) {
+        uint64_t length = grid->shape[axis], start = first % length;
+        uint64_t taken = is_whole ? smaller(length - start, most / count) : 1;
+        spans[axis] = (struct grid_span){start, 1, taken, (int64_t)stride};
+        is_whole &= taken == length;
+        count *= taken, stride *= length, first /= length;
+    }
+    return count;
+}
+
+static duct_status read_elements(struct chunked_array *array, uint64_t first, uint64_t count,
+                                 unsigned char *to, duct_error *error) {
+    struct grid_span spans[LIMIT_RANK];
+    uint64_t places[LIMIT_RANK * MOST_GRID_LEVELS];
+    atomic_bool is_confirmed = false;
+    duct_status status = DUCT_OK;
+    while (!status && count) {
+        struct grid_selection selection = {.grid = &array->grid, .spans = spans, .data = to};
+        struct grid_cursor cursor = {.places = places};
+        uint64_t taken = select_run(&array->grid, first, count, spans);
+        grid_cursor_begin(&cursor, &selection);
+        do {
+            struct chunk_read read = {.array = array,
+                                      .uses = &(struct chunk_use){cursor.number, &selection},
+                                      .use_count = 1,
+                                      .deliver = copy_out,
+                                      .is_confirmed = &is_confirmed};
+            status = chunk_read(&read, error);
+        } while (!status && grid_cursor_advance(&cursor, &selection));
+        first += taken, count -= taken, to += taken * array->grid.item_bytes;
+    }
+    return status;
+}
+
+/* The range may cut elements at both ends. */
+static duct_status read_part(struct chunked_array *array, uint64_t offset, unsigned char *to,
+                             size_t length, duct_error *error) {
+    size_t item_bytes = array->grid.item_bytes;
+    duct_status status = DUCT_OK;
+    while (!status && length) {
+        size_t within = offset % item_bytes, taken = within ? 0 : round_down(length, item_bytes);
+        unsigned char cut[MOST_ELEMENT_BYTES];
+        status = read_elements(array, offset / item_bytes, larger(taken / item_bytes, 1),
+                               taken ? to : cut, error);
+        if (!taken)
+            memcpy(to, cut + within, taken = smaller(item_bytes - within, length));
+        offset += taken, to += taken, length -= taken;
+    }
+    return status;
+}
+
+static duct_status read_values(struct store_object *object, uint64_t offset, struct iovec *parts,
+                               size_t count, duct_error *error) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < count; offset += parts[index++].iov_len)
+        status = read_part((struct chunked_array *)object, offset, parts[index].iov_base,
+                           parts[index].iov_len, error);
+    return status;
+}
+
+static void close_array(struct store_object *object) {
+    if (((struct chunked_array *)object)->has_cached)
+        chunk_cache_drop(object);
+}
+
+/* Each of its files is checked as it is read. */
+static const struct store array_store = {
+    .read = read_values, .check_unchanged = store_assume_unchanged, .close = close_array};
+
+duct_status chunked_array_finish(struct chunked_array *array, const char *path, uint64_t nbytes,
+                                 duct_error *error) {
+    struct grid *grid = &array->grid;
+    const struct coding *coding = array->codings[0];
+    for (grid->level_count = 1;; coding = coding->stages[0].inner, grid->level_count++) {
+        array->codings[grid->level_count - 1] = coding;
+        grid->cells[grid->level_count - 1] = coding->shape;
+        if (coding->stage_count != 1 || coding->stages[0].codec != &shard_codec)
+            break;
+    }
+    grid->item_bytes = coding->item_bytes;
+    grid->chunk_bytes = coding->nbytes;
+    array->object = (struct store_object){&array_store, path, nbytes};
+    return grid_count(grid) ? DUCT_OK : FAIL(error, DUCT_ERROR_FORMAT, "it has over 2^63 chunks");
+}

@@ -1,0 +1,31 @@
+/* A tensor stored as a grid of encoded chunks, in the files under a folder. */
+#pragma once
+
+#include "catalog/grid.h"
+#include "codec/chunk/coding.h"
+#include "store/fetch.h"
+
+#include <stdatomic.h>
+
+struct chunked_array {
+    /* Gives the values in C order, for a conversion. Loads go chunk by chunk. */
+    struct store_object object;
+    struct grid grid;
+    /* Of each level's cells. All but the last are one stage: a shard. */
+    const struct coding *codings[MOST_GRID_LEVELS];
+    struct store_folder *folder; /* not its own */
+    const char *prefix;          /* of its keys: empty, or ending in a slash */
+    const char *witness;         /* the key of its metadata */
+    bool has_key_letter;         /* keys start with "c" */
+    char separator;
+    atomic_bool has_cached;
+};
+
+/* Completes an array of which the grid's shape, the first coding and all after that are set.
+ * Messages name no file. */
+duct_status chunked_array_finish(struct chunked_array *array, const char *path, uint64_t nbytes,
+                                 duct_error *error);
+
+static inline const struct coding *chunked_array_coding(const struct chunked_array *array) {
+    return array->codings[array->grid.level_count - 1];
+}

@@ -1,0 +1,97 @@
+/* Chunked tensors. One thread fetches, decodes and delivers a transfer's chunks, while they are in
+ * its CPU's cache: a worker as long as the files are in memory, and otherwise a waiting thread. */
+#include "engine/route.h"
+
+#include "base/clock.h"
+#include "base/thread.h"
+#include "decode/chunk_cache.h"
+#include "decode/chunk_read.h"
+#include "engine/chunk_delivery.h"
+#include "engine/waiters.h"
+
+_Static_assert((size_t)MOST_PIECES <= (size_t)MOST_CHUNK_USES, "every piece is a use");
+
+static struct chunked_array *array_of(const struct task *task) {
+    return (struct chunked_array *)task->transfer.range.object;
+}
+
+static bool is_remote(const struct task *task) {
+    return array_of(task)->folder->store->is_remote;
+}
+
+/* Asking how much memory is free takes longer than a small batch that is in the page cache. */
+static struct cache_verdict judge(struct task *task) {
+    struct job *job = task->job;
+    if (job->options.route != DUCT_ROUTE_AUTO)
+        return (struct cache_verdict){job->options.route == DUCT_ROUTE_CACHED, REASON_FORCED};
+    if (job->options.cache == DUCT_CACHE_AUTO && !job->has_met_disk)
+        return (struct cache_verdict){true, REASON_FITS_IN_MEMORY};
+    struct cache_question question = {.is_host = task_has_host_pieces(task),
+                                      .shares_host_memory =
+                                          task->transfer.memory.channel->shares_host_memory};
+    return cache_policy_judge(&job->policy, question, clock_now());
+}
+
+static void note_way(struct task *task, const struct chunk_read *read,
+                     struct cache_verdict verdict) {
+    struct way *way = &task->way;
+    way->route = is_remote(task)      ? DUCT_ROUTE_REMOTE
+                 : read->has_bypassed ? DUCT_ROUTE_UNCACHED
+                                      : DUCT_ROUTE_CACHED;
+    way->reason = !read->has_fetched                                         ? REASON_CHUNK_CACHE
+                  : read->has_filled                                         ? REASON_FILL_VALUE
+                  : is_remote(task)                                          ? REASON_URL
+                  : read->has_bypassed || (read->has_waited && verdict.keep) ? verdict.reason
+                  : read->has_waited                                         ? REASON_DECODED
+                                                                             : REASON_RESIDENT;
+}
+
+static enum task_state read_chunks(struct task *task, sem_t *decoders) {
+    const struct memory_end *memory = &task->transfer.memory;
+    struct job *job = task->job;
+    struct chunk_use uses[MOST_PIECES];
+    for (size_t index = 0; index < memory->count; index++)
+        uses[index] =
+            (struct chunk_use){memory->pieces[index].position, memory->pieces[index].owner};
+    struct cache_verdict verdict =
+        is_remote(task) ? (struct cache_verdict){.keep = true} : judge(task);
+    struct chunk_delivery delivery;
+    chunk_delivery_begin(&delivery, task);
+    struct chunk_read read = {.array = array_of(task),
+                              .uses = uses,
+                              .use_count = memory->count,
+                              .deliver = chunk_delivery_take,
+                              .offer = chunk_delivery_offer,
+                              .context = &delivery,
+                              .should_bypass = !verdict.keep,
+                              .decoders = decoders,
+                              .is_confirmed = &job->is_array_confirmed};
+    duct_error error;
+    if (chunk_read(&read, &error))
+        return task->is_lost ? TASK_DONE : task_fail(task, &error);
+    if (read.has_fetched)
+        job->is_cold = read.has_waited;
+    if (read.has_waited)
+        job->has_met_disk = true;
+    note_way(task, &read, verdict);
+    return chunk_delivery_end(&delivery);
+}
+
+/* Copies that are still on their way are waited for by the worker that takes the task back. */
+static void read_on_thread(struct task *task) {
+    read_chunks(task, &task->waiters->decoders);
+}
+
+enum task_state route_chunks(struct task *task) {
+    chunk_cache_set_budget(task->job->settings->chunk_cache_bytes);
+    task->way = (struct way){.via = VIA_THREADS, .dma = DUCT_DMA_NO};
+    if (is_remote(task))
+        return task_send_far(task, read_on_thread);
+    if (task->job->is_cold || chunk_read_is_large(array_of(task)))
+        return task_send_away(task, read_on_thread);
+    task->way.via = VIA_WORKER;
+    thread_heed(&task->job->future->stopping);
+    enum task_state state = read_chunks(task, NULL);
+    thread_heed(NULL);
+    return state;
+}

@@ -1,0 +1,380 @@
+#include "format/zarr/codecs.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "codec/box.h"
+
+#include <string.h>
+
+/* A coding in the making, as far as the codecs so far have taken the chunk. */
+struct chain {
+    struct chunk_form form;
+    unsigned depth;             /* of shards around it */
+    uint32_t order[LIMIT_RANK]; /* the array's axes, from the slowest in storage to the fastest */
+    duct_dtype dtype;
+    struct coded_size size;
+    struct coding *coding;
+    struct stage stages[LIMIT_CODECS];
+    duct_error *error;
+};
+
+static duct_status fail_memory(const struct chain *chain) {
+    return FAIL(chain->error, DUCT_ERROR_MEMORY, "out of host memory");
+}
+
+static duct_status fail_setting(const struct chain *chain, const char *codec, const char *setting) {
+    return FAIL(chain->error, DUCT_ERROR_FORMAT, "the codec '%s' has no valid '%s'", codec,
+                setting);
+}
+
+static void find_strides(const struct chain *chain, int64_t *strides) {
+    uint64_t stride = duct_dtype_size(chain->dtype);
+    for (uint32_t place = chain->form.rank; place-- > 0;) {
+        strides[chain->order[place]] = (int64_t)stride;
+        stride *= chain->form.shape[chain->order[place]];
+    }
+}
+
+/* Transpositions that come first cost nothing: the chunk is decoded in their order. */
+static void settle_strides(struct chain *chain) {
+    if (!chain->coding->stage_count)
+        find_strides(chain, (int64_t *)chain->coding->strides);
+}
+
+static duct_status add_stage(struct chain *chain, struct stage stage, struct coded_size stored) {
+    if (chain->coding->stage_count == LIMIT_CODECS)
+        return FAIL(chain->error, DUCT_ERROR_LIMIT, "it has more codecs than the limit of %d",
+                    LIMIT_CODECS);
+    if (stage.codec != &shard_codec && chain->size.nbytes > LIMIT_CHUNK_BYTES)
+        return FAIL(chain->error, DUCT_ERROR_LIMIT,
+                    "its encoded chunks are over the limit of %d bytes", LIMIT_CHUNK_BYTES);
+    stage.decoded = chain->size;
+    chain->stages[chain->coding->stage_count++] = stage;
+    chain->size = stored;
+    return DUCT_OK;
+}
+
+static duct_status add_swap(struct chain *chain, struct zarr_type type) {
+    size_t width = zarr_number_bytes(type.dtype);
+    if (!type.is_big_endian || width == 1)
+        return DUCT_OK;
+    return add_stage(chain, (struct stage){.codec = &swap_codec, .width = width}, chain->size);
+}
+
+/* What does not shrink grows by far less than this in any of them. */
+static duct_status add_compressor(struct chain *chain, const struct codec *codec,
+                                  json_object *settings) {
+    if (codec == &lzma_codec && json_object_get_int(zarr_field(settings, "format")) == 3)
+        return FAIL(chain->error, DUCT_ERROR_UNSUPPORTED, "its lzma streams are raw");
+    uint64_t most = chain->size.nbytes + chain->size.nbytes / 8 + 4 * KIB;
+    return add_stage(chain, (struct stage){.codec = codec}, (struct coded_size){most, false});
+}
+
+static duct_status add_checksum(struct chain *chain, const struct codec *codec,
+                                json_object *settings) {
+    json_object *place = zarr_field(settings, "location");
+    bool is_at_start =
+        place ? zarr_text_is(place, "start") : codec == &adler32_codec || codec == &crc32_codec;
+    return add_stage(
+        chain, (struct stage){.codec = codec, .is_at_start = is_at_start},
+        (struct coded_size){chain->size.nbytes + CHECKSUM_BYTES, chain->size.is_exact});
+}
+
+static duct_status add_shuffle(struct chain *chain, const struct codec *codec,
+                               json_object *settings) {
+    json_object *stated = zarr_field(settings, "elementsize");
+    int64_t width = stated ? json_object_get_int64(stated) : 4;
+    if (stated && !width) /* netCDF's way to say that it is the array's */
+        width = (int64_t)duct_dtype_size(chain->dtype);
+    return width <= 1 ? DUCT_OK
+                      : add_stage(chain, (struct stage){.codec = codec, .width = (size_t)width},
+                                  chain->size);
+}
+
+/* Rounding needs no undoing. */
+static duct_status add_nothing(struct chain *chain, const struct codec *codec,
+                               json_object *settings) {
+    (void)chain, (void)codec, (void)settings;
+    return DUCT_OK;
+}
+
+static duct_status add_packbits(struct chain *chain, const struct codec *codec,
+                                json_object *settings) {
+    (void)settings;
+    if (!chain->size.is_exact)
+        return fail_setting(chain, codec->name, "place among the codecs");
+    chain->dtype = DUCT_UINT8;
+    return add_stage(chain, (struct stage){.codec = codec},
+                     (struct coded_size){1 + round_up(chain->size.nbytes, 8) / 8, true});
+}
+
+/* `type` is left as it is if the setting is missing. */
+static duct_status read_filter_type(const struct chain *chain, json_object *settings,
+                                    const char *const keys[2], struct zarr_type *type,
+                                    struct number_type *number) {
+    json_object *value = zarr_field(settings, keys[0]);
+    value = value ? value : zarr_field(settings, keys[1]);
+    duct_status status = value ? zarr_type_parse(value, type, chain->error) : DUCT_OK;
+    if (status || number_type_of(type->dtype, number))
+        return status;
+    return FAIL(chain->error, DUCT_ERROR_UNSUPPORTED, "a filter of it computes in %s",
+                duct_dtype_name(type->dtype));
+}
+
+static duct_status add_filter(struct chain *chain, const struct codec *codec,
+                              json_object *settings) {
+    json_object *scale = zarr_field(settings, "scale"), *offset = zarr_field(settings, "offset");
+    struct stage stage = {.codec = codec,
+                          .scale = json_object_get_double(scale),
+                          .offset = json_object_get_double(offset)};
+    struct zarr_type plain = {.dtype = chain->dtype};
+    duct_status status = read_filter_type(
+        chain, settings, (const char *[]){"dtype", "decode_dtype"}, &plain, &stage.plain_type);
+    struct zarr_type stored = plain;
+    if (!status)
+        status = read_filter_type(chain, settings, (const char *[]){"astype", "encode_dtype"},
+                                  &stored, &stage.stored_type);
+    if (status)
+        return status;
+    if (codec == &scale_offset_codec && (!stage.scale || !offset))
+        return fail_setting(chain, codec->name, offset ? "scale" : "offset");
+    if (!chain->size.is_exact || chain->size.nbytes % stage.plain_type.width)
+        return fail_setting(chain, codec->name, "dtype");
+    uint64_t nbytes = chain->size.nbytes / stage.plain_type.width * stage.stored_type.width;
+    status = add_swap(chain, plain);
+    if (!status && (codec != &astype_codec || plain.dtype != stored.dtype))
+        status = add_stage(chain, stage, (struct coded_size){nbytes, true});
+    chain->dtype = stored.dtype;
+    return status ? status : add_swap(chain, stored);
+}
+
+static duct_status add_bytes(struct chain *chain, const struct codec *codec,
+                             json_object *settings) {
+    (void)codec;
+    json_object *endian = zarr_field(settings, "endian");
+    bool is_big = zarr_text_is(endian, "big");
+    if (!chain->size.is_exact || (endian && !is_big && !zarr_text_is(endian, "little")))
+        return fail_setting(chain, "bytes", "endian");
+    return add_swap(chain, (struct zarr_type){.dtype = chain->dtype, .is_big_endian = is_big});
+}
+
+static bool read_permutation(json_object *value, uint32_t rank, uint64_t *places) {
+    uint64_t seen = 0;
+    bool is_named = zarr_text_is(value, "C") || zarr_text_is(value, "F");
+    for (uint32_t axis = 0; is_named && axis < rank; axis++)
+        places[axis] = zarr_text_is(value, "C") ? axis : rank - 1 - axis;
+    if (!is_named && !zarr_numbers(value, places, rank))
+        return false;
+    for (uint32_t axis = 0; axis < rank; seen |= (uint64_t)1 << places[axis++])
+        if (places[axis] >= rank || seen >> places[axis] & 1)
+            return false;
+    return true;
+}
+
+static duct_status add_transpose(struct chain *chain, const struct codec *codec,
+                                 json_object *settings) {
+    uint32_t rank = chain->form.rank, before[LIMIT_RANK];
+    uint64_t places[LIMIT_RANK], width = duct_dtype_size(chain->dtype);
+    int64_t from_strides[LIMIT_RANK], to_strides[LIMIT_RANK];
+    if (!read_permutation(zarr_field(settings, "order"), rank, places) || !chain->size.is_exact ||
+        chain->size.nbytes / width != chain->coding->nbytes / chain->coding->item_bytes)
+        return fail_setting(chain, codec->name, "order");
+    find_strides(chain, to_strides);
+    memcpy(before, chain->order, sizeof before);
+    for (uint32_t place = 0; place < rank; place++)
+        chain->order[place] = before[places[place]];
+    settle_strides(chain);
+    if (!chain->coding->stage_count)
+        return DUCT_OK;
+    struct box *box = arena_allocate(chain->form.arena, sizeof *box);
+    if (!box)
+        return fail_memory(chain);
+    find_strides(chain, from_strides);
+    box->rank = 0;
+    for (const uint32_t *axis = before; axis < before + rank; axis++)
+        box_add_axis(box, chain->form.shape[*axis], from_strides[*axis], to_strides[*axis]);
+    return add_stage(chain, (struct stage){.codec = codec, .width = width, .transposition = box},
+                     chain->size);
+}
+
+static duct_status add_shard(struct chain *chain, const struct codec *codec, json_object *settings);
+
+static const struct known_codec {
+    const char *name;
+    const struct codec *codec;
+    duct_status (*add)(struct chain *chain, const struct codec *codec, json_object *settings);
+} known_codecs[] = {
+    {"bytes", NULL, add_bytes},
+    {"endian", NULL, add_bytes}, /* its name in drafts */
+    {"transpose", &transpose_codec, add_transpose},
+    {"sharding_indexed", &shard_codec, add_shard},
+    {"blosc", &blosc_codec, add_compressor},
+    {"bz2", &bzip2_codec, add_compressor},
+    {"gzip", &gzip_codec, add_compressor},
+    {"lz4", &lz4_codec, add_compressor},
+    {"lzma", &lzma_codec, add_compressor},
+    {"zlib", &zlib_codec, add_compressor},
+    {"zstd", &zstd_codec, add_compressor},
+    {"adler32", &adler32_codec, add_checksum},
+    {"crc32", &crc32_codec, add_checksum},
+    {"crc32c", &crc32c_codec, add_checksum},
+    {"fletcher32", &fletcher32_codec, add_checksum},
+    {"astype", &astype_codec, add_filter},
+    {"quantize", &astype_codec, add_filter},
+    {"delta", &delta_codec, add_filter},
+    {"fixedscaleoffset", &scale_offset_codec, add_filter},
+    {"bitround", NULL, add_nothing},
+    {"packbits", &packbits_codec, add_packbits},
+    {"shuffle", &shuffle_codec, add_shuffle},
+};
+
+static duct_status add_codec(struct chain *chain, const char *name, json_object *settings) {
+    static const char prefix[] = "numcodecs.";
+    if (!name)
+        return FAIL(chain->error, DUCT_ERROR_FORMAT, "one of its codecs has no name");
+    const char *bare = name + (strncmp(name, prefix, strlen(prefix)) == 0 ? strlen(prefix) : 0);
+    for (const struct known_codec *known = known_codecs;
+         known < known_codecs + COUNT_OF(known_codecs); known++)
+        if (strcmp(known->name, bare) == 0)
+            return known->add(chain, known->codec, settings);
+    return FAIL(chain->error, DUCT_ERROR_UNSUPPORTED, "its codec '%.100s' is not supported", name);
+}
+
+static duct_status begin(struct chain *chain) {
+    const struct chunk_form *form = &chain->form;
+    uint64_t item_bytes = duct_dtype_size(form->type.dtype), nbytes = item_bytes;
+    for (uint32_t axis = 0; axis < form->rank; axis++)
+        if (!checked_multiply(nbytes, form->shape[axis], &nbytes) || nbytes > INT64_MAX / 16)
+            return FAIL(chain->error, DUCT_ERROR_FORMAT, "the size of its chunks overflows");
+    chain->coding =
+        arena_allocate(form->arena, sizeof(struct coding) + form->rank * sizeof(int64_t));
+    if (!chain->coding)
+        return fail_memory(chain);
+    *chain->coding = (struct coding){.rank = form->rank,
+                                     .shape = form->shape,
+                                     .strides = (int64_t *)(chain->coding + 1),
+                                     .item_bytes = item_bytes,
+                                     .nbytes = nbytes,
+                                     .fill = form->fill};
+    chain->dtype = form->type.dtype;
+    chain->size = (struct coded_size){nbytes, true};
+    settle_strides(chain);
+    return DUCT_OK;
+}
+
+static duct_status end(struct chain *chain, const struct coding **coding) {
+    size_t nbytes = chain->coding->stage_count * sizeof *chain->stages;
+    struct stage *stages = arena_allocate(chain->form.arena, nbytes);
+    if (!stages)
+        return fail_memory(chain);
+    chain->coding->stages = memcpy(stages, chain->stages, nbytes);
+    chain->coding->stored = chain->size;
+    *coding = chain->coding;
+    return DUCT_OK;
+}
+
+static duct_status make_v3(struct chain *chain, json_object *codecs, const struct coding **coding) {
+    if (!json_object_is_type(codecs, json_type_array))
+        return FAIL(chain->error, DUCT_ERROR_FORMAT, "a list of its codecs is missing");
+    duct_status status = begin(chain);
+    for (size_t index = 0; !status && index < json_object_array_length(codecs); index++) {
+        json_object *codec = json_object_array_get_idx(codecs, index);
+        status = add_codec(chain, zarr_extension_name(codec), zarr_field(codec, "configuration"));
+    }
+    return status ? status : end(chain, coding);
+}
+
+/* The shape is stated in the order of storage. The index has one more axis, for its two numbers. */
+static bool read_inner_shape(const struct chain *chain, json_object *settings, uint64_t *shape,
+                             uint64_t *counts) {
+    uint64_t stated[LIMIT_RANK];
+    if (!zarr_numbers(zarr_field(settings, "chunk_shape"), stated, chain->form.rank))
+        return false;
+    for (uint32_t place = 0; place < chain->form.rank; place++) {
+        uint32_t axis = chain->order[place];
+        shape[axis] = larger(stated[place], 1);
+        counts[axis] = chain->form.shape[axis] / shape[axis];
+        if (chain->form.shape[axis] % shape[axis])
+            return false;
+    }
+    counts[chain->form.rank] = 2;
+    return true;
+}
+
+static duct_status add_shard(struct chain *chain, const struct codec *codec,
+                             json_object *settings) {
+    uint32_t rank = chain->form.rank;
+    if (chain->coding->stage_count)
+        return FAIL(chain->error, DUCT_ERROR_UNSUPPORTED, "it has a filter outside its shards");
+    if (chain->depth == LIMIT_SHARD_DEPTH || rank == LIMIT_RANK)
+        return FAIL(chain->error, DUCT_ERROR_LIMIT,
+                    "its shards are over the limit of %d levels, or of %d axes", LIMIT_SHARD_DEPTH,
+                    LIMIT_RANK - 1);
+    uint64_t *shape = arena_allocate(chain->form.arena, (2 * (size_t)rank + 1) * sizeof *shape);
+    if (!shape)
+        return fail_memory(chain);
+    if (!read_inner_shape(chain, settings, shape, shape + rank))
+        return fail_setting(chain, "sharding_indexed", "chunk_shape");
+    struct stage stage = {.codec = codec,
+                          .outer = chain->coding,
+                          .is_at_start =
+                              zarr_text_is(zarr_field(settings, "index_location"), "start")};
+    struct chain part = *chain;
+    part.depth++;
+    part.form.shape = shape;
+    duct_status status = make_v3(&part, zarr_field(settings, "codecs"), &stage.inner);
+    part = *chain;
+    part.depth = LIMIT_SHARD_DEPTH;
+    part.form = (struct chunk_form){
+        chain->form.arena, rank + 1, shape + rank, NULL, {.dtype = DUCT_UINT64}};
+    part.order[rank] = rank;
+    if (status || (status = make_v3(&part, zarr_field(settings, "index_codecs"), &stage.index)))
+        return status;
+    if (!stage.index->stored.is_exact)
+        return fail_setting(chain, "sharding_indexed", "index_codecs");
+    if (stage.index->nbytes > LIMIT_SHARD_INDEX_BYTES)
+        return FAIL(chain->error, DUCT_ERROR_LIMIT,
+                    "its shards' indexes are over the limit of %d bytes", LIMIT_SHARD_INDEX_BYTES);
+    /* Twice, since chunks that have been replaced may still lie there. */
+    uint64_t most;
+    if (!checked_multiply(stage.index->nbytes / sizeof(uint64_t), stage.inner->stored.nbytes,
+                          &most))
+        most = UINT64_MAX;
+    return add_stage(
+        chain, stage,
+        (struct coded_size){smaller(most, INT64_MAX) + stage.index->stored.nbytes, false});
+}
+
+duct_status zarr_coding_v3(const struct chunk_form *form, json_object *fields,
+                           const struct coding **coding, duct_error *error) {
+    struct chain chain = {.form = *form, .error = error};
+    for (uint32_t axis = 0; axis < form->rank; axis++)
+        chain.order[axis] = axis;
+    return make_v3(&chain, zarr_field(fields, "codecs"), coding);
+}
+
+static duct_status add_v2_codec(struct chain *chain, json_object *codec) {
+    return add_codec(chain, zarr_text(zarr_field(codec, "id")), codec);
+}
+
+duct_status zarr_coding_v2(const struct chunk_form *form, json_object *fields,
+                           const struct coding **coding, duct_error *error) {
+    struct chain chain = {.form = *form, .error = error};
+    json_object *order = zarr_field(fields, "order"), *filters = zarr_field(fields, "filters"),
+                *compressor = zarr_field(fields, "compressor");
+    bool is_fortran = zarr_text_is(order, "F");
+    if (order && !is_fortran && !zarr_text_is(order, "C"))
+        return FAIL(error, DUCT_ERROR_FORMAT, "its order must be \"C\" or \"F\"");
+    if (filters && !json_object_is_type(filters, json_type_array))
+        return FAIL(error, DUCT_ERROR_FORMAT, "its filters must be a list");
+    for (uint32_t axis = 0; axis < form->rank; axis++)
+        chain.order[axis] = is_fortran ? form->rank - 1 - axis : axis;
+    duct_status status = begin(&chain);
+    if (!status)
+        status = add_swap(&chain, form->type);
+    for (size_t index = 0; !status && filters && index < json_object_array_length(filters); index++)
+        status = add_v2_codec(&chain, json_object_array_get_idx(filters, index));
+    if (!status && compressor)
+        status = add_v2_codec(&chain, compressor);
+    return status ? status : end(&chain, coding);
+}

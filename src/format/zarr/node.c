@@ -1,0 +1,265 @@
+#include "format/zarr/node.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/utf8.h"
+#include "codec/arrangement.h"
+#include "decode/chunked_array.h"
+#include "format/format.h"
+#include "format/zarr/codecs.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct reading {
+    const struct zarr_node *node;
+    struct catalog *catalog;
+    json_object *fields, *attributes;
+    const char *attribute_text;
+    bool lacks_memory;
+    duct_error *error;
+};
+
+static void *allocate(struct reading *reading, size_t nbytes) {
+    void *memory = arena_allocate(&reading->catalog->arena, nbytes);
+    reading->lacks_memory |= !memory;
+    return memory ? memset(memory, 0, nbytes) : NULL;
+}
+
+static const char *keep(struct reading *reading, const char *text) {
+    char *copy = text ? allocate(reading, strlen(text) + 1) : NULL;
+    return copy ? memcpy(copy, text, strlen(text) + 1) : NULL;
+}
+
+/* Takes the text. */
+static const char *keep_made(struct reading *reading, char *text) {
+    const char *copy = keep(reading, text);
+    reading->lacks_memory |= !text;
+    free(text);
+    return copy;
+}
+
+static duct_status fail_memory(const struct reading *reading) {
+    return FAIL(reading->error, DUCT_ERROR_MEMORY, "out of host memory");
+}
+
+static bool is_v3(const struct reading *reading) {
+    return reading->node->kind == NODE_V3;
+}
+
+static duct_status read_shapes(struct reading *reading, duct_tensor *info,
+                               struct chunk_form *form) {
+    json_object *shape = zarr_field(reading->fields, "shape"),
+                *grid = zarr_field(reading->fields, "chunk_grid");
+    size_t rank = json_object_is_type(shape, json_type_array) ? json_object_array_length(shape) : 0;
+    if (rank > LIMIT_RANK)
+        return FAIL(reading->error, DUCT_ERROR_LIMIT, "its %zu axes are over the limit of %d", rank,
+                    LIMIT_RANK);
+    uint64_t *lengths = allocate(reading, 2 * rank * sizeof *lengths);
+    if (!lengths)
+        return fail_memory(reading);
+    if (!zarr_numbers(shape, lengths, rank))
+        return FAIL(reading->error, DUCT_ERROR_FORMAT, "its shape must be a list of whole numbers");
+    const char *kind = zarr_extension_name(grid);
+    if (is_v3(reading) && kind && strcmp(kind, "regular") != 0)
+        return FAIL(reading->error, DUCT_ERROR_UNSUPPORTED,
+                    "its chunk grid is '%.60s', not regular", kind);
+    bool is_valid = zarr_numbers(is_v3(reading) ? zarr_setting(grid, "chunk_shape")
+                                                : zarr_field(reading->fields, "chunks"),
+                                 lengths + rank, rank);
+    for (size_t axis = 0; is_valid && axis < rank; axis++) {
+        is_valid = lengths[rank + axis] || !lengths[axis];
+        lengths[rank + axis] = larger(lengths[rank + axis], 1);
+    }
+    if (!is_valid)
+        return FAIL(reading->error, DUCT_ERROR_FORMAT,
+                    "its chunk shape must be %zu positive whole numbers", rank);
+    info->stored_rank = info->rank = form->rank = (uint32_t)rank;
+    info->stored_shape = info->shape = lengths;
+    form->shape = lengths + rank;
+    struct arrangement whole = {.dtype = info->dtype, .rank = info->rank, .shape = lengths};
+    return arrangement_bytes(&whole, &info->nbytes)
+               ? DUCT_OK
+               : FAIL(reading->error, DUCT_ERROR_LIMIT, "the size of its shape overflows 64 bits");
+}
+
+static duct_status read_keys(struct reading *reading, struct chunked_array *array) {
+    json_object *encoding = zarr_field(reading->fields, "chunk_key_encoding"),
+                *transformers = zarr_field(reading->fields, "storage_transformers");
+    const char *style = is_v3(reading) ? zarr_extension_name(encoding) : "v2";
+    json_object *separator = is_v3(reading) ? zarr_setting(encoding, "separator")
+                                            : zarr_field(reading->fields, "dimension_separator");
+    if (!style || (separator && !zarr_text_is(separator, "/") && !zarr_text_is(separator, ".")))
+        return FAIL(reading->error, DUCT_ERROR_FORMAT, "it does not say how its chunks are named");
+    array->has_key_letter = strcmp(style, "default") == 0;
+    if (!array->has_key_letter && strcmp(style, "v2") != 0)
+        return FAIL(reading->error, DUCT_ERROR_UNSUPPORTED, "its chunk key encoding is '%.60s'",
+                    style);
+    if (json_object_is_type(transformers, json_type_array) &&
+        json_object_array_length(transformers))
+        return FAIL(reading->error, DUCT_ERROR_UNSUPPORTED, "it has storage transformers");
+    array->separator =
+        (separator ? zarr_text_is(separator, "/") : array->has_key_letter) ? '/' : '.';
+    array->folder = reading->catalog->folder;
+    array->prefix = keep_made(reading, store_path_inside(reading->node->name, ""));
+    array->witness = keep(reading, reading->node->witness);
+    return DUCT_OK;
+}
+
+/* Before version 2 had a word for it, zarr-python nested some stores without saying so. Taking
+ * their chunks for missing would give nothing but fill values. */
+static void notice_nesting(struct reading *reading, struct chunked_array *array) {
+    if (is_v3(reading) || array->grid.rank < 2 || array->folder->store->is_remote ||
+        zarr_field(reading->fields, "dimension_separator"))
+        return;
+    char *first = NULL;
+    if (asprintf(&first, "%s/%s0", array->folder->path, array->prefix) < 0)
+        return;
+    if (store_is_folder(first))
+        array->separator = '/';
+    free(first);
+}
+
+/* Version 2 has none of its own: xarray and netCDF each add theirs. */
+static const char *const *read_dimension_names(struct reading *reading, uint32_t rank) {
+    json_object *names = zarr_field(reading->fields, "dimension_names");
+    names = names ? names : zarr_field(reading->attributes, "_ARRAY_DIMENSIONS");
+    bool are_paths = !names;
+    names = names ? names : zarr_field(zarr_field(reading->fields, "_NCZARR_ARRAY"), "dimrefs");
+    names = names ? names : zarr_field(zarr_field(reading->fields, "_nczarr_array"), "dimrefs");
+    if (!json_object_is_type(names, json_type_array) || json_object_array_length(names) != rank)
+        return NULL;
+    const char **kept = allocate(reading, rank * sizeof *kept);
+    for (uint32_t axis = 0; kept && axis < rank; axis++) {
+        const char *name = zarr_text(json_object_array_get_idx(names, axis));
+        const char *slash = name && are_paths ? strrchr(name, '/') : NULL;
+        kept[axis] = keep(reading, slash ? slash + 1 : name);
+    }
+    return kept;
+}
+
+static void restore_name_and_dtype(struct reading *reading, duct_tensor *info) {
+    json_object *own = zarr_field(reading->attributes, ZARR_OWN_ATTRIBUTE);
+    const char *name = zarr_text(zarr_field(own, "name"));
+    duct_dtype dtype;
+    if (name && *reading->node->name && utf8_valid_length(name, strlen(name)) == strlen(name))
+        info->name = keep(reading, name);
+    if (!duct_dtype_parse(zarr_text(zarr_field(own, "dtype")), &dtype, NULL) &&
+        zarr_carrier(dtype) == info->dtype)
+        info->dtype = dtype;
+}
+
+static duct_status read_array(struct reading *reading, struct catalog_tensor *tensor,
+                              struct chunked_array *array, unsigned char *fill) {
+    duct_tensor *info = &tensor->info;
+    json_object *fields = reading->fields, *fill_value = zarr_field(fields, "fill_value");
+    struct chunk_form form = {.arena = &reading->catalog->arena, .fill = fill};
+    duct_status status = zarr_type_parse(zarr_field(fields, is_v3(reading) ? "data_type" : "dtype"),
+                                         &form.type, reading->error);
+    info->dtype = form.type.dtype;
+    if (!status)
+        status = read_shapes(reading, info, &form);
+    if (!status)
+        status = zarr_fill_parse(fill_value, info->dtype, fill, reading->error);
+    if (!status)
+        status = (is_v3(reading) ? zarr_coding_v3 : zarr_coding_v2)(&form, fields, array->codings,
+                                                                    reading->error);
+    if (!status)
+        status = read_keys(reading, array);
+    array->grid = (struct grid){.rank = info->rank, .shape = info->shape};
+    if (status || (status = chunked_array_finish(array, info->file, info->nbytes, reading->error)))
+        return status;
+    if (array->prefix)
+        notice_nesting(reading, array);
+    info->stored_dtype = keep(reading, form.type.name);
+    info->chunk_shape = chunked_array_coding(array)->shape;
+    info->fill_value = fill_value ? fill : NULL;
+    info->dimension_names = read_dimension_names(reading, info->rank);
+    tensor->chunk = (struct chunk){&array->object, 0, info->nbytes};
+    tensor->grid = &array->grid;
+    tensor->is_disguised = form.type.is_time;
+    restore_name_and_dtype(reading, info);
+    return DUCT_OK;
+}
+
+static duct_status add_array(struct reading *reading) {
+    struct catalog *catalog = reading->catalog;
+    const char *name = reading->node->name, *folder = catalog->folder->path;
+    struct catalog_tensor tensor = {
+        .info = {.name = keep(reading, name),
+                 .file = *name ? keep_made(reading, store_path_inside(folder, name)) : folder,
+                 .attributes = reading->attribute_text}};
+    struct chunked_array *array = allocate(reading, sizeof *array);
+    unsigned char *fill = allocate(reading, MOST_ELEMENT_BYTES);
+    if (!array || !fill)
+        return fail_memory(reading);
+    duct_status status = read_array(reading, &tensor, array, fill);
+    if (!status && (reading->lacks_memory || !catalog_add_object(catalog, &array->object) ||
+                    !catalog_add(catalog, &tensor)))
+        return fail_memory(reading);
+    return status;
+}
+
+static duct_status add_other(struct reading *reading, const char *problem) {
+    duct_node node = {keep(reading, reading->node->name), reading->attribute_text,
+                      keep(reading, problem)};
+    return !reading->lacks_memory && catalog_add_node(reading->catalog, &node)
+               ? DUCT_OK
+               : fail_memory(reading);
+}
+
+/* The text is kept as it was written, so that no number loses a digit. */
+static duct_status read_attributes(struct reading *reading, struct json_span text) {
+    duct_status status = zarr_parse_attributes(text, &reading->attributes, reading->error);
+    if (status || !reading->attributes || !json_object_object_length(reading->attributes))
+        return status;
+    const char *start = format_text_start(text.start, (size_t)(text.end - text.start));
+    const char *last = memrchr(start, '}', (size_t)(text.end - start));
+    reading->attribute_text =
+        arena_copy_text(&reading->catalog->arena, start, (size_t)(last - start) + 1);
+    if (reading->attribute_text && !*reading->node->name)
+        reading->catalog->metadata = strdup(reading->attribute_text);
+    return reading->attribute_text && (*reading->node->name || reading->catalog->metadata)
+               ? DUCT_OK
+               : fail_memory(reading);
+}
+
+static duct_status read_kind(const struct reading *reading, bool *is_group) {
+    json_object *version = zarr_field(reading->fields, "zarr_format"),
+                *type = zarr_field(reading->fields, "node_type");
+    int expected = is_v3(reading) ? 3 : 2;
+    if ((version || is_v3(reading)) && json_object_get_int(version) != expected)
+        return FAIL(reading->error, DUCT_ERROR_FORMAT, "its zarr_format must be %d", expected);
+    *is_group = is_v3(reading) ? zarr_text_is(type, "group") : reading->node->kind == NODE_V2_GROUP;
+    return !is_v3(reading) || *is_group || zarr_text_is(type, "array")
+               ? DUCT_OK
+               : FAIL(reading->error, DUCT_ERROR_FORMAT, "its node_type must be array or group");
+}
+
+duct_status zarr_node_add(const struct zarr_node *node, struct catalog *catalog, bool *is_group,
+                          duct_error *error) {
+    duct_error failure;
+    struct zarr_document document;
+    struct reading reading = {.node = node, .catalog = catalog, .error = &failure};
+    *is_group = false;
+    duct_status status = zarr_document_read(node->document, &document, &failure);
+    reading.fields = document.fields;
+    if (!status)
+        status = read_kind(&reading, is_group);
+    if (!status && (status = read_attributes(&reading, node->kind == NODE_V3 ? document.attributes
+                                                                             : node->attributes)))
+        error_prefix(&failure, "its attributes%s", node->kind == NODE_V3 ? "" : " (.zattrs)");
+    if (!status)
+        status = *is_group ? add_other(&reading, NULL) : add_array(&reading);
+    if (*node->name && (status == DUCT_ERROR_UNSUPPORTED || status == DUCT_ERROR_LIMIT))
+        status = add_other(&reading, failure.message);
+    json_object_put(reading.fields);
+    json_object_put(reading.attributes);
+    if (!status)
+        return DUCT_OK;
+    if (*node->name && strncmp(node->witness, node->name, strlen(node->name)) != 0)
+        error_prefix(&failure, "'%s'", node->name);
+    store_name_key(catalog->folder, node->witness, &failure);
+    return fail_with(error, &failure);
+}

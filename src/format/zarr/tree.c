@@ -1,0 +1,170 @@
+/* Naming and cutting the arrays of a save. */
+#include "base/arithmetic.h"
+#include "base/array.h"
+#include "format/zarr/write.h"
+#include "format/zarr/zarr.h"
+
+#include <stdio.h>
+
+/* A chunk fits a slot of the default size, and is two of blosc's blocks. */
+#define CHUNK_BYTES (2 * MIB)
+/* Few enough files to list and sync, and each is soon finished and out of the page cache. */
+#define SHARD_BYTES (256 * MIB)
+enum { MOST_NAME_BYTES = 255 };
+
+/* The tensors lie end to end in an object that takes them apart again. */
+static void frame_tensors(const struct outgoing_file *file, struct frame *frame) {
+    for (size_t index = 0; index < file->count; index++)
+        frame_leave_room(frame, &file->tensors[index]);
+}
+
+const struct writer zarr_writer = {.name = "zarr",
+                                   .endings = (const char *const[]){".zarr", NULL},
+                                   .is_folder = true,
+                                   .frame = frame_tensors};
+
+/* The length, at most `most`, of equal parts that leave the least over. */
+static uint64_t even_part(uint64_t length, uint64_t most) {
+    return divide_up(length, divide_up(length, larger(most, 1)));
+}
+
+static bool cut_array(struct zarr_array *array, uint64_t file_bytes, struct arena *arena) {
+    const duct_tensor *info = array->info;
+    uint64_t *chunk = array->chunk_shape = arena_allocate(arena, 2 * sizeof *chunk * info->rank);
+    if (!chunk)
+        return false;
+    array->shard_shape = chunk + info->rank;
+    array->chunk_bytes = duct_dtype_size(info->dtype);
+    bool is_whole = true; /* so far */
+    for (uint32_t axis = info->rank; axis-- > 0; array->chunk_bytes *= chunk[axis]) {
+        uint64_t length = larger(info->shape[axis], 1);
+        array->cut = is_whole ? axis : array->cut;
+        chunk[axis] =
+            is_whole ? even_part(length, smaller(CHUNK_BYTES, file_bytes) / array->chunk_bytes) : 1;
+        is_whole &= chunk[axis] == length;
+    }
+    array->chunks_in_shard = 1;
+    is_whole = info->nbytes > 0 && info->rank < LIMIT_RANK;
+    for (uint32_t axis = info->rank; axis-- > 0;) {
+        uint64_t count = divide_up(larger(info->shape[axis], 1), chunk[axis]);
+        uint64_t taken =
+            is_whole ? even_part(count, file_bytes / array->chunk_bytes / array->chunks_in_shard)
+                     : 1;
+        array->shard_shape[axis] = taken * chunk[axis];
+        array->chunks_in_shard *= taken;
+        is_whole &= taken == count;
+    }
+    return true;
+}
+
+/* What Zarr forbids, what readers take for something else, and what a file system may refuse. */
+static bool is_fit_name(const char *name, size_t length) {
+    for (size_t index = 0; index < length; index++)
+        if ((unsigned char)name[index] < ' ' || name[index] == '\\')
+            return false;
+    return length && length <= MOST_NAME_BYTES && *name != '.' && strncmp(name, "__", 2) != 0 &&
+           !(length == strlen("zarr.json") && strncmp(name, "zarr.json", length) == 0) &&
+           !(length == strlen("lost+found") && strncmp(name, "lost+found", length) == 0);
+}
+
+static bool is_fit_path(const char *path) {
+    for (const char *name = path;; name++) {
+        size_t length = strcspn(name, "/");
+        if (!is_fit_name(name, length))
+            return false;
+        if (!*(name += length))
+            return name - path <= LIMIT_ZARR_PATH_BYTES;
+    }
+}
+
+static int compare_paths(const void *left, const void *right) {
+    return strcmp(((const struct zarr_group *)left)->path,
+                  ((const struct zarr_group *)right)->path);
+}
+
+static bool add_group(struct zarr_tree *tree, const char *path, size_t length,
+                      const char *attributes) {
+    struct zarr_group group = {arena_copy_text(&tree->arena, path, length), attributes};
+    if (!group.path ||
+        !array_reserve(&tree->groups, &tree->group_capacity, tree->group_count + 1, sizeof group))
+        return false;
+    tree->groups[tree->group_count++] = group;
+    return true;
+}
+
+static bool add_parents(struct zarr_tree *tree, const char *path) {
+    for (const char *slash = path; (slash = strchr(slash, '/')); slash++)
+        if (!add_group(tree, path, (size_t)(slash - path), NULL))
+            return false;
+    return true;
+}
+
+static bool find_groups(struct zarr_tree *tree) {
+    bool is_sound = add_group(tree, "", 0, tree->metadata);
+    for (size_t index = 0; is_sound && index < tree->array_count; index++)
+        if (is_fit_path(tree->arrays[index].info->name))
+            is_sound = add_parents(tree, tree->arrays[index].info->name);
+    for (const duct_node *node = tree->nodes;
+         is_sound && node && node < tree->nodes + tree->node_count; node++)
+        if (!node->problem && is_fit_path(node->name))
+            is_sound = add_parents(tree, node->name) &&
+                       add_group(tree, node->name, strlen(node->name), node->attributes);
+    if (!is_sound)
+        return false;
+    qsort(tree->groups, tree->group_count, sizeof *tree->groups, compare_paths);
+    size_t kept = 1;
+    for (const struct zarr_group *group = tree->groups + 1;
+         group < tree->groups + tree->group_count; group++) {
+        if (compare_paths(group, &tree->groups[kept - 1]))
+            tree->groups[kept++] = *group;
+        else if (group->attributes)
+            tree->groups[kept - 1] = *group;
+    }
+    tree->group_count = kept;
+    return true;
+}
+
+/* A name that cannot be a path goes into the attributes. So does one that looks like the stand-in
+ * for such a name, and so no two paths are the same. */
+static const char *path_for(struct zarr_tree *tree, size_t index) {
+    static const char stand_in[] = "tensorduct-";
+    struct zarr_group wanted = {.path = tree->arrays[index].info->name};
+    if (is_fit_path(wanted.path) && strncmp(wanted.path, stand_in, strlen(stand_in)) != 0 &&
+        !bsearch(&wanted, tree->groups, tree->group_count, sizeof wanted, compare_paths))
+        return wanted.path;
+    char made[64];
+    wanted.path = made;
+    for (size_t number = index;; number += tree->array_count) {
+        snprintf(made, sizeof made, "%s%zu", stand_in, number);
+        if (!bsearch(&wanted, tree->groups, tree->group_count, sizeof wanted, compare_paths))
+            return arena_copy_text(&tree->arena, made, strlen(made));
+    }
+}
+
+bool zarr_tree_make(struct zarr_tree *tree, const struct outgoing_file *file,
+                    uint64_t most_file_bytes) {
+    tree->arrays = calloc(file->count + 1, sizeof *tree->arrays);
+    if (!tree->arrays)
+        return false;
+    tree->array_count = file->count;
+    for (size_t index = 0; index < file->count; index++)
+        tree->arrays[index] = (struct zarr_array){.info = &file->tensors[index].info, .path = ""};
+    bool is_lone = file->count == 1 && !*file->tensors->info.name;
+    bool is_sound = is_lone || find_groups(tree);
+    uint64_t file_bytes = most_file_bytes ? most_file_bytes : SHARD_BYTES;
+    for (size_t index = 0; is_sound && index < file->count; index++)
+        is_sound = (is_lone || (tree->arrays[index].path = path_for(tree, index))) &&
+                   cut_array(&tree->arrays[index], file_bytes, &tree->arena);
+    return is_sound;
+}
+
+void zarr_tree_free(struct zarr_tree *tree) {
+    free(tree->arrays);
+    free(tree->groups);
+    arena_free(&tree->arena);
+}
+
+const char *zarr_tree_path(const struct zarr_tree *tree, size_t node) {
+    return node < tree->group_count ? tree->groups[node].path
+                                    : tree->arrays[node - tree->group_count].path;
+}

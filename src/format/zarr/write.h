@@ -1,0 +1,44 @@
+/* The hierarchy that a save writes: where each tensor goes, in what chunks, and the documents. */
+#pragma once
+
+#include "base/arena.h"
+#include "catalog/grid.h"
+#include "format/writer.h"
+
+/* A chunk is a run of the tensor's bytes: one index of each axis before `cut`, a stretch of that,
+ * and all of the rest. */
+struct zarr_array {
+    const duct_tensor *info;
+    const char *path; /* empty for the root */
+    uint32_t cut;
+    uint64_t *chunk_shape, *shard_shape;
+    uint64_t chunk_bytes;
+    uint64_t chunks_in_shard; /* 1: it has no shards */
+};
+
+struct zarr_group {
+    const char *path, *attributes;
+};
+
+struct zarr_tree {
+    /* Given. */
+    bool is_compressed;
+    const char *metadata;
+    const duct_node *nodes; /* of a source, whose groups are kept */
+    size_t node_count;
+
+    struct zarr_array *arrays; /* in the order of the tensors */
+    size_t array_count;
+    struct zarr_group *groups; /* each after its parent; none if the root is an array */
+    size_t group_count, group_capacity;
+    struct arena arena;
+};
+
+/* `most_file_bytes` may be 0. Free the tree also after a failure. False when out of memory. */
+bool zarr_tree_make(struct zarr_tree *tree, const struct outgoing_file *file,
+                    uint64_t most_file_bytes);
+void zarr_tree_free(struct zarr_tree *tree);
+
+/* Nodes are numbered groups first. The root's document holds all the others too. */
+const char *zarr_tree_path(const struct zarr_tree *tree, size_t node);
+void zarr_tree_document(const struct zarr_tree *tree, size_t node, struct bytes *text);

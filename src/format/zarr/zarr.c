@@ -1,0 +1,236 @@
+/* Finding the nodes. A local folder is walked, since consolidated metadata may be stale; a server
+ * is spared that if it can be. */
+#include "format/zarr/zarr.h"
+
+#include "base/arithmetic.h"
+#include "base/array.h"
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/thread.h"
+#include "format/format.h"
+#include "format/zarr/consolidated.h"
+#include "format/zarr/document.h"
+
+/* Cold documents wait for a disk or a server, so this does not depend on the CPUs. */
+enum { FETCHING_THREADS = 16, PLACES_AT_ONCE = 64 };
+
+static const char *const document_names[] = {
+    [NODE_V3] = "zarr.json", [NODE_V2_ARRAY] = ".zarray", [NODE_V2_GROUP] = ".zgroup"};
+
+/* Where a node may be. Its texts are its own; it has no document if there is no node. */
+struct place {
+    struct zarr_node node;
+    unsigned first_kind, last_kind; /* that are worth asking for */
+};
+
+struct walk {
+    struct catalog *catalog;
+    struct place *places; /* a group's members come after it */
+    size_t count, capacity, next;
+};
+
+bool zarr_is_at(const char *folder) {
+    bool is_found = false;
+    for (size_t kind = 0; !is_found && kind < COUNT_OF(document_names); kind++) {
+        char *path = store_path_inside(folder, document_names[kind]);
+        is_found = path && store_exists(NULL, path);
+        free(path);
+    }
+    return is_found;
+}
+
+/* Gives the key, also after a failure, if `key` is not NULL. */
+static duct_status fetch_document(struct store_folder *folder, const char *name, const char *file,
+                                  const char **key, struct json_span *text, duct_error *error) {
+    char *path = store_path_inside(name, file), *bytes = NULL;
+    size_t length = 0;
+    duct_status status =
+        path ? store_fetch_text(folder, path, LIMIT_HEADER_BYTES, &bytes, &length, error)
+             : FAIL_MEMORY(error, folder->path);
+    *text = (struct json_span){bytes, bytes ? bytes + length : NULL};
+    if (key && !status)
+        *key = path;
+    else
+        free(path);
+    return status;
+}
+
+static duct_status fetch_kind(struct store_folder *folder, struct zarr_node *node, unsigned kind,
+                              duct_error *error) {
+    node->kind = kind;
+    duct_status status = fetch_document(folder, node->name, document_names[kind], &node->witness,
+                                        &node->document, error);
+    if (status || kind == NODE_V3)
+        return status;
+    status = fetch_document(folder, node->name, ".zattrs", NULL, &node->attributes, error);
+    return status == DUCT_ERROR_NO_FILE ? DUCT_OK : status;
+}
+
+static duct_status fetch_place(void *context, size_t index, duct_error *error) {
+    const struct walk *walk = context;
+    struct place *place = &walk->places[walk->next + index];
+    duct_status status = place->node.document.start ? DUCT_OK : DUCT_ERROR_NO_FILE;
+    for (unsigned kind = place->first_kind;
+         status == DUCT_ERROR_NO_FILE && kind <= place->last_kind; kind++)
+        status = fetch_kind(walk->catalog->folder, &place->node, kind, error);
+    return status == DUCT_ERROR_NO_FILE ? DUCT_OK : status;
+}
+
+static void free_place(struct place *place) {
+    free((char *)place->node.name);
+    free((char *)place->node.witness);
+    free((char *)place->node.document.start);
+    free((char *)place->node.attributes.start);
+    *place = (struct place){0};
+}
+
+/* Takes the place's texts. */
+static duct_status add_place(struct walk *walk, struct place *place, duct_error *error) {
+    if (place->node.name &&
+        array_reserve(&walk->places, &walk->capacity, walk->count + 1, sizeof *place)) {
+        walk->places[walk->count++] = *place;
+        return DUCT_OK;
+    }
+    free_place(place);
+    return FAIL_MEMORY(error, walk->catalog->folder->path);
+}
+
+static bool may_be_node(const char *name) {
+    static const char *const others[] = {"zarr.json", ".zgroup", ".zattrs", ".zmetadata",
+                                         "lost+found"};
+    for (size_t index = 0; index < COUNT_OF(others); index++)
+        if (strcmp(name, others[index]) == 0)
+            return false;
+    return true;
+}
+
+static duct_status add_members(struct walk *walk, struct zarr_node group, duct_error *error) {
+    const struct store_folder *folder = walk->catalog->folder;
+    struct store_listing names = {0};
+    char *path = store_path_inside(folder->path, group.name);
+    duct_status status = path ? store_list(walk->catalog->remote, path, &names, error)
+                              : FAIL_MEMORY(error, folder->path);
+    if (status == DUCT_ERROR_UNSUPPORTED)
+        status =
+            FAIL(error, status,
+                 "%s: the group has no consolidated metadata, and a web server cannot list its "
+                 "arrays; open one of them, or consolidate it",
+                 folder->path);
+    bool asks_all = !folder->store->is_remote, is_v3 = group.kind == NODE_V3;
+    for (size_t index = 0; !status && index < names.count; index++) {
+        if (!may_be_node(names.names[index]) ||
+            (index && !strcmp(names.names[index], names.names[index - 1])))
+            continue;
+        struct place place = {.node.name = store_path_inside(group.name, names.names[index]),
+                              .first_kind = asks_all || is_v3 ? NODE_V3 : NODE_V2_ARRAY,
+                              .last_kind = asks_all || !is_v3 ? NODE_V2_GROUP : NODE_V3};
+        status = add_place(walk, &place, error);
+    }
+    store_listing_free(&names);
+    free(path);
+    return status;
+}
+
+static duct_status enter(struct walk *walk, struct zarr_node node, duct_error *error) {
+    struct catalog *catalog = walk->catalog;
+    bool is_group = false;
+    duct_status status = zarr_check_path(node.name, catalog, error);
+    if (status)
+        error_prefix(error, "%s", catalog->folder->path);
+    else
+        status = zarr_node_add(&node, catalog, &is_group, error);
+    if (status || !is_group)
+        return status;
+    struct json_span found = {0};
+    if (!*node.name && node.kind == NODE_V3 && catalog->folder->store->is_remote)
+        status = zarr_find_member(node.document, "consolidated_metadata", &found, error);
+    if (!status && found.start && (status = zarr_find_member(found, "metadata", &found, error)))
+        store_name_key(catalog->folder, node.witness, error);
+    if (status)
+        return status;
+    return found.start ? zarr_add_consolidated_v3(found, catalog, error)
+                       : add_members(walk, node, error);
+}
+
+static duct_status walk_from(struct place *root, struct catalog *catalog, duct_error *error) {
+    struct walk walk = {.catalog = catalog};
+    duct_status status = add_place(&walk, root, error);
+    while (!status && walk.next < walk.count) {
+        size_t count = smaller(walk.count - walk.next, PLACES_AT_ONCE);
+        unsigned threads =
+            catalog->folder->store->is_remote ? FETCHING_THREADS : (unsigned)count / 16 + 1;
+        status = thread_for_each(count, threads, fetch_place, &walk, error);
+        for (; !status && count--; free_place(&walk.places[walk.next++]))
+            if (walk.places[walk.next].node.document.start)
+                status = enter(&walk, walk.places[walk.next].node, error);
+    }
+    for (size_t index = walk.next; index < walk.count; index++)
+        free_place(&walk.places[index]);
+    free(walk.places);
+    return status;
+}
+
+static duct_status try_consolidated(struct catalog *catalog, bool *is_found, duct_error *error) {
+    struct json_span text;
+    duct_status status = fetch_document(catalog->folder, "", ".zmetadata", NULL, &text, error);
+    *is_found = !status;
+    if (!status)
+        status = zarr_add_consolidated_v2(text, catalog, error);
+    free((char *)text.start);
+    return status;
+}
+
+static duct_status try_kind(struct catalog *catalog, unsigned kind, bool *is_found,
+                            duct_error *error) {
+    struct place root = {.node.name = strdup("")};
+    duct_status status = root.node.name ? fetch_kind(catalog->folder, &root.node, kind, error)
+                                        : FAIL_MEMORY(error, catalog->folder->path);
+    *is_found = root.node.document.start != NULL;
+    if (!status)
+        return walk_from(&root, catalog, error);
+    free_place(&root);
+    return status;
+}
+
+/* S3 refuses a key that is missing to those who may not list, so a refusal ends no search. */
+static duct_status find_root(struct catalog *catalog, bool *is_found, duct_error *error) {
+    enum { CONSOLIDATED = NODE_V2_GROUP + 1 };
+    static const unsigned orders[][4] = {{NODE_V3, NODE_V2_ARRAY, NODE_V2_GROUP, CONSOLIDATED},
+                                         {NODE_V3, CONSOLIDATED, NODE_V2_ARRAY, NODE_V2_GROUP}};
+    bool is_remote = catalog->folder->store->is_remote;
+    duct_status status = DUCT_ERROR_NO_FILE;
+    for (const unsigned *kind = orders[is_remote], *end = kind + COUNT_OF(*orders);
+         kind < end && !*is_found &&
+         (status == DUCT_ERROR_NO_FILE || (is_remote && status == DUCT_ERROR_PERMISSION));
+         kind++)
+        status = *kind == CONSOLIDATED ? try_consolidated(catalog, is_found, error)
+                                       : try_kind(catalog, *kind, is_found, error);
+    *is_found |= status != DUCT_ERROR_NO_FILE && status != DUCT_ERROR_PERMISSION;
+    return status;
+}
+
+static duct_status finish(struct catalog *catalog, duct_error *error) {
+    const struct store_folder *folder = catalog->folder;
+    if (!catalog_index(catalog))
+        return FAIL_MEMORY(error, folder->path);
+    const struct catalog_tensor *const *pair = catalog_find_duplicates(catalog);
+    if (pair)
+        return FAIL(error, DUCT_ERROR_FORMAT, "%s: tensor '%s' is also %s", pair[0]->info.file,
+                    pair[0]->info.name, pair[1]->info.file);
+    /* Its members were listed by its path. */
+    return store_check_folder(catalog->folder, NULL, error);
+}
+
+duct_status zarr_open(const char *path, struct catalog *catalog, bool *is_found,
+                      duct_error *error) {
+    *is_found = false;
+    catalog->format = zarr_writer.name;
+    duct_status status = store_open_folder(catalog->remote, path, &catalog->folder, error);
+    if (!status)
+        status = find_root(catalog, is_found, error);
+    if (!status)
+        status = finish(catalog, error);
+    if (status)
+        format_close(catalog);
+    return status;
+}

@@ -1,0 +1,191 @@
+#include "plan/chunk_plan.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "catalog/grid.h"
+#include "plan/selection.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+struct item {
+    struct grid_selection selection; /* first, since it is the pieces' owner */
+    struct grid_cursor cursor;
+    const struct catalog_tensor *tensor;
+    size_t index;
+    struct channel *channel;
+    atomic_uint_fast64_t missing_bytes;
+};
+
+struct chunk_plan {
+    struct plan base;
+    duct_tensor_callback *on_tensor;
+    void *user;
+    struct arena arena;
+    size_t count, unfinished;
+    struct item **heap; /* the unfinished items; the first has the earliest chunk */
+    struct item items[];
+};
+
+static bool is_earlier(const struct item *first, const struct item *second) {
+    if (first->tensor != second->tensor)
+        return first->tensor < second->tensor;
+    if (first->cursor.number != second->cursor.number)
+        return first->cursor.number < second->cursor.number;
+    return (uintptr_t)first->channel < (uintptr_t)second->channel;
+}
+
+static void sift_down(struct chunk_plan *plan, size_t at) {
+    struct item **heap = plan->heap, *item = heap[at];
+    for (size_t child; (child = 2 * at + 1) < plan->unfinished; at = child) {
+        child += child + 1 < plan->unfinished && is_earlier(heap[child + 1], heap[child]);
+        if (!is_earlier(heap[child], item))
+            break;
+        heap[at] = heap[child];
+    }
+    heap[at] = item;
+}
+
+static struct piece take_piece(struct chunk_plan *plan) {
+    struct item *item = plan->heap[0];
+    struct piece piece = {.row_bytes = item->cursor.nbytes,
+                          .rows = 1,
+                          .data = item->selection.data,
+                          .position = item->cursor.number,
+                          .owner = item};
+    if (!grid_cursor_advance(&item->cursor, &item->selection))
+        plan->heap[0] = plan->heap[--plan->unfinished];
+    sift_down(plan, 0);
+    return piece;
+}
+
+/* `room` is what the transfer may still decode, in chunks. */
+static bool can_extend(const struct chunk_plan *plan, const struct transfer *transfer,
+                       uint64_t *room) {
+    const struct memory_end *memory = &transfer->memory;
+    if (!plan->unfinished || memory->count == MOST_PIECES)
+        return false;
+    const struct item *item = plan->heap[0];
+    const struct grid *grid = item->selection.grid;
+    uint64_t last = memory->pieces[memory->count - 1].position;
+    if (item->tensor->chunk.object != transfer->range.object || item->channel != memory->channel)
+        return false;
+    if (item->cursor.number == last)
+        return true;
+    uint64_t in_shard = grid->level_count > 1 ? grid->chunks_in_cell[grid->level_count - 2] : 1;
+    return item->cursor.number / in_shard == last / in_shard && (*room)-- > 1;
+}
+
+static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer *transfer) {
+    struct chunk_plan *plan = (struct chunk_plan *)base;
+    const struct item *first = plan->heap[0];
+    uint64_t room = block_bytes / first->selection.grid->chunk_bytes, staged_bytes = 0;
+    transfer->range.object = first->tensor->chunk.object;
+    transfer->memory.channel = first->channel;
+    transfer->memory.count = 0;
+    do {
+        size_t growth = cast_growth(plan->heap[0]->selection.cast);
+        struct piece piece = take_piece(plan);
+        staged_bytes += piece.row_bytes * growth;
+        transfer->memory.pieces[transfer->memory.count++] = piece;
+    } while (can_extend(plan, transfer, &room));
+    transfer->range.offset = 0;
+    transfer->range.length = smaller(staged_bytes, block_bytes);
+    return plan->unfinished > 0;
+}
+
+static void announce(const struct chunk_plan *plan, const struct item *item) {
+    if (plan->on_tensor)
+        plan->on_tensor(plan->user, item->index, &item->tensor->info);
+}
+
+static void note_arrival(struct plan *base, const struct transfer *transfer) {
+    for (size_t index = 0; index < transfer->memory.count; index++) {
+        const struct piece *piece = &transfer->memory.pieces[index];
+        struct item *item = piece->owner;
+        if ((item->missing_bytes -= piece->row_bytes) == 0)
+            announce((struct chunk_plan *)base, item);
+    }
+}
+
+static void destroy_plan(struct plan *base) {
+    struct chunk_plan *plan = (struct chunk_plan *)base;
+    arena_free(&plan->arena);
+    free(plan->heap);
+    free(plan);
+}
+
+struct chunk_plan *chunk_plan_create(size_t capacity, duct_tensor_callback *on_tensor, void *user) {
+    struct item **heap = calloc(capacity + 1, sizeof(struct item *));
+    struct chunk_plan *plan =
+        heap ? calloc(1, sizeof *plan + capacity * sizeof(struct item)) : NULL;
+    if (!plan) {
+        free(heap);
+        return NULL;
+    }
+    plan->base = (struct plan){.next = next_transfer,
+                               .arrived = note_arrival,
+                               .destroy = destroy_plan,
+                               .is_chunked = true};
+    plan->on_tensor = on_tensor;
+    plan->user = user;
+    plan->heap = heap;
+    return plan;
+}
+
+struct plan *chunk_plan_base(struct chunk_plan *plan) {
+    return (struct plan *)plan;
+}
+
+static duct_status begin_walk(struct chunk_plan *plan, struct item *item,
+                              const duct_request *request, duct_error *error) {
+    const duct_tensor *info = &item->tensor->info;
+    const struct grid *grid = item->selection.grid;
+    struct grid_span *spans = arena_allocate(&plan->arena, info->rank * sizeof *spans);
+    item->cursor.places =
+        arena_allocate(&plan->arena, sizeof(uint64_t) * info->rank * grid->level_count);
+    if (!spans || !item->cursor.places)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    uint64_t dense_stride = cast_bytes(item->selection.cast, grid->item_bytes);
+    for (uint32_t axis = info->rank; axis-- > 0; dense_stride *= spans[axis].count) {
+        duct_slice slice = selection_slice(info, request, axis);
+        uint64_t count = selection_length(slice);
+        spans[axis] =
+            (struct grid_span){slice.start, count > 1 ? slice.step : 1, count,
+                               request->strides ? request->strides[axis] : (int64_t)dense_stride};
+    }
+    item->selection.spans = spans;
+    grid_cursor_begin(&item->cursor, &item->selection);
+    return DUCT_OK;
+}
+
+duct_status chunk_plan_add(struct chunk_plan *plan, const struct catalog_tensor *tensor,
+                           const duct_request *request, size_t index, struct channel *channel,
+                           duct_error *error) {
+    struct checked_request checked;
+    duct_status status = selection_check(tensor, request, &plan->arena, &checked, error);
+    if (status)
+        return status;
+    struct item *item = &plan->items[plan->count];
+    *item = (struct item){.selection = {tensor->grid, NULL, request->data, checked.cast},
+                          .tensor = tensor,
+                          .index = index,
+                          .channel = channel,
+                          .missing_bytes = checked.nbytes};
+    if (checked.nbytes && (status = begin_walk(plan, item, request, error)))
+        return status;
+    plan->count++;
+    plan->base.nbytes += checked.nbytes;
+    return DUCT_OK;
+}
+
+void chunk_plan_seal(struct chunk_plan *plan) {
+    for (struct item *item = plan->items; item < plan->items + plan->count; item++) {
+        if (item->missing_bytes)
+            plan->heap[plan->unfinished++] = item;
+        else
+            announce(plan, item);
+    }
+    for (size_t at = plan->unfinished / 2; at-- > 0;)
+        sift_down(plan, at);
+}

@@ -1,0 +1,287 @@
+#include "save/chunk_sink.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/spare.h"
+#include "codec/chunk/packing.h"
+#include "codec/chunk/shard.h"
+#include "codec/isal.h"
+#include "store/local_io.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct chunk_in_making {
+    struct chunk_in_making *next;
+    const struct zarr_array *array;
+    uint64_t start, nbytes; /* within its tensor */
+    struct spare memory;
+    uint64_t missing_bytes;
+};
+
+struct open_shard {
+    struct open_shard *next;
+    const struct zarr_array *array;
+    uint64_t number;
+    struct local_file *file;
+    uint64_t end, missing_chunks;
+    struct shard_entry entries[]; /* and room for their checksum */
+};
+
+struct chunk_sink {
+    struct store_object object;
+    struct chunk_sink_options options;
+    sem_t compressors;
+    /* Both lists are as short as what is in flight. */
+    pthread_mutex_t mutex;
+    struct chunk_in_making *chunks;
+    struct open_shard *shards;
+};
+
+/* Where a chunk goes. */
+struct chunk_address {
+    uint64_t shard[LIMIT_RANK];
+    uint64_t shard_number, place_in_shard, stored_in_shard;
+};
+
+static void find_address(const struct chunk_in_making *chunk, struct chunk_address *address) {
+    const struct zarr_array *array = chunk->array;
+    const duct_tensor *info = array->info;
+    uint64_t element = chunk->start / duct_dtype_size(info->dtype), shards = 1, places = 1;
+    *address = (struct chunk_address){.stored_in_shard = 1};
+    for (uint32_t axis = info->rank; axis-- > 0; element /= info->shape[axis]) {
+        uint64_t position = element % info->shape[axis], length = array->chunk_shape[axis];
+        uint64_t span = array->shard_shape[axis],
+                 left = info->shape[axis] - round_down(position, span);
+        address->shard[axis] = position / span;
+        address->shard_number += position / span * shards;
+        address->place_in_shard += position % span / length * places;
+        address->stored_in_shard *= round_up(smaller(span, left), length) / length;
+        shards *= round_up(info->shape[axis], span) / span;
+        places *= span / length;
+    }
+}
+
+static duct_status open_shard(struct chunk_sink *sink, const struct zarr_array *array,
+                              const struct chunk_address *address, struct open_shard **result,
+                              duct_error *error) {
+    struct bytes name = {0};
+    bytes_print(&name, WORKSHOP_ENTRY "/%s/c", *array->path ? array->path : ".");
+    for (uint32_t axis = 0; axis < array->info->rank; axis++)
+        bytes_print(&name, ".%" PRIu64, address->shard[axis]);
+    size_t index_bytes = array->chunks_in_shard * sizeof(struct shard_entry);
+    struct open_shard *shard = malloc(sizeof *shard + index_bytes + CHECKSUM_BYTES);
+    struct local_file *file = NULL;
+    duct_status status = shard && bytes_text(&name)
+                             ? workshop_create(sink->options.workshop, name.data, &file, error)
+                             : FAIL_MEMORY(error, sink->object.path);
+    bytes_free(&name);
+    if (status) {
+        free(shard);
+        return status;
+    }
+    *shard = (struct open_shard){sink->shards, array, address->shard_number,
+                                 file,         0,     address->stored_in_shard};
+    memset(shard->entries, 0xff, index_bytes);
+    *result = sink->shards = shard;
+    return DUCT_OK;
+}
+
+/* Gives the chunk its place, which is wherever the shard ends by now. */
+static duct_status reserve(struct chunk_sink *sink, const struct chunk_in_making *chunk,
+                           struct shard_entry *place, struct open_shard **result,
+                           duct_error *error) {
+    struct chunk_address address;
+    find_address(chunk, &address);
+    pthread_mutex_lock(&sink->mutex);
+    struct open_shard *shard = sink->shards;
+    while (shard && (shard->array != chunk->array || shard->number != address.shard_number))
+        shard = shard->next;
+    duct_status status = shard ? DUCT_OK : open_shard(sink, chunk->array, &address, &shard, error);
+    if (!status) {
+        place->offset = shard->end;
+        shard->end += place->length;
+        shard->entries[address.place_in_shard] = *place;
+    }
+    pthread_mutex_unlock(&sink->mutex);
+    *result = shard;
+    return status;
+}
+
+static duct_status finish_shard(const struct chunk_sink *sink, struct open_shard *shard,
+                                duct_error *error) {
+    duct_status status = DUCT_OK;
+    if (shard->array->chunks_in_shard > 1) {
+        size_t length = shard->array->chunks_in_shard * sizeof *shard->entries;
+        uint32_t sum = crc32c_of(shard->entries, length);
+        memcpy((char *)shard->entries + length, &sum, sizeof sum);
+        status = local_write(shard->file, LOCAL_BUFFERED, shard->end,
+                             &(struct iovec){shard->entries, length + sizeof sum}, 1, error);
+    }
+    if (!status && sink->options.workshop->is_durable)
+        status = local_sync(shard->file, error);
+    if (!sink->options.keeps_cache)
+        local_flush_behind(shard->file, 0, 0);
+    store_close(&shard->file->object);
+    free(shard);
+    return status;
+}
+
+static bool is_last_of_shard(struct chunk_sink *sink, struct open_shard *shard) {
+    pthread_mutex_lock(&sink->mutex);
+    bool is_last = !--shard->missing_chunks;
+    struct open_shard **link = &sink->shards;
+    while (is_last && *link != shard)
+        link = &(*link)->next;
+    if (is_last)
+        *link = shard->next;
+    pthread_mutex_unlock(&sink->mutex);
+    return is_last;
+}
+
+/* Replaces the chunk's memory. Returns the length, or 0 for want of memory. */
+static size_t compress(struct chunk_sink *sink, struct chunk_in_making *chunk) {
+    const struct zarr_array *array = chunk->array;
+    struct spare packed = {0};
+    while (sem_wait(&sink->compressors) != 0)
+        continue;
+    size_t length = spare_take(&packed, array->chunk_bytes + PACKING_OVERHEAD + CHECKSUM_BYTES)
+                        ? packing_compress(packed.data, chunk->memory.data, array->chunk_bytes,
+                                           duct_dtype_size(array->info->dtype))
+                        : 0;
+    if (length)
+        memcpy(packed.data + length, &(uint32_t){crc32c_of(packed.data, length)}, CHECKSUM_BYTES);
+    sem_post(&sink->compressors);
+    spare_give_back(&chunk->memory);
+    chunk->memory = packed;
+    return length ? length + CHECKSUM_BYTES : 0;
+}
+
+static duct_status store_chunk(struct chunk_sink *sink, struct chunk_in_making *chunk,
+                               duct_error *error) {
+    struct shard_entry place = {0, chunk->array->chunk_bytes};
+    memset(chunk->memory.data + chunk->nbytes, 0, place.length - chunk->nbytes);
+    if (sink->options.tree->is_compressed && !(place.length = compress(sink, chunk)))
+        return FAIL_MEMORY(error, sink->object.path);
+    struct open_shard *shard = NULL;
+    duct_status status = reserve(sink, chunk, &place, &shard, error);
+    if (!status)
+        status = local_write(shard->file, LOCAL_BUFFERED, place.offset,
+                             &(struct iovec){chunk->memory.data, place.length}, 1, error);
+    if (status)
+        return status;
+    if (!sink->options.keeps_cache && chunk->array->chunks_in_shard > 1)
+        local_flush_behind(shard->file, place.offset, place.length);
+    return is_last_of_shard(sink, shard) ? finish_shard(sink, shard, error) : DUCT_OK;
+}
+
+/* The last whose start is not after the offset: empty ones before it share that start. */
+static const struct zarr_array *array_at(const struct zarr_tree *tree, uint64_t offset) {
+    size_t low = 0;
+    for (size_t high = tree->array_count; high - low > 1;) {
+        size_t middle = (low + high) / 2;
+        *(tree->arrays[middle].info->offset <= offset ? &low : &high) = middle;
+    }
+    return &tree->arrays[low];
+}
+
+/* The chunk that holds the byte. NULL when out of memory. */
+static struct chunk_in_making *chunk_at(struct chunk_sink *sink, uint64_t offset) {
+    const struct zarr_array *array = array_at(sink->options.tree, offset);
+    const duct_tensor *info = array->info;
+    uint64_t run_bytes =
+        info->rank ? array->chunk_bytes / array->chunk_shape[array->cut] * info->shape[array->cut]
+                   : info->nbytes;
+    offset -= info->offset;
+    uint64_t start = offset - offset % run_bytes % array->chunk_bytes;
+    uint64_t nbytes = smaller(array->chunk_bytes, run_bytes - start % run_bytes);
+    pthread_mutex_lock(&sink->mutex);
+    struct chunk_in_making *chunk = sink->chunks;
+    while (chunk && (chunk->array != array || chunk->start != start))
+        chunk = chunk->next;
+    if (!chunk && (chunk = malloc(sizeof *chunk))) {
+        *chunk = (struct chunk_in_making){sink->chunks, array, start, nbytes, {0}, nbytes};
+        spare_take(&chunk->memory, array->chunk_bytes);
+        sink->chunks = chunk;
+    }
+    pthread_mutex_unlock(&sink->mutex);
+    return chunk && chunk->memory.data ? chunk : NULL;
+}
+
+static bool completes(struct chunk_sink *sink, struct chunk_in_making *chunk, uint64_t nbytes) {
+    pthread_mutex_lock(&sink->mutex);
+    bool is_complete = !(chunk->missing_bytes -= nbytes);
+    struct chunk_in_making **link = &sink->chunks;
+    while (is_complete && *link != chunk)
+        link = &(*link)->next;
+    if (is_complete)
+        *link = chunk->next;
+    pthread_mutex_unlock(&sink->mutex);
+    return is_complete;
+}
+
+static void free_chunk(struct chunk_in_making *chunk) {
+    spare_give_back(&chunk->memory);
+    free(chunk);
+}
+
+static duct_status write_part(struct chunk_sink *sink, uint64_t offset, const unsigned char *data,
+                              size_t length, duct_error *error) {
+    duct_status status = DUCT_OK;
+    for (size_t taken; !status && length; offset += taken, data += taken, length -= taken) {
+        struct chunk_in_making *chunk = chunk_at(sink, offset);
+        if (!chunk)
+            return FAIL_MEMORY(error, sink->object.path);
+        uint64_t within = offset - chunk->array->info->offset - chunk->start;
+        taken = smaller(chunk->nbytes - within, length);
+        memcpy(chunk->memory.data + within, data, taken);
+        if (completes(sink, chunk, taken)) {
+            status = store_chunk(sink, chunk, error);
+            free_chunk(chunk);
+        }
+    }
+    return status;
+}
+
+static duct_status write_parts(struct store_object *object, uint64_t offset, struct iovec *parts,
+                               size_t count, duct_error *error) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < count; offset += parts[index++].iov_len)
+        status = write_part((struct chunk_sink *)object, offset, parts[index].iov_base,
+                            parts[index].iov_len, error);
+    return status;
+}
+
+/* Something is left only after a failure. */
+static void close_sink(struct store_object *object) {
+    struct chunk_sink *sink = (struct chunk_sink *)object;
+    for (struct chunk_in_making *chunk; (chunk = sink->chunks);) {
+        sink->chunks = chunk->next;
+        free_chunk(chunk);
+    }
+    for (struct open_shard *shard; (shard = sink->shards);) {
+        sink->shards = shard->next;
+        store_close(&shard->file->object);
+        free(shard);
+    }
+    sem_destroy(&sink->compressors);
+    pthread_mutex_destroy(&sink->mutex);
+    free(sink);
+}
+
+static const struct store sink_store = {
+    .write = write_parts, .check_unchanged = store_assume_unchanged, .close = close_sink};
+
+struct store_object *chunk_sink_create(const struct chunk_sink_options *options) {
+    struct chunk_sink *sink = malloc(sizeof *sink);
+    if (!sink)
+        return NULL;
+    *sink = (struct chunk_sink){.object = {&sink_store, options->workshop->name, 0},
+                                .options = *options};
+    sem_init(&sink->compressors, 0, options->threads);
+    pthread_mutex_init(&sink->mutex, NULL);
+    return &sink->object;
+}

@@ -1,0 +1,16 @@
+/* An object that takes a save's tensors end to end, in any order and any pieces, and stores each
+ * chunk once it is complete. So plans and snapshots need know nothing of Zarr. */
+#pragma once
+
+#include "format/zarr/write.h"
+#include "store/workshop.h"
+
+struct chunk_sink_options {
+    const struct zarr_tree *tree;
+    const struct workshop *workshop; /* whose entry has the arrays' folders */
+    unsigned threads;                /* that may compress at once */
+    bool keeps_cache;
+};
+
+/* NULL when out of memory. */
+struct store_object *chunk_sink_create(const struct chunk_sink_options *options);

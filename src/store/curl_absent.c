@@ -1,0 +1,31 @@
+/* Built in place of remote/ where there is no libcurl or libcrypto. */
+#include "base/error.h"
+#include "store/remote.h"
+
+#include <stdlib.h>
+
+const struct store remote_store = {.is_remote = true};
+
+duct_status remote_create(const char *const *paths, size_t count, const duct_open_options *options,
+                          struct remote **remote, duct_error *error) {
+    (void)options;
+    *remote = NULL;
+    for (size_t index = 0; index < count; index++)
+        if (store_is_url(paths[index]))
+            return store_refuse_url(paths[index],
+                                    "this build cannot read URLs; install libcurl4-openssl-dev and "
+                                    "libssl-dev, and build tensorduct again",
+                                    error);
+    return DUCT_OK;
+}
+
+const char *remote_path(const struct remote *remote, size_t index) {
+    (void)remote, (void)index;
+    abort();
+}
+
+void remote_destroy(struct remote *remote) {
+    (void)remote;
+}
+
+void remote_trim(void) {}

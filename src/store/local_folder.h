@@ -1,0 +1,10 @@
+/* The functions of `struct store` for fetching from a local folder. */
+#pragma once
+
+#include "store/fetch.h"
+
+duct_status local_open_folder(struct remote *remote, const char *path, struct store_folder **folder,
+                              duct_error *error);
+duct_status local_fetch(struct store_folder *folder, struct store_fetch *fetch, duct_error *error);
+bool local_is_in_place(struct store_folder *folder);
+void local_close_folder(struct store_folder *folder);

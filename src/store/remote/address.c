@@ -1,0 +1,213 @@
+#include "store/remote/address.h"
+
+#include "base/error.h"
+#include "base/settings.h"
+#include "base/thread.h"
+#include "store/remote/signature.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define AZURE_BLOB_HOST ".blob.core.windows.net"
+/* Without one, Azure answers as in 2009, when ranges and ETags were not yet as HTTP has them. */
+#define AZURE_VERSION "2021-08-06"
+/* What may stand in a URL that somebody has encoded already. */
+#define TYPED_LETTERS "/%!$&'()*+,;=:@?"
+
+enum service address_service(const struct url *url) {
+    if (!url->host.length)
+        return 0;
+    if (url_is_web(url))
+        return url_part_ends_with(url->host, AZURE_BLOB_HOST) ? SERVICE_AZURE : SERVICE_WEB;
+    if (url_part_is(url->scheme, "s3"))
+        return SERVICE_S3;
+    if (url_part_is(url->scheme, "gs") || url_part_is(url->scheme, "gcs"))
+        return SERVICE_GOOGLE;
+    bool is_azure = url_part_is(url->scheme, "az") || url_part_is(url->scheme, "abfs") ||
+                    url_part_is(url->scheme, "abfss");
+    return is_azure ? SERVICE_AZURE : 0;
+}
+
+struct draft {
+    const struct storage_options *options;
+    const struct given_path *given;
+    struct url url; /* of the given path */
+    enum service service;
+    char region[REGION_BYTES];
+    struct bytes key; /* encoded, and with a slash before it unless it is empty */
+    struct address *address;
+};
+
+static void add_endpoint(struct bytes *url, const char *endpoint) {
+    size_t length = strlen(endpoint);
+    while (length && endpoint[length - 1] == '/')
+        length--;
+    bytes_print(url, "%s%.*s", strstr(endpoint, "://") ? "" : "https://", (int)length, endpoint);
+}
+
+static void add_bucket(struct bytes *url, struct url_part bucket) {
+    bytes_add_text(url, "/");
+    url_encode(url, bucket.text, (size_t)bucket.length, "");
+}
+
+/* A name with dots or capitals cannot be part of a host that Amazon's certificate covers. */
+static void add_s3_bucket(const struct draft *draft, struct bytes *url) {
+    struct url_part bucket = draft->url.host;
+    const char *ending = strncmp(draft->region, "cn-", 3) == 0 ? ".cn" : "";
+    if (draft->options->aws_endpoint_url) {
+        add_endpoint(url, draft->options->aws_endpoint_url);
+    } else if (strspn(bucket.text, "abcdefghijklmnopqrstuvwxyz0123456789-") <
+               (size_t)bucket.length) {
+        bytes_print(url, "https://s3.%s.amazonaws.com%s", draft->region, ending);
+    } else {
+        bytes_print(url, "https://%.*s.s3.%s.amazonaws.com%s", bucket.length, bucket.text,
+                    draft->region, ending);
+        return;
+    }
+    add_bucket(url, bucket);
+}
+
+/* The host is "container", or "container@account.dfs.core.windows.net". */
+static duct_status add_container(const struct draft *draft, struct bytes *url, duct_error *error) {
+    struct url_part container = draft->url.host;
+    const char *at = memchr(container.text, '@', (size_t)container.length);
+    const char *name = at ? at + 1 : draft->options->account_name;
+    name = name ? name : from_environment("AZURE_STORAGE_ACCOUNT_NAME");
+    name = name ? name : from_environment("AZURE_STORAGE_ACCOUNT");
+    if (at)
+        container.length = (int)(at - container.text);
+    if (draft->options->endpoint_url)
+        add_endpoint(url, draft->options->endpoint_url);
+    else if (name)
+        bytes_print(url, "https://%.*s" AZURE_BLOB_HOST, (int)strcspn(name, "./?#@:"), name);
+    else
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "this needs the storage option 'account_name'");
+    add_bucket(url, container);
+    return DUCT_OK;
+}
+
+/* The URL of the bucket, the container or the site. */
+static duct_status add_base(struct draft *draft, struct bytes *url, duct_error *error) {
+    const struct url *parts = &draft->url;
+    if (url_is_web(parts)) {
+        const char *user = draft->given->user;
+        bytes_print(url, "%.*s://%s%s%.*s", parts->scheme.length, parts->scheme.text, user,
+                    *user ? "@" : "", parts->host.length, parts->host.text);
+    } else if (draft->service == SERVICE_S3) {
+        add_s3_bucket(draft, url);
+    } else if (draft->service == SERVICE_GOOGLE) {
+        const char *endpoint = draft->options->endpoint_url;
+        add_endpoint(url, endpoint ? endpoint : "storage.googleapis.com");
+        add_bucket(url, parts->host);
+    } else {
+        return add_container(draft, url, error);
+    }
+    return DUCT_OK;
+}
+
+/* S3 signs the parameters in the order of their names. */
+static void add_listing(const struct draft *draft, const char *page, struct bytes *url) {
+    const char *key = draft->key.data + (*draft->key.data == '/');
+    bool is_azure = draft->service == SERVICE_AZURE;
+    if (url_is_web(&draft->url)) { /* which has the container as its first folder */
+        size_t length = strcspn(key, "/");
+        bytes_print(url, "/%.*s", (int)length, key);
+        key += length + (key[length] == '/');
+    }
+    bytes_add_text(url, is_azure ? "?comp=list&restype=container&" : "/?");
+    if (*page) {
+        bytes_add_text(url, is_azure ? "marker=" : "continuation-token=");
+        url_encode(url, page, strlen(page), "");
+        bytes_add_text(url, "&");
+    }
+    struct bytes prefix = {0};
+    url_decode(&prefix, key, strlen(key));
+    if (prefix.length && prefix.data[prefix.length - 1] != '/')
+        bytes_add_text(&prefix, "/");
+    bytes_print(url, "delimiter=%%2F&%sprefix=", is_azure ? "" : "list-type=2&");
+    if (prefix.length)
+        url_encode(url, prefix.data, prefix.length, "");
+    url->has_failed |= prefix.has_failed;
+    bytes_free(&prefix);
+}
+
+static void add_query(struct bytes *url, const char *query) {
+    if (!query || !*query || !url->length)
+        return;
+    bytes_add_text(url, memchr(url->data, '?', url->length) ? "&" : "?");
+    url_encode(url, query, strlen(query), TYPED_LETTERS);
+}
+
+static bool looks_secret(const char *query) {
+    return strcasestr(query, "sig") || strcasestr(query, "token") || strcasestr(query, "key") ||
+           strcasestr(query, "auth");
+}
+
+/* A token among the options may be a renewal of the URL's own. */
+static void add_queries(const struct draft *draft, struct address *address) {
+    const char *own = draft->given->query, *token = draft->options->sas_token;
+    if (draft->service == SERVICE_S3 || draft->service == SERVICE_GOOGLE)
+        return;
+    if (!token && !*own && draft->service == SERVICE_AZURE && !draft->options->is_anonymous)
+        token = from_environment("AZURE_STORAGE_SAS_TOKEN");
+    token += token && *token == '?';
+    add_query(&address->url, token && strstr(own, "sig=") ? NULL : own);
+    add_query(&address->url, token);
+    address->secret_query = token ? token : looks_secret(own) ? own : NULL;
+}
+
+static void add_headers(const struct draft *draft, struct address *address) {
+    const struct storage_options *options = draft->options;
+    bool is_signed = !options->is_anonymous;
+    if (options->headers)
+        bytes_add_text(&address->headers, options->headers);
+    if (draft->service == SERVICE_AZURE)
+        bytes_add_text(&address->headers, "x-ms-version: " AZURE_VERSION "\n");
+    if (draft->service == SERVICE_GOOGLE && is_signed && options->token &&
+        strcmp(options->token, "anon") != 0)
+        bytes_print(&address->headers, "Authorization: Bearer %s\n", options->token);
+    if (draft->service == SERVICE_S3 && is_signed && options->key)
+        signature_add(options, draft->region, address->url.data, time(NULL), &address->headers);
+}
+
+static void make_key(struct draft *draft, const char *path, size_t shared) {
+    const char *typed = path + (draft->url.path.text - draft->given->path);
+    url_encode(&draft->key, typed, (size_t)(path + shared - typed),
+               url_is_web(&draft->url) ? TYPED_LETTERS : "/");
+    url_encode(&draft->key, path + shared, strlen(path + shared), "/");
+}
+
+duct_status address_make(struct remote *remote, const struct storage_options *options,
+                         const char *path, const char *page, struct address *address,
+                         duct_error *error) {
+    size_t shared;
+    struct draft draft = {.options = options, .given = remote_find_given(remote, path, &shared)};
+    *address = (struct address){0};
+    if (!draft.given)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "this URL lies outside what was opened");
+    draft.url = url_split(draft.given->path);
+    draft.service = address_service(&draft.url);
+    process_lock();
+    const char *region = *draft.given->region ? draft.given->region : options->region;
+    snprintf(draft.region, sizeof draft.region, "%s", region ? region : "us-east-1");
+    process_unlock();
+    make_key(&draft, path, shared);
+    duct_status status = add_base(&draft, &address->url, error);
+    bool has_key = bytes_text(&draft.key);
+    if (has_key && page)
+        add_listing(&draft, page, &address->url);
+    else if (has_key)
+        bytes_add_text(&address->url, draft.key.data);
+    bytes_free(&draft.key);
+    add_queries(&draft, address);
+    if (!status && bytes_text(&address->url))
+        add_headers(&draft, address);
+    if (!status && !(has_key && bytes_text(&address->url) && bytes_text(&address->headers)))
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    return status;
+}
+
+void address_free(struct address *address) {
+    bytes_free(&address->url);
+    bytes_free(&address->headers);
+}

@@ -1,0 +1,23 @@
+/* From a path to the URL and the headers that ask its service for it. Messages name no file. */
+#pragma once
+
+#include "store/remote/context.h"
+#include "store/url.h"
+
+enum service { SERVICE_WEB = 1, SERVICE_S3, SERVICE_GOOGLE, SERVICE_AZURE };
+
+/* 0 if there is none. */
+enum service address_service(const struct url *url);
+
+/* Free its texts also after a failure. They are terminated. */
+struct address {
+    struct bytes url;
+    struct bytes headers;     /* lines, each ended by a line feed; for this URL's host only */
+    const char *secret_query; /* what the URL's query has of credentials; or NULL */
+};
+
+/* With a `page`, which is "" for the first, it lists the folder `path`. */
+duct_status address_make(struct remote *remote, const struct storage_options *options,
+                         const char *path, const char *page, struct address *address,
+                         duct_error *error);
+void address_free(struct address *address);

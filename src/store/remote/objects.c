@@ -1,0 +1,192 @@
+/* The table of the remote store. */
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/thread.h"
+#include "store/remote/address.h"
+#include "store/remote/download.h"
+#include "store/remote/listing.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* The request that finds an object's size also brings this much, which holds most headers. */
+#define HEAD_BYTES (64 * KIB)
+/* One connection to a cloud carries under 100 MB/s, so a large chunk comes in parts. */
+#define PART_BYTES (8 * MIB)
+enum { PART_THREADS = 8 };
+
+struct remote_object {
+    struct store_object base;
+    struct remote *remote;
+    struct store_version version;
+    char *shortcut;
+    unsigned char *head;
+    char path[];
+};
+
+static void close_object(struct store_object *base) {
+    struct remote_object *object = (struct remote_object *)base;
+    free(object->shortcut);
+    free(object->head);
+    free(object);
+}
+
+static duct_status open_object(struct remote *remote, const char *path,
+                               struct store_object **result, duct_error *error) {
+    struct remote_object *object = calloc(1, sizeof *object + strlen(path) + 1);
+    if (!object || !(object->head = malloc(HEAD_BYTES))) {
+        free(object);
+        return FAIL_MEMORY(error, path);
+    }
+    struct store_fetch fetch = {.length = HEAD_BYTES};
+    duct_status status = download(remote, path, &object->shortcut, &fetch,
+                                  &(struct iovec){object->head, HEAD_BYTES}, error);
+    if (status) {
+        error_prefix(error, "%s", path);
+        close_object(&object->base);
+        return status;
+    }
+    object->base = (struct store_object){&remote_store, memcpy(object->path, path, strlen(path)),
+                                         fetch.version.size};
+    object->remote = remote;
+    object->version = fetch.version;
+    *result = &object->base;
+    return DUCT_OK;
+}
+
+static duct_status read_object(struct store_object *base, uint64_t offset, struct iovec *parts,
+                               size_t count, duct_error *error) {
+    struct remote_object *object = (struct remote_object *)base;
+    struct store_fetch fetch = {.offset = offset, .version = object->version};
+    for (size_t index = 0; index < count; index++)
+        fetch.length += parts[index].iov_len;
+    if (offset > base->size || fetch.length > base->size - offset)
+        return FAIL(error, DUCT_ERROR_IO, "%s: the data ends early", base->path);
+    if (!fetch.length || offset + fetch.length <= HEAD_BYTES) {
+        for (size_t index = 0; fetch.length && index < count; offset += parts[index++].iov_len)
+            memcpy(parts[index].iov_base, object->head + offset, parts[index].iov_len);
+        return DUCT_OK;
+    }
+    duct_status status =
+        download(object->remote, base->path, &object->shortcut, &fetch, parts, error);
+    if (status)
+        error_prefix(error, "%s", base->path);
+    return status;
+}
+
+static bool exists(struct remote *remote, const char *path) {
+    unsigned char byte;
+    return !download(remote, path, NULL, &(struct store_fetch){.length = 1},
+                     &(struct iovec){&byte, 1}, NULL);
+}
+
+/* Any other URL may turn out to be one too. */
+static bool is_folder(const char *path) {
+    struct url_part own = url_split(path).path;
+    return !own.length || url_part_ends_with(own, "/");
+}
+
+struct remote_folder {
+    struct store_folder base;
+    struct remote *remote;
+    char path[];
+};
+
+static duct_status open_folder(struct remote *remote, const char *path,
+                               struct store_folder **result, duct_error *error) {
+    struct remote_folder *folder = calloc(1, sizeof *folder + strlen(path) + 1);
+    if (!folder)
+        return FAIL_MEMORY(error, path);
+    folder->base = (struct store_folder){&remote_store, memcpy(folder->path, path, strlen(path))};
+    folder->remote = remote;
+    *result = &folder->base;
+    return DUCT_OK;
+}
+
+static void close_folder(struct store_folder *folder) {
+    free(folder);
+}
+
+struct large_fetch {
+    struct remote *remote;
+    const char *path;
+    struct store_fetch all; /* with its version, and the length that there is */
+    const atomic_bool *stopping;
+};
+
+/* The first part has come already. */
+static duct_status fetch_later_part(void *context, size_t index, duct_error *error) {
+    const struct large_fetch *large = context;
+    uint64_t start = (index + 1) * PART_BYTES;
+    struct store_fetch part = {.offset = large->all.offset + start,
+                               .length = smaller(PART_BYTES, large->all.length - start),
+                               .version = large->all.version};
+    thread_heed(large->stopping);
+    return download(large->remote, large->path, NULL, &part,
+                    &(struct iovec){large->all.data + start, part.length}, error);
+}
+
+static duct_status fetch_in_parts(struct remote *remote, const char *path,
+                                  struct store_fetch *fetch, duct_error *error) {
+    struct store_fetch first = {
+        .offset = fetch->offset, .length = PART_BYTES, .version = fetch->version};
+    duct_status status =
+        download(remote, path, NULL, &first, &(struct iovec){fetch->data, PART_BYTES}, error);
+    fetch->version = first.version;
+    uint64_t size = first.version.size;
+    struct large_fetch large = {remote, path, *fetch, thread_heeded()};
+    large.all.length = smaller(fetch->length, size - smaller(fetch->offset, size));
+    if (status || !large.all.length || (fetch->part == FETCH_WHOLE && size > fetch->length))
+        return status;
+    return thread_for_each((large.all.length - 1) / PART_BYTES, PART_THREADS, fetch_later_part,
+                           &large, error);
+}
+
+/* Azure takes no range that is counted from the end. */
+static duct_status fetch_tail_by_size(struct remote *remote, const char *path,
+                                      struct store_fetch *fetch, duct_error *error) {
+    struct store_fetch range = {.length = 1, .version = fetch->version};
+    struct iovec place = {fetch->data, fetch->length};
+    duct_status status = download(remote, path, NULL, &range, &place, error);
+    fetch->version = range.version;
+    if (status || range.version.size < fetch->length)
+        return status;
+    range.offset = range.version.size - fetch->length;
+    range.length = fetch->length;
+    return download(remote, path, NULL, &range, &place, error);
+}
+
+static duct_status fetch_key(struct store_folder *folder, struct store_fetch *fetch,
+                             duct_error *error) {
+    struct remote *remote = ((struct remote_folder *)folder)->remote;
+    char *path = store_path_inside(folder->path, fetch->key);
+    if (!path)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    struct url url = url_split(path);
+    duct_status status;
+    if (fetch->part == FETCH_TAIL && address_service(&url) == SERVICE_AZURE)
+        status = fetch_tail_by_size(remote, path, fetch, error);
+    else if (fetch->part != FETCH_TAIL && fetch->length > 2 * PART_BYTES)
+        status = fetch_in_parts(remote, path, fetch, error);
+    else
+        status =
+            download(remote, path, NULL, fetch, &(struct iovec){fetch->data, fetch->length}, error);
+    fetch->has_waited = true;
+    free(path);
+    return status;
+}
+
+/* Every answer is checked against the first, so there is nothing to ask at the end. */
+const struct store remote_store = {
+    .is_remote = true,
+    .exists = exists,
+    .is_folder = is_folder,
+    .list = remote_list,
+    .open = open_object,
+    .read = read_object,
+    .check_unchanged = store_assume_unchanged,
+    .close = close_object,
+    .open_folder = open_folder,
+    .fetch = fetch_key,
+    .close_folder = close_folder,
+};

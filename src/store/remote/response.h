@@ -1,0 +1,24 @@
+/* What a server has said, apart from the data. */
+#pragma once
+
+#include "store/remote/context.h"
+
+#define SIZE_UNKNOWN UINT64_MAX
+
+struct response {
+    unsigned status;
+    uint64_t length;        /* of the body */
+    uint64_t start, total;  /* of Content-Range */
+    uint64_t tag, modified; /* hashes of ETag and Last-Modified; 0 without them */
+    double retry_seconds;
+    char region[REGION_BYTES];
+    char code[48]; /* the service's word for its error; only letters and digits */
+};
+
+void response_begin(struct response *response);
+
+/* Takes a status line or a header, which is not terminated. */
+void response_take_line(struct response *response, const char *line, size_t length);
+
+/* Takes the start of an error's body. */
+void response_take_complaint(struct response *response, const char *text);

@@ -1,0 +1,140 @@
+"""Servers of our own on loopback: a proxy that misbehaves on request, and an imitation of Azure."""
+
+import contextlib
+import http.client
+import http.server
+import re
+import socket
+import struct
+import threading
+import urllib.parse
+from dataclasses import dataclass, field
+from xml.sax.saxutils import escape
+
+
+@dataclass
+class Request:
+    path: str
+    headers: dict
+
+
+@dataclass
+class Answer:
+    status: int = 200
+    body: bytes = b""
+    headers: dict = field(default_factory=dict)
+    sent_bytes: int | None = None
+    """Of the body; then it stalls, or else hangs up. -1: not even the headers."""
+    stalls: bool = False
+    resets: bool = False
+    is_chunked: bool = False
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        request = Request(self.path, {name.lower(): value for name, value in self.headers.items()})
+        self.server.requests.append(request)
+        answer = self.server.answer(request)
+        if answer.sent_bytes != -1:
+            self.send(answer)
+        if answer.stalls:
+            self.server.is_over.wait()
+        if answer.resets:
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.close()
+        self.close_connection = answer.sent_bytes is not None
+
+    def send(self, answer):
+        body, framing = answer.body, {"content-length": len(answer.body)}
+        if answer.is_chunked:
+            body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + b"0\r\n\r\n"
+            framing = {"transfer-encoding": "chunked"}
+        self.send_response_only(answer.status)
+        for name, value in (answer.headers | framing).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body[: answer.sent_bytes])
+
+
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def handle_error(self, request, client_address):
+        """Clients hang up on purpose."""
+
+
+@contextlib.contextmanager
+def serving(answer):
+    """Yields a server with `url`, `requests`, and `answer`, which may be replaced."""
+    with _Server(("127.0.0.1", 0), _Handler) as server:
+        server.answer, server.requests, server.is_over = answer, [], threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.is_over.set()
+            server.shutdown()
+
+
+def forward(upstream, request):
+    """What a real server on loopback answers. The Host header stays, since S3 signs it."""
+    with contextlib.closing(http.client.HTTPConnection(upstream.removeprefix("http://"))) as line:
+        line.request("GET", re.sub("^http://[^/]*", "", request.path), headers=request.headers)
+        response = line.getresponse()
+        headers = {name.lower(): value for name, value in response.getheaders()}
+        for name in ("content-length", "connection", "transfer-encoding"):
+            headers.pop(name, None)
+        return Answer(response.status, response.read(), headers)
+
+
+class Azure:
+    """Blob storage as its REST reference describes it, over a folder of containers."""
+
+    PAGE = 2
+
+    def __init__(self, root, signature):
+        self.root, self.signature = root, signature
+
+    def __call__(self, request):
+        url = urllib.parse.urlsplit(request.path)
+        query = dict(urllib.parse.parse_qsl(url.query))
+        path = self.root / urllib.parse.unquote(url.path).lstrip("/")
+        if query.get("sig") != self.signature or "x-ms-version" not in request.headers:
+            detail = f"<Error><Message>Signature {query.get('sig')} did not match</Message></Error>"
+            return Answer(403, detail.encode(), {"x-ms-error-code": "AuthenticationFailed"})
+        if query.get("comp") == "list" and query.get("restype") == "container":
+            return Answer(200, self.page(path, query).encode())
+        if not path.is_file():
+            return Answer(404, headers={"x-ms-error-code": "BlobNotFound"})
+        data, headers = path.read_bytes(), {"etag": f'"0x{path.stat().st_mtime_ns:X}"'}
+        # It has no ranges that count from the end.
+        if not (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("range", ""))):
+            return Answer(200, data, headers)
+        start, stop = int(asked[1]), min(int(asked[2]) + 1, len(data))
+        if start >= len(data):
+            return Answer(416)
+        headers["content-range"] = f"bytes {start}-{stop - 1}/{len(data)}"
+        return Answer(206, data[start:stop], headers)
+
+    def page(self, container, query):
+        prefix, first = query.get("prefix", ""), int(query.get("marker", "2!0").removeprefix("2!"))
+        members = sorted((container / prefix).glob("*"))
+        entries = "".join(
+            f"<BlobPrefix><Name>{escape(prefix + each.name)}/</Name></BlobPrefix>"
+            if each.is_dir()
+            else f"<Blob><Name>{escape(prefix + each.name)}</Name><Properties /></Blob>"
+            for each in members[first : first + self.PAGE]
+        )
+        is_last = first + self.PAGE >= len(members)
+        marker = "<NextMarker />" if is_last else f"<NextMarker>2!{first + self.PAGE}</NextMarker>"
+        return (
+            f'\ufeff<?xml version="1.0"?><EnumerationResults><Prefix>{escape(prefix)}</Prefix>'
+            f"<Delimiter>/</Delimiter><Blobs>{entries}</Blobs>{marker}</EnumerationResults>"
+        )
