@@ -14,7 +14,7 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python test-models test-cufile test-vllm bench bench-files bench-saves \
+.PHONY: all demo test test-c test-python test-models test-cufile test-vllm bench bench-chunks bench-files bench-saves \
 	bench-serving bench-swaps wheel lint format install clean packages package test-build
 
 all:
@@ -68,6 +68,10 @@ test-cufile: test-build
 bench-files: package
 	@$(NEED) fio
 	$(VENV)/bin/python bench/files.py $(BENCH_FLAGS)
+
+bench-chunks: package
+	@scripts/fetch-servers $(BUILD)/servers
+	$(VENV)/bin/python bench/chunks.py $(BENCH_FLAGS)
 
 bench-saves: package
 	$(VENV)/bin/python bench/saves.py $(BENCH_FLAGS)

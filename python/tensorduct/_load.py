@@ -7,8 +7,8 @@ from ._checkpoint import Checkpoint, Source, opened
 from ._collector import collector_paused
 from ._fresh import Allocators, Way
 from ._future import Future
-from ._storage_options import StorageOptions
 from ._job import Job, Progress
+from ._storage_options import StorageOptions
 from ._stream import DEFAULT_BUDGET, Order, Pairs
 from ._wanted import Names
 

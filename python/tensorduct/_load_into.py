@@ -10,8 +10,8 @@ from ._errors import ArgumentError
 from ._fills import Fill
 from ._fresh import Way
 from ._future import Future
-from ._storage_options import StorageOptions
 from ._job import Progress, Tally
+from ._storage_options import StorageOptions
 
 Rename = Callable[[str], str | None] | Mapping[str, str | None] | None
 

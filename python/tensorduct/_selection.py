@@ -13,8 +13,10 @@ Shape = tuple[int, ...]
 
 def pack_spans(spans: Iterable[range]) -> bytes:
     """As duct_slices. Python's ranges may end past the axis, or before they start."""
-    ends = ((span.start, span[-1] + 1, span.step) if span else (0, 0, 1) for span in spans)
-    return b"".join([struct.pack("3Q", *each) for each in ends])
+    numbers: list[int] = []
+    for span in spans:
+        numbers += (span.start, span[-1] + 1, span.step) if span else (0, 0, 1)
+    return struct.pack(f"{len(numbers)}Q", *numbers)
 
 
 class Selection(NamedTuple):
@@ -42,11 +44,16 @@ class Selection(NamedTuple):
         return tuple(known.get(axis, 0) for axis in range(len(self.spans)))
 
 
-def _position(part: Any, length: int, axis: int) -> int:
+def _is_position(part: Any) -> bool:
     # True, a boolean tensor and a one-element list of indices all mean something else.
-    is_boolean = "bool" in str(getattr(part, "dtype", type(part)))
-    has_axes = getattr(part, "ndim", 0) > 0
-    if is_boolean or has_axes or not hasattr(part, "__index__"):
+    if isinstance(part, bool) or not hasattr(part, "__index__") or getattr(part, "ndim", 0) > 0:
+        return False
+    dtype = getattr(part, "dtype", "")
+    return getattr(dtype, "kind", None) in ("i", "u") or "bool" not in str(dtype)
+
+
+def _position(part: Any, length: int, axis: int) -> int:
+    if type(part) is not int and not _is_position(part):
         raise UnsupportedError(f"{part!r} is not an integer, a slice, None or Ellipsis")
     position = operator.index(part)
     if not -length <= position < length:
@@ -61,29 +68,43 @@ def _span(part: slice, length: int) -> range:
     return span if len(span) > 1 else range(span.start, span.start + len(span))
 
 
-def select(shape: Shape, index: Any) -> Selection:
-    parts = list(index) if isinstance(index, tuple) else [index]
-    gaps = [place for place, part in enumerate(parts) if part is Ellipsis]
-    unindexed = len(shape) - sum(part is not None and part is not Ellipsis for part in parts)
+def _spelt_out(shape: Shape, index: Any) -> Sequence[Any]:
+    """With a part for each axis."""
+    parts = index if isinstance(index, tuple) else (index,)
+    unindexed, gaps = len(shape), []
+    for place, part in enumerate(parts):
+        if part is Ellipsis:
+            gaps.append(place)
+        elif part is not None:
+            unindexed -= 1
     if unindexed < 0 or len(gaps) > 1:
         raise SliceError(f"the index {index!r} does not fit the shape {shape}")
     gap = gaps[0] if gaps else len(parts)
-    parts[gap : gap + 1] = [slice(None)] * unindexed
+    return (
+        (*parts[:gap], *[slice(None)] * unindexed, *parts[gap + 1 :])
+        if gaps or unindexed
+        else parts
+    )
 
+
+def select(shape: Shape, index: Any) -> Selection:
+    """In plain loops, since a training batch calls this for each of its patches."""
     spans: list[range] = []
+    lengths: list[int] = []
     axes: list[int | None] = []
-    for part in parts:
+    for part in _spelt_out(shape, index):
         axis = len(spans)
         if part is None:
+            lengths.append(1)
             axes.append(None)
         elif isinstance(part, slice):
             spans.append(_span(part, shape[axis]))
+            lengths.append(len(spans[-1]))
             axes.append(axis)
         else:
             position = _position(part, shape[axis], axis)
             spans.append(range(position, position + 1))
-    result = tuple(1 if axis is None else len(spans[axis]) for axis in axes)
-    return Selection(tuple(spans), result, tuple(axes))
+    return Selection(tuple(spans), tuple(lengths), tuple(axes))
 
 
 def select_flat(shape: Shape, start: int, stop: int) -> Iterator[tuple[bytes, int]]:

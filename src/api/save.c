@@ -1,8 +1,11 @@
 #include "save/save.h"
 #include "api/checkpoint.h"
 #include "api/sized.h"
+#include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/machine.h"
 #include "decode/chunk_cache.h"
+#include "decode/chunked_array.h"
 #include "format/metadata.h"
 #include "format/safetensors/entry.h"
 #include "format/safetensors/safetensors.h"
@@ -139,6 +142,19 @@ static duct_status check_in_place(const struct save *save, const struct catalog 
     return DUCT_OK;
 }
 
+/* With less, each row of chunks would be decoded again for every index that it spans. */
+static void make_room_for_rows(struct save *save, const struct catalog *catalog) {
+    uint64_t row_bytes = 0, usual = save->job->settings->chunk_cache_bytes;
+    for (size_t index = 0; index < catalog->count; index++)
+        row_bytes = larger(row_bytes,
+                           chunked_array_row_bytes(
+                               (const struct chunked_array *)catalog->tensors[index].chunk.object));
+    save->has_grown_cache = row_bytes > usual / 2;
+    chunk_cache_set_budget(save->has_grown_cache
+                               ? larger(usual, 2 * smaller(row_bytes, machine_free_memory("") / 4))
+                               : usual);
+}
+
 static duct_status add_checkpoint(struct save *save, duct_checkpoint *checkpoint,
                                   duct_error *error) {
     const struct catalog *catalog = &checkpoint->catalog;
@@ -149,7 +165,7 @@ static duct_status add_checkpoint(struct save *save, duct_checkpoint *checkpoint
     save->tree.node_count = catalog->node_count;
     duct_status status = keep_metadata(save, catalog, error);
     if (!status && catalog->folder) {
-        chunk_cache_set_budget(save->job->settings->chunk_cache_bytes);
+        make_room_for_rows(save, catalog);
         status = check_in_place(save, catalog, error);
     }
     for (size_t index = 0; !status && index < catalog->count; index++) {

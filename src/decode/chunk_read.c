@@ -160,6 +160,7 @@ static duct_status decode(struct reader *reader, struct wanted *wanted, const un
 /* Into the reader's own memory, unless `fetch` names a place. */
 static duct_status fetch(struct reader *reader, struct store_fetch *fetch) {
     duct_status status = DUCT_OK;
+    fetch->is_likely_cold = reader->read->is_likely_cold;
     if (!fetch->data) {
         fetch->should_bypass = reader->read->should_bypass && fetch->length >= LEAST_BYPASS_BYTES;
         status = take_room(reader, &reader->stored,

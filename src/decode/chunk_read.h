@@ -28,7 +28,8 @@ struct chunk_read {
                             const struct grid_overlap *overlap);
     void *context;
 
-    bool should_bypass;        /* the page cache */
+    bool should_bypass; /* the page cache */
+    bool is_likely_cold;
     sem_t *decoders;           /* held while decoding; or NULL */
     atomic_bool *is_confirmed; /* a server still had the array once a chunk was missing */
 

@@ -105,3 +105,15 @@ duct_status chunked_array_finish(struct chunked_array *array, const char *path, 
     array->object = (struct store_object){&array_store, path, nbytes};
     return grid_count(grid) ? DUCT_OK : FAIL(error, DUCT_ERROR_FORMAT, "it has over 2^63 chunks");
 }
+
+uint64_t chunked_array_row_bytes(const struct chunked_array *array) {
+    const struct coding *chunk = chunked_array_coding(array);
+    uint64_t nbytes = chunk->nbytes;
+    bool comes_back = false; /* for each index of an earlier axis */
+    for (uint32_t axis = 0; axis < chunk->rank; comes_back |= chunk->shape[axis++] > 1)
+        if (comes_back &&
+            !checked_multiply(nbytes, divide_up(array->grid.shape[axis], chunk->shape[axis]),
+                              &nbytes))
+            return UINT64_MAX;
+    return nbytes;
+}

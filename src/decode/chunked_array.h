@@ -26,6 +26,9 @@ struct chunked_array {
 duct_status chunked_array_finish(struct chunked_array *array, const char *path, uint64_t nbytes,
                                  duct_error *error);
 
+/* The most decoded bytes that reading its values in C order comes back to. */
+uint64_t chunked_array_row_bytes(const struct chunked_array *array);
+
 static inline const struct coding *chunked_array_coding(const struct chunked_array *array) {
     return array->codings[array->grid.level_count - 1];
 }

@@ -59,8 +59,9 @@ struct job {
     double start_time;
     struct cache_policy policy;
     atomic_bool has_warned;
-    /* Of chunks: whether the last fetch waited for a disk, and whether any has. */
-    atomic_bool is_cold, has_met_disk;
+    /* Of chunks: whether any fetch has waited for a disk, and how many have not since the last. */
+    atomic_bool has_met_disk;
+    atomic_uint warm_fetches;
     atomic_bool is_array_confirmed;
 
     pthread_mutex_t stretch_mutex;
@@ -80,6 +81,7 @@ struct job {
     struct pool_work work;
     double next_poll, poll_interval;
     size_t in_flight, staged_bytes;
+    uint64_t remote_bytes;         /* that have been asked for */
     struct store_object **objects; /* those used, perhaps repeated */
     size_t object_count, object_capacity;
 };

@@ -87,6 +87,8 @@ enum task_state route_begin(struct task *task) {
         return refuse_remote(task);
     if (task->plan->is_chunked)
         return route_chunks(task);
+    if (object->store->is_remote)
+        return route_remote(task);
     if (object->store != &local_store)
         return route_other_object(task);
     bool is_forced = route != DUCT_ROUTE_AUTO;

@@ -9,10 +9,15 @@ enum task_state route_begin(struct task *task);
 enum task_state route_cached_read(struct task *task, bool is_resident);
 enum task_state route_cached_write(struct task *task);
 
-/* For an object that is no local file: it is behind a URL, or decodes or encodes one. */
+/* For an object that is no file: it decodes or encodes one. */
 enum task_state route_other_object(struct task *task);
 
 enum task_state route_chunks(struct task *task);
+enum task_state route_remote(struct task *task);
+
+/* How many cars the train may have that this transfer has just joined. Needs the scheduler's lock.
+ */
+size_t route_remote_cars(const struct job *job, const struct transfer *transfer);
 
 /* These need a file that takes O_DIRECT, and for a write, whole grains. */
 enum task_state route_uncached(struct task *task);

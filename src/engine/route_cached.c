@@ -9,13 +9,7 @@
 #include <fcntl.h>
 
 static void enter(struct task *task, enum via via) {
-    const struct memory_end *memory = &task->transfer.memory;
-    size_t covered = 0;
-    for (size_t index = 0; index < memory->count; index++)
-        covered += memory->pieces[index].row_bytes;
-    /* The pieces, end to end, must be the whole range. */
-    task->in_place = task_has_host_pieces(task) && task_is_verbatim(task) &&
-                     covered == task->transfer.range.length;
+    task->in_place = task_can_skip_slot(task);
     task->way = (struct way){DUCT_ROUTE_CACHED, task->way.reason, via, DUCT_DMA_NO};
 }
 
@@ -102,9 +96,7 @@ enum task_state route_cached_write(struct task *task) {
 
 enum task_state route_other_object(struct task *task) {
     const struct store_object *object = task->transfer.range.object;
-    task->way.reason = task_is_write(task)        ? REASON_ENCODED
-                       : object->store->is_remote ? REASON_URL
-                                                  : REASON_DECODED;
+    task->way.reason = task_is_write(task) ? REASON_ENCODED : REASON_DECODED;
     if (task_is_write(task))
         return route_cached_write(task);
     enter(task, VIA_THREADS);

@@ -11,6 +11,9 @@
 
 _Static_assert((size_t)MOST_PIECES <= (size_t)MOST_CHUNK_USES, "every piece is a use");
 
+/* A cold chunk may have come in with its neighbour, so one warm fetch says little. */
+enum { CONVINCING_FETCHES = 16 };
+
 static struct chunked_array *array_of(const struct task *task) {
     return (struct chunked_array *)task->transfer.range.object;
 }
@@ -64,15 +67,18 @@ static enum task_state read_chunks(struct task *task, sem_t *decoders) {
                               .offer = chunk_delivery_offer,
                               .context = &delivery,
                               .should_bypass = !verdict.keep,
+                              .is_likely_cold = job->has_met_disk,
                               .decoders = decoders,
                               .is_confirmed = &job->is_array_confirmed};
     duct_error error;
     if (chunk_read(&read, &error))
         return task->is_lost ? TASK_DONE : task_fail(task, &error);
-    if (read.has_fetched)
-        job->is_cold = read.has_waited;
-    if (read.has_waited)
+    if (read.has_waited) {
         job->has_met_disk = true;
+        job->warm_fetches = 0;
+    } else if (read.has_fetched && job->warm_fetches < CONVINCING_FETCHES) {
+        job->warm_fetches++;
+    }
     note_way(task, &read, verdict);
     return chunk_delivery_end(&delivery);
 }
@@ -87,7 +93,8 @@ enum task_state route_chunks(struct task *task) {
     task->way = (struct way){.via = VIA_THREADS, .dma = DUCT_DMA_NO};
     if (is_remote(task))
         return task_send_far(task, read_on_thread);
-    if (task->job->is_cold || chunk_read_is_large(array_of(task)))
+    if ((task->job->has_met_disk && task->job->warm_fetches < CONVINCING_FETCHES) ||
+        chunk_read_is_large(array_of(task)))
         return task_send_away(task, read_on_thread);
     task->way.via = VIA_WORKER;
     thread_heed(&task->job->future->stopping);

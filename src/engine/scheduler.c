@@ -75,9 +75,9 @@ static void keep_spare(struct scheduler *scheduler, struct task *task) {
     scheduler->spare = &task->link;
 }
 
-static bool has_room(struct scheduler *scheduler) {
-    if (scheduler->spare || !scheduler->slots.free)
-        return scheduler->slots.free != NULL;
+static bool has_spare(struct scheduler *scheduler) {
+    if (scheduler->spare)
+        return true;
     struct task *task = malloc(sizeof *task);
     if (!task)
         return false;
@@ -87,6 +87,10 @@ static bool has_room(struct scheduler *scheduler) {
     task->on_return = on_task_return;
     keep_spare(scheduler, task);
     return true;
+}
+
+static bool has_room(struct scheduler *scheduler) {
+    return scheduler->slots.free && has_spare(scheduler);
 }
 
 /* No job takes more staging than it can use, or than its share, so a slow disk starves nobody. */
@@ -135,36 +139,64 @@ static void meet_first_batch(struct job *job) {
     job->poll_interval = FIRST_POLL_SECONDS;
 }
 
-static struct task *claim_task(struct scheduler *scheduler, struct job *job) {
+static struct task *take_transfer(struct scheduler *scheduler, struct job *job) {
     struct task *task = CONTAINER_OF(scheduler->spare, struct task, link);
     scheduler->spare = task->link.next;
-    scheduler->busy_jobs += !job->in_flight++;
     task->job = job;
     task->plan = first_batch(job)->plan;
     task->step = route_begin;
     task->is_lost = task->is_inspected = false;
     task->fence = NULL;
+    task->first_car = task;
+    task->next_car = NULL;
     task->transfer.cast = (struct cast){0};
     if (!task->plan->next(task->plan, scheduler->settings.block_bytes, &task->transfer)) {
         queue_push(&job->started, queue_pop(&job->waiting));
         meet_first_batch(job);
     }
+    job_note_object(job, task->transfer.range.object);
+    return task;
+}
+
+/* Adds cars of the same plan, and returns the last. */
+static struct task *make_train(struct scheduler *scheduler, struct task *last) {
+    struct job *job = last->job;
+    struct task *first = last;
+    for (size_t count = 1;; count++) {
+        job->remote_bytes += last->transfer.range.length;
+        if (count >= route_remote_cars(job, &last->transfer) || !job->waiting.first ||
+            first_batch(job)->plan != last->plan || !has_spare(scheduler))
+            break;
+        last = last->next_car = take_transfer(scheduler, job);
+    }
+    last->first_car = first;
+    return last;
+}
+
+static struct task *claim_task(struct scheduler *scheduler, struct job *job) {
+    struct task *task = take_transfer(scheduler, job);
+    scheduler->busy_jobs += !job->in_flight++;
+    if (task->plan->is_all_remote)
+        task = make_train(scheduler, task);
     const struct range_end *range = &task->transfer.range;
-    task->berth = slots_take(&scheduler->slots, range->offset,
-                             range->length * cast_growth(task->transfer.cast));
+    task->berth = task->first_car == task
+                      ? slots_take(&scheduler->slots, range->offset,
+                                   range->length * cast_growth(task->transfer.cast))
+                      : slots_take(&scheduler->slots, 0, scheduler->settings.block_bytes);
     job->staged_bytes += task->berth.nbytes;
-    job_note_object(job, range->object);
     return task;
 }
 
 static void retire(struct scheduler *scheduler, struct task *task) {
     struct job *job = task->job;
-    if (!task->is_lost)
-        report_count(&job->future->report, task->way, task_bytes(task));
+    for (struct task *car = task->first_car; car; car = car->next_car) {
+        if (!task->is_lost)
+            report_count(&job->future->report, car->way, task_bytes(car));
+        keep_spare(scheduler, car);
+    }
     slots_give_back(&scheduler->slots, &task->berth);
     job->staged_bytes -= task->berth.nbytes;
     scheduler->busy_jobs -= !--job->in_flight;
-    keep_spare(scheduler, task);
     place_job(scheduler, job);
 }
 

@@ -14,6 +14,11 @@ bool task_is_verbatim(const struct task *task) {
     return !task->transfer.cast.to;
 }
 
+bool task_can_skip_slot(const struct task *task) {
+    return task_has_host_pieces(task) && task_is_verbatim(task) &&
+           task_bytes(task) == task->transfer.range.length;
+}
+
 uint64_t task_bytes(const struct task *task) {
     const struct memory_end *memory = &task->transfer.memory;
     uint64_t nbytes = 0;

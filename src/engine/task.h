@@ -28,6 +28,8 @@ struct task {
     struct job *job;
     struct plan *plan;
     struct berth berth;
+    /* Of a remote range: the tasks that share its berth, in order, with itself as the last. */
+    struct task *first_car, *next_car;
     struct way way;
     task_step *step; /* NULL after the last */
     bool is_lost;    /* failed, or passed over because the job is stopping */
@@ -64,6 +66,9 @@ static inline bool task_has_host_pieces(const struct task *task) {
 
 /* Whether each row goes to its place as it is stored, so that it could do without the slot. */
 bool task_is_verbatim(const struct task *task);
+
+/* Whether its pieces are in host memory and, end to end, are the whole range. */
+bool task_can_skip_slot(const struct task *task);
 
 /* Of the rows, as stored. */
 uint64_t task_bytes(const struct task *task);

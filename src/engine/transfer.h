@@ -63,4 +63,5 @@ struct plan {
     /* Then a transfer's object is a chunked array, and its length only the room that it would like
      * in a slot. A piece is what chunk number `position` holds of the grid_selection `owner`. */
     bool is_chunked;
+    bool is_all_remote; /* its ranges are all of objects behind URLs, and are read */
 };

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "plan/selection.h"
+#include "store/store.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -196,6 +197,9 @@ void range_plan_seal(struct range_plan *plan) {
             announce(plan, &plan->items[index]);
     }
     plan->count = kept;
+    plan->base.is_all_remote = true;
+    for (size_t index = 0; index < plan->count; index++)
+        plan->base.is_all_remote &= plan->items[index].object->store->is_remote;
     qsort(plan->items, plan->count, sizeof *plan->items, compare_items);
 }
 

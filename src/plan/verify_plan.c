@@ -60,13 +60,13 @@ struct plan *verify_plan_create(const struct catalog *catalog, struct checksum *
     struct verify_plan *plan = malloc(sizeof *plan);
     if (!plan)
         return NULL;
-    *plan =
-        (struct verify_plan){{next_transfer, note_arrival, add_to_checksum, destroy_plan, 0, false},
-                             catalog,
-                             found,
-                             channel,
-                             0,
-                             0};
+    *plan = (struct verify_plan){
+        {next_transfer, note_arrival, add_to_checksum, destroy_plan, 0, false, false},
+        catalog,
+        found,
+        channel,
+        0,
+        0};
     for (size_t index = 0; index < catalog->extent_count; index++)
         plan->base.nbytes += catalog->extents[index].chunk.length;
     skip_finished(plan);

@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/settings.h"
+#include "decode/chunk_cache.h"
 #include "engine/engine.h"
 #include "format/metadata.h"
 #include "format/torch/torch.h"
@@ -20,6 +21,8 @@ static void end_save(void *context) {
         store_close(save->views[index]);
     if (save->release)
         save->release(save->lender);
+    if (save->has_grown_cache)
+        chunk_cache_set_budget(save->job->settings->chunk_cache_bytes);
     destination_free(&save->destination);
     zarr_tree_free(&save->tree);
     bytes_free(&save->pickle);

@@ -23,6 +23,7 @@ struct store_fetch {
     unsigned char *data;
     /* Then `data` is aligned to a page and has the slack, and is moved to the first byte. */
     bool should_bypass;
+    bool is_likely_cold;
     /* Filled in. If it is known already and the object's differs, the fetch fails. */
     struct store_version version;
 

@@ -15,12 +15,16 @@
 
 _Static_assert(FETCH_SLACK >= 2 * LEAST_DIRECT_ALIGNMENT, "a range is widened at both ends");
 
+/* Filling reads whole huge pages, which a smaller range would not repay. */
+#define LEAST_FILLED_BYTES (512 * KIB)
+
 struct local_folder {
     struct store_folder base;
     int descriptor;
     char *absolute_path;
     dev_t device;
     ino_t inode;
+    bool has_no_server;
     char path[];
 };
 
@@ -49,6 +53,7 @@ duct_status local_open_folder(struct remote *remote, const char *path, struct st
     }
     folder->device = about.st_dev;
     folder->inode = about.st_ino;
+    folder->has_no_server = page_cache_has_no_server(folder->descriptor);
     *result = &folder->base;
     return DUCT_OK;
 }
@@ -136,6 +141,8 @@ static duct_status read_part(int descriptor, struct store_fetch *fetch, duct_err
     size_t length = smaller(fetch->length, size - smaller(offset, size));
     fetch->has_bypassed =
         length && fetch->should_bypass && read_direct(descriptor, fetch, offset, length);
+    if (!fetch->has_bypassed && fetch->is_likely_cold && length >= LEAST_FILLED_BYTES)
+        page_cache_fill_once(descriptor, size, offset, length);
     int number =
         fetch->has_bypassed ? 0 : read_all(descriptor, offset, fetch->data, length, length);
     duct_status status = take_version(descriptor, fetch, error);
@@ -144,7 +151,8 @@ static duct_status read_part(int descriptor, struct store_fetch *fetch, duct_err
 
 duct_status local_fetch(struct store_folder *base, struct store_fetch *fetch, duct_error *error) {
     int folder = ((struct local_folder *)base)->descriptor, descriptor;
-    long accesses = page_cache_storage_accesses();
+    bool has_no_server = ((struct local_folder *)base)->has_no_server;
+    long accesses = page_cache_storage_accesses(has_no_server);
     do /* without O_NONBLOCK, opening a pipe would block */
         descriptor = openat(folder, fetch->key, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     while (descriptor < 0 && errno == EINTR);
@@ -154,6 +162,6 @@ duct_status local_fetch(struct store_folder *base, struct store_fetch *fetch, du
     if (!status)
         status = read_part(descriptor, fetch, error);
     close(descriptor);
-    fetch->has_waited = page_cache_storage_accesses() != accesses;
+    fetch->has_waited = page_cache_storage_accesses(has_no_server) != accesses;
     return status;
 }

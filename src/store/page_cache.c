@@ -71,13 +71,21 @@ void page_cache_cover(struct local_file *file, uint64_t size) {
     free(view);
 }
 
-void page_cache_attach(struct local_file *file) {
+static unsigned system_kind(int descriptor) {
     struct statfs system;
-    unsigned kind = fstatfs(file->buffered, &system) == 0 ? (unsigned)system.f_type : 0;
+    return fstatfs(descriptor, &system) == 0 ? (unsigned)system.f_type : 0;
+}
+
+bool page_cache_has_no_server(int descriptor) {
+    unsigned kind = system_kind(descriptor);
+    return kind == TMPFS_MAGIC || kind == RAMFS_MAGIC || kind == EXT4_SUPER_MAGIC ||
+           kind == XFS_SUPER_MAGIC || kind == BTRFS_SUPER_MAGIC || kind == OVERLAYFS_SUPER_MAGIC;
+}
+
+void page_cache_attach(struct local_file *file) {
+    unsigned kind = system_kind(file->buffered);
     file->lives_in_memory = kind == TMPFS_MAGIC || kind == RAMFS_MAGIC;
-    file->opens_cheaply = file->lives_in_memory || kind == EXT4_SUPER_MAGIC ||
-                          kind == XFS_SUPER_MAGIC || kind == BTRFS_SUPER_MAGIC ||
-                          kind == OVERLAYFS_SUPER_MAGIC;
+    file->opens_cheaply = page_cache_has_no_server(file->buffered);
     page_cache_cover(file, file->object.size);
     file->mincore_is_truthful =
         !file->lives_in_memory && mincore_tells_the_truth(file->buffered, file->object.size);
@@ -115,19 +123,19 @@ bool page_cache_holds(int descriptor, uint64_t offset, size_t length) {
            mincore_tells_the_truth(descriptor, offset + length + ((uint64_t)1 << 40));
 }
 
-long page_cache_storage_accesses(void) {
+long page_cache_storage_accesses(bool has_no_server) {
     struct rusage usage = {0};
     getrusage(RUSAGE_THREAD, &usage);
-    return usage.ru_inblock + usage.ru_nvcsw;
+    return usage.ru_inblock + (has_no_server ? 0 : usage.ru_nvcsw);
 }
 
 static bool byte_is_cached(int descriptor, uint64_t offset) {
     char byte;
-    long before = page_cache_storage_accesses();
+    long before = page_cache_storage_accesses(false);
     ssize_t count = preadv2(descriptor, &(struct iovec){&byte, 1}, 1, (off_t)offset, RWF_NOWAIT);
     if (count < 0 && errno != EAGAIN) /* overlayfs, NFS and FUSE have no RWF_NOWAIT */
         count = pread(descriptor, &byte, 1, (off_t)offset);
-    return count == 1 && page_cache_storage_accesses() == before;
+    return count == 1 && page_cache_storage_accesses(false) == before;
 }
 
 static enum residency ask_by_reading(struct local_file *file, uint64_t offset, size_t length) {
@@ -171,4 +179,15 @@ bool page_cache_fill(struct local_file *file, uint64_t offset, size_t length) {
     /* Unmaps the pages, which stay cached. A munmap would stall the other readers, and the disk. */
     madvise(view->data + start, span, MADV_DONTNEED);
     return filled;
+}
+
+void page_cache_fill_once(int descriptor, uint64_t size, uint64_t offset, size_t length) {
+    uint64_t start = round_down(offset, FILL_BYTES);
+    size_t span = smaller(round_up(offset + length, FILL_BYTES), size) - start;
+    void *view = map_range(descriptor, start, span);
+    if (!view)
+        return;
+    if (madvise(view, span, MADV_HUGEPAGE) == 0 && madvise(view, span, MADV_RANDOM) == 0)
+        madvise(view, span, MADV_POPULATE_READ);
+    munmap(view, span);
 }

@@ -22,8 +22,15 @@ enum residency page_cache_residency(struct local_file *file, uint64_t offset, si
  * does it, or finds what is wrong. */
 bool page_cache_fill(struct local_file *file, uint64_t offset, size_t length);
 
-/* For a file that is open for one read. False also if that cannot be told without reading. */
+/* The same for a file that is open for one read. */
+void page_cache_fill_once(int descriptor, uint64_t size, uint64_t offset, size_t length);
+
+/* For such a file. False also if that cannot be told without reading. */
 bool page_cache_holds(int descriptor, uint64_t offset, size_t length);
 
-/* Rises when the calling thread starts a disk read, or waits for a server. */
-long page_cache_storage_accesses(void);
+/* Whether its file system is one of the usual local ones. */
+bool page_cache_has_no_server(int descriptor);
+
+/* Rises when the calling thread starts a disk read. Unless there is known to be no server, it also
+ * rises with any other wait. */
+long page_cache_storage_accesses(bool has_no_server);

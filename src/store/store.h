@@ -19,6 +19,13 @@ struct store_listing {
     struct arena arena;
 };
 
+/* Takes the bytes of a range as they come, at positions counted from its start. They come in order,
+ * but may start over. False stops the reading. */
+struct store_sink {
+    bool (*take)(struct store_sink *sink, uint64_t position, const unsigned char *data,
+                 size_t length);
+};
+
 struct remote;
 struct store_folder;
 struct store_fetch;
@@ -36,6 +43,9 @@ struct store {
     /* Fills all the parts, or fails. May change `parts`. */
     duct_status (*read)(struct store_object *object, uint64_t offset, struct iovec *parts,
                         size_t count, duct_error *error);
+    /* The same in one request, for a remote store. */
+    duct_status (*stream)(struct store_object *object, uint64_t offset, uint64_t length,
+                          struct store_sink *sink, duct_error *error);
     /* The same the other way, for a sink that is no file. */
     duct_status (*write)(struct store_object *object, uint64_t offset, struct iovec *parts,
                          size_t count, duct_error *error);

@@ -172,6 +172,16 @@ def test_the_serving_benchmark_runs_and_cleans_up(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
+def test_the_chunk_benchmark_runs_and_cleans_up(tmp_path, need_server):
+    need_server("minio")
+    flags = ["--dir", tmp_path, "--rounds=1", "--readers", "tensorduct"]
+    flags += ["--array=0.01", "--checkpoint=0.01", "--remote=0.01", "--layouts", "blosc-lz4"]
+    said = run(sys.executable, ROOT / "bench" / "chunks.py", *flags).stdout
+    assert said.count("\n| tensorduct") >= 9
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_benchmarks_bare_loop_reads_through_the_real_libcufile(model):
     code = """
 import os, sys

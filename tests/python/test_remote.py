@@ -11,7 +11,15 @@ import pytest
 import servers
 import torch
 import zarr
-from samples import contents_of, described, program, run, run_python, write_random
+from samples import (
+    contents_of,
+    described,
+    driver_environment,
+    program,
+    run,
+    run_python,
+    write_random,
+)
 from stand_in_servers import Answer, Azure, forward, serving
 from zarr_samples import BYTES, ZSTD, assert_same, make_group, sharded, values, write
 
@@ -178,6 +186,40 @@ def test_a_server_that_ignores_ranges_sends_the_file_once(web, log, configure):
     configure(block_bytes=128 << 10, queue_depth=2)
     sent = requests_of(log, web, lambda: tensorduct.load(f"{web}/rangeless/data/one.safetensors"))
     assert len(sent) <= 4  # the head, a try by each thread, and the whole
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_long_requests_go_through_one_slot(web, root, log, configure, device, dtype):
+    layout = {f"t{number}": ("BF16", [37 * number, 501]) for number in range(24)}
+    paths = [root / f"{name}.safetensors" for name in ("first", "second")]
+    write_random(paths[0], layout, misalignment=1)
+    write_random(paths[1], {"u": ("F32", [999, 1001])}, seed=1)
+    configure(block_bytes=128 << 10, queue_depth=1)
+    checkpoint = tensorduct.open([f"{web}/{each.name}" for each in paths])
+    for more in ({"names": list(checkpoint)[1::3]}, {"slices": lambda _: numpy.s_[:, 9:400]}, {}):
+        expected = described(tensorduct.load(paths, dtype=dtype, **more))
+        assert described(tensorduct.load(checkpoint, device, dtype=dtype, **more)) == expected
+    sent = requests_of(log, web, lambda: tensorduct.load(checkpoint, device))
+    assert max(int(row[2]) for row in sent) == 8 * (128 << 10)
+    assert sum(int(row[2]) for row in sent) == tensorduct.last_report().bytes
+
+
+def test_a_gpu_gets_the_right_bytes(web, root):
+    code = """
+import sys, driver_arrays, tensorduct
+tensorduct.configure(block_bytes=128 << 10, queue_depth=2)
+for name in ("one.safetensors", "v3.zarr/sharded"):
+    checkpoint = tensorduct.open(f"{sys.argv[1]}/data/{name}")
+    expected = tensorduct.load(f"{sys.argv[2]}/data/{name}", framework="numpy")
+    key = max(expected, key=lambda each: expected[each].nbytes)
+    array = driver_arrays.Array(expected[key].nbytes)
+    job = checkpoint._begin(tensorduct._fresh.Way())
+    request = key, array.address, array.nbytes, True, 0, b"", checkpoint[key].dtype, None, array
+    tensorduct._native.job_add(job, (request,))
+    tensorduct._job.Job(job, list, None).wait()
+    print(array.read() == expected[key].tobytes())
+"""
+    assert run_python(code, web, root, **driver_environment("double")).stdout == "True\nTrue\n"
 
 
 def test_a_large_chunk_comes_in_parallel_parts(web, root, log):

@@ -118,7 +118,21 @@ def test_faults_that_stay_give_an_error_that_names_the_chunk(proxy, fault):
     assert str(raised.value).endswith("(tried 2 times)") == (fault in FAULTS)
 
 
-def test_a_line_that_breaks_again_and_again_still_gets_there(proxy):
+@pytest.mark.parametrize("ignores_range", [False, True])
+def test_a_long_request_that_starts_over(proxy, upstream, configure, ignores_range):
+    def break_once(request, answer):
+        if ignores_range:
+            request.headers.pop("range", None)
+            answer = forward(upstream[0], request)
+        return cut(answer) if len(proxy.requests) == 2 else answer
+
+    configure(block_bytes=128 << 10, queue_depth=1)
+    proxy.fault = break_once
+    proxy.assert_right("model.safetensors")
+
+
+def test_a_line_that_breaks_again_and_again_still_gets_there(proxy, configure):
+    configure(block_bytes=128 << 10, queue_depth=2)
     proxy.fault = lambda _, answer: dataclasses.replace(answer, sent_bytes=400_000)
     proxy.assert_right("model.safetensors", retries=2)
 

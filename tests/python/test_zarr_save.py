@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import tempfile
+from pathlib import Path
 
 import ml_dtypes
 import numpy
@@ -15,7 +16,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import BUILD, DOUBLES, bytes_of, contents_of, described, program, random_tensor
-from zarr_samples import assert_same, by_tensorstore, make_group, values, write
+from zarr_samples import BYTES, CRC32C, assert_same, by_tensorstore, make_group, values, write
 
 import tensorduct
 
@@ -143,6 +144,18 @@ def test_a_hierarchy_keeps_its_attributes_dimensions_and_fills(tmp_path):
     tensorduct.convert(tmp_path / "new.zarr", tmp_path / "flat.safetensors")
     flat = tensorduct.open(tmp_path / "flat.safetensors").metadata
     assert (flat["title"], json.loads(flat["levels"])) == ("t", [1, 2.5])
+
+
+def test_a_conversion_reads_each_chunk_once_though_the_cache_is_small(tmp_path, configure):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    array = write(tmp_path / "series", values((64, 128, 128)), (64, 32, 32), [BYTES, CRC32C])
+    configure(chunk_cache_bytes=300_000, block_bytes=128 << 10)
+    before = bytes_read()
+    tensorduct.convert(tmp_path / "series", tmp_path / "a.safetensors")
+    assert bytes_read() - before < 1.5 * array.nbytes
+    assert_same(tensorduct.load(tmp_path / "a.safetensors")[""], array)
 
 
 def test_a_lone_array_is_the_root(tmp_path):

@@ -187,6 +187,7 @@ duct_status address_make(struct remote *remote, const struct storage_options *op
         return FAIL(error, DUCT_ERROR_ARGUMENT, "this URL lies outside what was opened");
     draft.url = url_split(draft.given->path);
     draft.service = address_service(&draft.url);
+    address->has_region = draft.service == SERVICE_S3;
     process_lock();
     const char *region = *draft.given->region ? draft.given->region : options->region;
     snprintf(draft.region, sizeof draft.region, "%s", region ? region : "us-east-1");

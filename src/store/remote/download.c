@@ -12,7 +12,7 @@
 struct download {
     struct receiver base;
     struct store_fetch *fetch;
-    const struct iovec *parts;
+    struct store_sink *sink;
     bool is_tail; /* until the size tells where that starts */
     uint64_t offset, length, done;
     struct response response;
@@ -81,18 +81,13 @@ static bool lacks_size(const struct download *download) {
 }
 
 static duct_status take(struct receiver *base, const char *data, size_t length, duct_error *error) {
-    (void)error;
     struct download *download = (struct download *)base;
     size_t left = download->discards ? 0 : smaller(length, download->length - download->done);
     base->has_enough = left < length;
-    const struct iovec *part = download->parts;
-    for (uint64_t at = download->done, step; left; at += step, data += step, left -= step) {
-        for (; at >= part->iov_len; part++)
-            at -= part->iov_len;
-        step = smaller(part->iov_len - at, left);
-        memcpy((char *)part->iov_base + at, data, step);
-        download->done += step;
-    }
+    if (left &&
+        !download->sink->take(download->sink, download->done, (const unsigned char *)data, left))
+        return FAIL(error, DUCT_ERROR_CANCELLED, "the read was cancelled");
+    download->done += left;
     /* Without a size, nothing could show that a later answer is of the same object. */
     if (!lacks_size(download) && download->done < download->length) {
         base->kept_bytes = larger(base->kept_bytes, download->done);
@@ -114,11 +109,12 @@ static duct_status end(struct receiver *base, duct_error *error) {
                                  : meet_size(download, download->done + base->has_enough, error);
 }
 
-duct_status download(struct remote *remote, const char *path, char **shortcut,
-                     struct store_fetch *fetch, const struct iovec *parts, duct_error *error) {
+duct_status download_to_sink(struct remote *remote, const char *path, char **shortcut,
+                             struct store_fetch *fetch, struct store_sink *sink,
+                             duct_error *error) {
     struct download state = {.base = {.begin = begin, .take = take, .end = end},
                              .fetch = fetch,
-                             .parts = parts,
+                             .sink = sink,
                              .is_tail = fetch->part == FETCH_TAIL,
                              .offset = fetch->offset,
                              .length = fetch->length,
@@ -127,8 +123,24 @@ duct_status download(struct remote *remote, const char *path, char **shortcut,
     ask_for_rest(&state);
     duct_status status = state.needs_spool ? DUCT_OK : request_run(&request, error);
     if (!status && state.needs_spool)
-        status = spool_read(request, fetch, parts, error);
+        status = spool_read(request, fetch, sink, error);
     if (status == DUCT_ERROR_NO_FILE && fetch->version.is_known)
         return FAIL(error, DUCT_ERROR_IO, "it was removed while it was being read");
     return status;
+}
+
+static bool put_in_memory(struct store_sink *sink, uint64_t position, const unsigned char *data,
+                          size_t length) {
+    memcpy(((struct memory_sink *)sink)->data + position, data, length);
+    return true;
+}
+
+struct memory_sink memory_sink_at(void *data) {
+    return (struct memory_sink){{put_in_memory}, data};
+}
+
+duct_status download(struct remote *remote, const char *path, char **shortcut,
+                     struct store_fetch *fetch, duct_error *error) {
+    struct memory_sink sink = memory_sink_at(fetch->data);
+    return download_to_sink(remote, path, shortcut, fetch, &sink.base, error);
 }

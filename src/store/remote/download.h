@@ -4,9 +4,20 @@
 #include "store/fetch.h"
 #include "store/remote/request.h"
 
-/* The data goes into `parts`, which hold the fetch's length. Its key and data are not used. */
+/* The fetch's key and data are not used. */
+duct_status download_to_sink(struct remote *remote, const char *path, char **shortcut,
+                             struct store_fetch *fetch, struct store_sink *sink, duct_error *error);
+
+struct memory_sink {
+    struct store_sink base;
+    unsigned char *data;
+};
+
+struct memory_sink memory_sink_at(void *data);
+
+/* Into the fetch's data. */
 duct_status download(struct remote *remote, const char *path, char **shortcut,
-                     struct store_fetch *fetch, const struct iovec *parts, duct_error *error);
+                     struct store_fetch *fetch, duct_error *error);
 
 /* What tells this state of the object from another. */
 struct store_version download_version(const struct response *response, uint64_t size);

@@ -38,9 +38,8 @@ static duct_status open_object(struct remote *remote, const char *path,
         free(object);
         return FAIL_MEMORY(error, path);
     }
-    struct store_fetch fetch = {.length = HEAD_BYTES};
-    duct_status status = download(remote, path, &object->shortcut, &fetch,
-                                  &(struct iovec){object->head, HEAD_BYTES}, error);
+    struct store_fetch fetch = {.length = HEAD_BYTES, .data = object->head};
+    duct_status status = download(remote, path, &object->shortcut, &fetch, error);
     if (status) {
         error_prefix(error, "%s", path);
         close_object(&object->base);
@@ -54,30 +53,36 @@ static duct_status open_object(struct remote *remote, const char *path,
     return DUCT_OK;
 }
 
-static duct_status read_object(struct store_object *base, uint64_t offset, struct iovec *parts,
-                               size_t count, duct_error *error) {
+static duct_status stream_object(struct store_object *base, uint64_t offset, uint64_t length,
+                                 struct store_sink *sink, duct_error *error) {
     struct remote_object *object = (struct remote_object *)base;
-    struct store_fetch fetch = {.offset = offset, .version = object->version};
-    for (size_t index = 0; index < count; index++)
-        fetch.length += parts[index].iov_len;
-    if (offset > base->size || fetch.length > base->size - offset)
-        return FAIL(error, DUCT_ERROR_IO, "%s: the data ends early", base->path);
-    if (!fetch.length || offset + fetch.length <= HEAD_BYTES) {
-        for (size_t index = 0; fetch.length && index < count; offset += parts[index++].iov_len)
-            memcpy(parts[index].iov_base, object->head + offset, parts[index].iov_len);
-        return DUCT_OK;
-    }
-    duct_status status =
-        download(object->remote, base->path, &object->shortcut, &fetch, parts, error);
+    struct store_fetch fetch = {.offset = offset, .length = length, .version = object->version};
+    duct_status status = DUCT_OK;
+    if (offset > base->size || length > base->size - offset)
+        status = FAIL(error, DUCT_ERROR_IO, "the data ends early");
+    else if (length && offset + length > HEAD_BYTES)
+        status =
+            download_to_sink(object->remote, base->path, &object->shortcut, &fetch, sink, error);
+    else if (length && !sink->take(sink, 0, object->head + offset, length))
+        status = FAIL(error, DUCT_ERROR_CANCELLED, "the read was cancelled");
     if (status)
         error_prefix(error, "%s", base->path);
     return status;
 }
 
+static duct_status read_object(struct store_object *object, uint64_t offset, struct iovec *parts,
+                               size_t count, duct_error *error) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < count; offset += parts[index++].iov_len) {
+        struct memory_sink sink = memory_sink_at(parts[index].iov_base);
+        status = stream_object(object, offset, parts[index].iov_len, &sink.base, error);
+    }
+    return status;
+}
+
 static bool exists(struct remote *remote, const char *path) {
     unsigned char byte;
-    return !download(remote, path, NULL, &(struct store_fetch){.length = 1},
-                     &(struct iovec){&byte, 1}, NULL);
+    return !download(remote, path, NULL, &(struct store_fetch){.length = 1, .data = &byte}, NULL);
 }
 
 /* Any other URL may turn out to be one too. */
@@ -120,18 +125,19 @@ static duct_status fetch_later_part(void *context, size_t index, duct_error *err
     uint64_t start = (index + 1) * PART_BYTES;
     struct store_fetch part = {.offset = large->all.offset + start,
                                .length = smaller(PART_BYTES, large->all.length - start),
+                               .data = large->all.data + start,
                                .version = large->all.version};
     thread_heed(large->stopping);
-    return download(large->remote, large->path, NULL, &part,
-                    &(struct iovec){large->all.data + start, part.length}, error);
+    return download(large->remote, large->path, NULL, &part, error);
 }
 
 static duct_status fetch_in_parts(struct remote *remote, const char *path,
                                   struct store_fetch *fetch, duct_error *error) {
-    struct store_fetch first = {
-        .offset = fetch->offset, .length = PART_BYTES, .version = fetch->version};
-    duct_status status =
-        download(remote, path, NULL, &first, &(struct iovec){fetch->data, PART_BYTES}, error);
+    struct store_fetch first = {.offset = fetch->offset,
+                                .length = PART_BYTES,
+                                .data = fetch->data,
+                                .version = fetch->version};
+    duct_status status = download(remote, path, NULL, &first, error);
     fetch->version = first.version;
     uint64_t size = first.version.size;
     struct large_fetch large = {remote, path, *fetch, thread_heeded()};
@@ -145,15 +151,14 @@ static duct_status fetch_in_parts(struct remote *remote, const char *path,
 /* Azure takes no range that is counted from the end. */
 static duct_status fetch_tail_by_size(struct remote *remote, const char *path,
                                       struct store_fetch *fetch, duct_error *error) {
-    struct store_fetch range = {.length = 1, .version = fetch->version};
-    struct iovec place = {fetch->data, fetch->length};
-    duct_status status = download(remote, path, NULL, &range, &place, error);
+    struct store_fetch range = {.length = 1, .data = fetch->data, .version = fetch->version};
+    duct_status status = download(remote, path, NULL, &range, error);
     fetch->version = range.version;
     if (status || range.version.size < fetch->length)
         return status;
     range.offset = range.version.size - fetch->length;
     range.length = fetch->length;
-    return download(remote, path, NULL, &range, &place, error);
+    return download(remote, path, NULL, &range, error);
 }
 
 static duct_status fetch_key(struct store_folder *folder, struct store_fetch *fetch,
@@ -169,8 +174,7 @@ static duct_status fetch_key(struct store_folder *folder, struct store_fetch *fe
     else if (fetch->part != FETCH_TAIL && fetch->length > 2 * PART_BYTES)
         status = fetch_in_parts(remote, path, fetch, error);
     else
-        status =
-            download(remote, path, NULL, fetch, &(struct iovec){fetch->data, fetch->length}, error);
+        status = download(remote, path, NULL, fetch, error);
     fetch->has_waited = true;
     free(path);
     return status;
@@ -184,6 +188,7 @@ const struct store remote_store = {
     .list = remote_list,
     .open = open_object,
     .read = read_object,
+    .stream = stream_object,
     .check_unchanged = store_assume_unchanged,
     .close = close_object,
     .open_folder = open_folder,

@@ -83,6 +83,8 @@ static duct_status follow(struct attempt *attempt, const struct address *address
                                     .options = attempt->options,
                                     .receiver = request->receiver};
         status = exchange_run(&exchange, error);
+        if (!address->has_region)
+            *exchange.response.region = '\0';
         attempt->response = exchange.response;
         attempt->is_worth_retrying = exchange.is_worth_retrying;
         if (exchange.response.status)

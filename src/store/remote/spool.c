@@ -165,23 +165,25 @@ static duct_status await_or_fill(struct spool *spool, struct request *request, d
     return status;
 }
 
-static duct_status read_parts(const struct spool *spool, const struct store_fetch *fetch,
-                              const struct iovec *part, duct_error *error) {
+static duct_status pass_on(const struct spool *spool, const struct store_fetch *fetch,
+                           struct store_sink *sink, duct_error *error) {
+    unsigned char strip[64 * KIB];
     uint64_t size = spool->version.size;
-    uint64_t at = fetch->part == FETCH_TAIL ? size - smaller(fetch->length, size) : fetch->offset;
-    for (uint64_t stop = smaller(at + fetch->length, size), within = 0; at < stop;) {
-        for (; within == part->iov_len; within = 0)
-            part++;
-        ssize_t count = pread(spool->descriptor, (char *)part->iov_base + within,
-                              smaller(part->iov_len - within, stop - at), (off_t)at);
+    uint64_t start =
+        fetch->part == FETCH_TAIL ? size - smaller(fetch->length, size) : fetch->offset;
+    for (uint64_t at = start, stop = smaller(start + fetch->length, size); at < stop;) {
+        ssize_t count =
+            pread(spool->descriptor, strip, smaller(sizeof strip, stop - at), (off_t)at);
         if (count <= 0)
             return fail_spooling(count ? errno : EIO, error);
-        at += (uint64_t)count, within += (uint64_t)count;
+        if (!sink->take(sink, at - start, strip, (size_t)count))
+            return FAIL(error, DUCT_ERROR_CANCELLED, "the read was cancelled");
+        at += (uint64_t)count;
     }
     return DUCT_OK;
 }
 
-duct_status spool_read(struct request request, struct store_fetch *fetch, const struct iovec *parts,
+duct_status spool_read(struct request request, struct store_fetch *fetch, struct store_sink *sink,
                        duct_error *error) {
     struct spool *spool = use(request.remote, request.path);
     if (!spool)
@@ -191,7 +193,7 @@ duct_status spool_read(struct request request, struct store_fetch *fetch, const 
     if (!status)
         status = store_meet_version(&fetch->version, spool->version, &failure);
     if (!status)
-        status = read_parts(spool, fetch, parts, &failure);
+        status = pass_on(spool, fetch, sink, &failure);
     release(request.remote, spool);
     return status ? fail_with(error, &failure) : DUCT_OK;
 }

@@ -7,8 +7,8 @@
 
 bool spool_exists(struct remote *remote, const char *path);
 
-/* As `download`. The request's receiver is replaced. */
-duct_status spool_read(struct request request, struct store_fetch *fetch, const struct iovec *parts,
+/* As `download_to_sink`. The request's receiver is replaced. */
+duct_status spool_read(struct request request, struct store_fetch *fetch, struct store_sink *sink,
                        duct_error *error);
 
 void spools_free(struct spool *spools);
