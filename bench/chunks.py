@@ -51,7 +51,7 @@ class Benchmark:
                 print(f"- {each.name} {each.version}")
 
     def compare(self, title: str, probe: Callable[..., list[float]], *arguments: object) -> None:
-        """zarr-python is far from the others, and takes minutes over small chunks, so it runs once."""
+        """zarr-python runs once: it is far behind, and takes minutes over small chunks."""
         table = Table(title)
         for turn, reader in itertools.product(range(self.rounds), self.readers):
             calls = CALLS if reader != "zarr-python" else 0 if turn else 2

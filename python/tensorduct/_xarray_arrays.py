@@ -17,7 +17,7 @@ from . import _fresh, _rules
 from ._checkpoint import StoredTensor
 from ._frameworks import allocator_for
 from ._frameworks.numpy_adapter import numpy_dtype
-from ._job import Job
+from ._job import Job, Request
 from ._selection import pack_spans, select
 
 
@@ -71,7 +71,7 @@ class StoredArray(BackendArray):
         with allocator.active():
             array, address = allocator.empty(shape, tensor.dtype, item_bytes * math.prod(shape))
         packed_strides = struct.pack(f"{len(shape)}q", *strides)
-        requests = [
+        requests: list[Request] = [
             (
                 tensor.name,
                 address + sum(each.place * step for each, step in zip(box, strides, strict=True)),

@@ -9,7 +9,7 @@
 
 /* It polls, since a condition would not survive a fork. */
 #define POLL_SECONDS 100e-6
-/* Each entry counts as at least a share of the budget, which keeps the chains short. */
+/* However small the entries, the chains stay short. */
 enum { BUCKET_BITS = 14, MOST_ENTRIES = 8 << BUCKET_BITS };
 
 static atomic_uint_fast64_t budget;
@@ -46,7 +46,7 @@ static void become_newest(struct cache_entry *entry) {
 }
 
 /* One that nobody uses joins `doomed`, to be freed without the lock. */
-static void unlist(struct cache_entry *entry, struct cache_entry **doomed) {
+static void unlist(struct cache_entry *entry, struct queue *doomed) {
     if (entry->is_listed) {
         *link_to(entry->key) = entry->next;
         leave_order(entry);
@@ -54,10 +54,8 @@ static void unlist(struct cache_entry *entry, struct cache_entry **doomed) {
         listed_count--;
         entry->is_listed = false;
     }
-    if (!entry->users) {
-        entry->next = *doomed;
-        *doomed = entry;
-    }
+    if (!entry->users)
+        queue_push(doomed, &entry->among_doomed);
 }
 
 /* A forked child keeps what was ready, but not the threads that were using or filling it. */
@@ -71,11 +69,11 @@ static void lock(void) {
         if (entry->is_ready)
             entry->users = 0;
         else
-            unlist(entry, &(struct cache_entry *){NULL});
+            unlist(entry, &(struct queue){0});
     }
 }
 
-static void evict_and_unlock(struct cache_entry *doomed) {
+static void evict_and_unlock(struct queue doomed) {
     for (struct cache_entry *entry = oldest, *newer;
          entry && (held_bytes > budget || listed_count > MOST_ENTRIES); entry = newer) {
         newer = entry->newer;
@@ -83,10 +81,10 @@ static void evict_and_unlock(struct cache_entry *doomed) {
             unlist(entry, &doomed);
     }
     process_unlock();
-    for (struct cache_entry *next; doomed; doomed = next) {
-        next = doomed->next;
-        spare_give_back(&doomed->memory);
-        free(doomed);
+    for (struct link *link; (link = queue_pop(&doomed));) {
+        struct cache_entry *entry = CONTAINER_OF(link, struct cache_entry, among_doomed);
+        spare_give_back(&entry->memory);
+        free(entry);
     }
 }
 
@@ -95,7 +93,7 @@ void chunk_cache_set_budget(uint64_t nbytes) {
         return;
     lock();
     budget = nbytes;
-    evict_and_unlock(NULL);
+    evict_and_unlock((struct queue){0});
 }
 
 bool chunk_cache_takes(uint64_t nbytes) {
@@ -154,19 +152,19 @@ void chunk_cache_publish(struct cache_entry *entry) {
     lock();
     entry->is_ready = true;
     held_bytes += entry->is_listed ? weight_of(entry) : 0;
-    evict_and_unlock(NULL);
+    evict_and_unlock((struct queue){0});
 }
 
 void chunk_cache_forget(struct cache_entry *entry) {
     lock();
-    unlist(entry, &(struct cache_entry *){NULL});
+    unlist(entry, &(struct queue){0});
     process_unlock();
 }
 
 void chunk_cache_release(struct cache_entry *entry) {
     if (!entry)
         return;
-    struct cache_entry *doomed = NULL;
+    struct queue doomed = {0};
     lock();
     if (!--entry->users && !(entry->is_listed && entry->is_ready))
         unlist(entry, &doomed);
@@ -174,7 +172,7 @@ void chunk_cache_release(struct cache_entry *entry) {
 }
 
 void chunk_cache_drop(const void *array) {
-    struct cache_entry *doomed = NULL;
+    struct queue doomed = {0};
     lock();
     for (struct cache_entry *entry = oldest, *newer; entry; entry = newer) {
         newer = entry->newer;

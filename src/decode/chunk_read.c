@@ -197,18 +197,21 @@ static duct_status fetch_lone(struct reader *reader, struct store_fetch *part, u
 }
 
 /* Cuts the overlap in two along its slowest stored axis. */
-static void halve(struct grid_overlap *first, struct grid_overlap *second) {
+static void halve(struct grid_overlap *first, struct grid_overlap *second, size_t item_bytes) {
     struct box *box = &first->box;
     uint32_t slowest = 0;
     for (uint32_t axis = 0; axis < box->rank; axis++)
         if (box->shape[slowest] == 1 ||
             (box->shape[axis] > 1 && box->from_strides[axis] > box->from_strides[slowest]))
             slowest = axis;
-    uint64_t length = box->shape[slowest], kept = length / 2;
-    uint64_t stride = (uint64_t)box->from_strides[slowest], step_bytes = first->nbytes / length;
+    uint64_t length = box->shape[slowest], kept = length / 2,
+             stride = (uint64_t)box->from_strides[slowest];
     *second = *first;
     second->box.shape[slowest] -= box->shape[slowest] = kept;
-    second->nbytes -= first->nbytes = kept * step_bytes;
+    first->nbytes = item_bytes;
+    for (uint32_t axis = 0; axis < box->rank; axis++)
+        first->nbytes *= box->shape[axis];
+    second->nbytes -= first->nbytes;
     second->from += kept * stride;
     second->to += (int64_t)kept * box->to_strides[slowest];
     second->reach -= kept * stride;
@@ -225,7 +228,7 @@ static duct_status read_raw_part(struct reader *reader, const struct grid_select
         part.data = read->offer(read->context, selection, overlap);
     if (!part.data && overlap->reach > reader->raw_part_bytes) {
         struct grid_overlap second;
-        halve(overlap, &second);
+        halve(overlap, &second, reader->coding->item_bytes);
         duct_status status = read_raw_part(reader, selection, overlap);
         return status || reader->file.is_absent ? status
                                                 : read_raw_part(reader, selection, &second);

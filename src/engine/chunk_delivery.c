@@ -54,7 +54,7 @@ unsigned char *chunk_delivery_offer(void *context, const struct grid_selection *
 
 /* Queues the next staged bytes, which are those of the arrangement from `position` on. */
 static bool queue_copies(struct chunk_delivery *delivery, const struct arrangement *arrangement,
-                         unsigned char *first, uint64_t position, size_t length) {
+                         void *first, uint64_t position, size_t length) {
     const unsigned char *staged = next_staged(delivery);
     delivery->used_bytes += length;
     for (size_t done = 0; done < length;) {
@@ -62,8 +62,8 @@ static bool queue_copies(struct chunk_delivery *delivery, const struct arrangeme
             return false;
         struct rectangle rows = arrangement_rectangle(arrangement, position + done, length - done);
         struct copy *copy = &delivery->copies[delivery->count];
-        *copy = (struct copy){first + rows.place, staged + done, rows.row_bytes, rows.count - 1,
-                              rows.stride};
+        *copy = (struct copy){(char *)first + rows.place, staged + done, rows.row_bytes,
+                              rows.count - 1, rows.stride};
         done += rows.row_bytes * rows.count;
         delivery->count++;
     }

@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -42,7 +43,8 @@ duct_status local_open_folder(struct remote *remote, const char *path, struct st
     struct local_folder *folder = calloc(1, sizeof *folder + strlen(path) + 1);
     if (!folder)
         return FAIL_MEMORY(error, path);
-    folder->base = (struct store_folder){&local_store, memcpy(folder->path, path, strlen(path))};
+    folder->base =
+        (struct store_folder){&local_store, memcpy(folder->path, path, strlen(path) + 1)};
     folder->descriptor = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
     struct stat about;
     if (folder->descriptor < 0 || fstat(folder->descriptor, &about) != 0 ||
@@ -74,8 +76,8 @@ bool store_folder_lies_in(const struct store_folder *folder, const char *path) {
 
 /* A link that leads nowhere, as git-annex leaves them, stands for data that is not here. */
 static bool has_dangling_link(int folder, const char *key) {
-    char path[PATH_MAX] = "";
-    strncat(path, key, sizeof path - 1);
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s", key);
     for (char *end = path + strlen(path); end; end = strrchr(path, '/')) {
         struct stat about;
         *end = '\0';

@@ -138,7 +138,7 @@ char *store_path_beside(const char *file, const char *name) {
 }
 
 bool store_name_leaves_folder(const char *name) {
-    for (const char *part = name; part; part = strchr(part, '/'), part = part ? part + 1 : NULL)
+    for (const char *part = name; *part; part += strcspn(part, "/"), part += *part == '/')
         if (strncmp(part, "..", 2) == 0 && (part[2] == '/' || !part[2]))
             return true;
     return name[0] == '/';

@@ -90,7 +90,7 @@ UNWATCHED static void assert_patch(const struct patch *patch, const uint64_t mis
             place[axis] =
                 patch->slices[axis].start + rest % patch->lengths[axis] * patch->slices[axis].step;
         bool is_missing = place[0] < missing[0] && place[1] < missing[1] && place[2] < missing[2];
-        wide[at] = narrow[at] = is_missing ? FILL : value_at(place[0], place[1], place[2]);
+        wide[at] = narrow[at] = is_missing ? (float)FILL : value_at(place[0], place[1], place[2]);
     }
     assert_buffer_holds(patch->holder, 0, patch->is_wide ? (void *)wide : (void *)narrow,
                         patch->count * (patch->is_wide ? sizeof *wide : sizeof *narrow));

@@ -267,7 +267,7 @@ def test_credentials_come_from_variables_and_profiles(minio, root, tmp_path, mon
     (tmp_path / ".aws/credentials").write_text(f"[default]\n{wrong}# a comment\n[ work ]\n{keys}")
     (tmp_path / ".aws/config").write_text(f"[profile other]\nregion = eu-north-1\n{keys}")
     monkeypatch.setenv("HOME", str(tmp_path))
-    with pytest.raises(PermissionError, match="403 SignatureDoesNotMatch$"):
+    with pytest.raises(PermissionError, match=r"403 SignatureDoesNotMatch$"):
         tensorduct.open(url)
     assert_like_local("s3://public/t.pt", root, name, {"anon": True})
     assert_like_local(url, root, name, {"profile": "work"})
@@ -428,7 +428,7 @@ import os, sys, tensorduct
 stored = tensorduct.open(sys.argv[1], framework="numpy")["large"]
 expected = stored[...]
 child = os.fork()
-is_right = all((stored[row % 5, row:9999] == expected[row % 5, row:9999]).all() for row in range(50))
+is_right = all((stored[at % 5, at:9999] == expected[at % 5, at:9999]).all() for at in range(50))
 if not child:
     tensorduct.trim()
     os._exit(not is_right)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import os
 import random
 import shutil
@@ -183,7 +184,7 @@ def test_retries_back_off_and_heed_the_server(proxy):
 
     proxy.fault = be_busy
     proxy.open("model.safetensors")
-    pauses = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]
+    pauses = [later - earlier for earlier, later in itertools.pairwise(times)]
     assert all(pause >= least for pause, least in zip(pauses, [0.05, 0.1, 1], strict=True))
 
 

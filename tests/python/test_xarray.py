@@ -156,7 +156,7 @@ def test_what_it_cannot_give(tmp_path):
     root.create_array("station", shape=(2,), dtype=str, dimension_names=["station"])
     root.create_array("when", data=numpy.array([1, 2], "M8[s]"), dimension_names=["station"])
     root.create_array("nameless", data=numpy.zeros(2))
-    with pytest.raises(ValueError, match="nameless: .* does not name its dimensions"):
+    with pytest.raises(ValueError, match=r"nameless: .* does not name its dimensions"):
         xarray.open_dataset(tmp_path, engine="tensorduct", drop_variables=["station"])
     with pytest.warns(UserWarning, match="'station' is left out"):
         dataset = xarray.open_dataset(tmp_path, engine="tensorduct", drop_variables="nameless")

@@ -38,7 +38,7 @@ from zarr_samples import (
 import tensorduct
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
-NUMPY_TYPES = "b1 u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8 c8 c16".split()
+NUMPY_TYPES = ["b1", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8", "c16"]
 
 
 def read(path, index=...):
@@ -122,7 +122,17 @@ V2_COMPRESSORS = [
     numcodecs.CRC32C(location="start"),
     *(
         getattr(numcodecs, name)()
-        for name in "BZ2 GZip LZ4 Zlib Zstd Adler32 CRC32 CRC32C Fletcher32".split()
+        for name in [
+            "BZ2",
+            "GZip",
+            "LZ4",
+            "Zlib",
+            "Zstd",
+            "Adler32",
+            "CRC32",
+            "CRC32C",
+            "Fletcher32",
+        ]
     ),
 ]
 

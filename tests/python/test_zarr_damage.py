@@ -17,9 +17,12 @@ from zarr_samples import BYTES, CRC32C, ZSTD, assert_same, edit, make_group, sha
 
 import tensorduct
 
-CODECS = [getattr(numcodecs, name)() for name in "Blosc BZ2 GZip LZ4 LZMA Zlib Zstd".split()]
+CODECS = [
+    getattr(numcodecs, name)() for name in ["Blosc", "BZ2", "GZip", "LZ4", "LZMA", "Zlib", "Zstd"]
+]
 CHECKED = [
-    getattr(numcodecs, name)() for name in "Adler32 CRC32 CRC32C Fletcher32 GZip Zlib".split()
+    getattr(numcodecs, name)()
+    for name in ["Adler32", "CRC32", "CRC32C", "Fletcher32", "GZip", "Zlib"]
 ]
 
 
@@ -92,7 +95,8 @@ print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in l
         code, *(tmp_path / name for name in [*bombs, "sparse"])
     ).stdout.splitlines()
     assert errors == [
-        f"{tmp_path}/{name}/0: the chunk is damaged: its {name} data decodes to more than the chunk's size"
+        f"{tmp_path}/{name}/0: the chunk is damaged: its {name} data "
+        "decodes to more than the chunk's size"
         for name in bombs
     ]
     assert f"it has {1 << 40} bytes, but must have at most" in sparse

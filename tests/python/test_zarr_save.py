@@ -20,7 +20,10 @@ from zarr_samples import BYTES, CRC32C, assert_same, by_tensorstore, make_group,
 
 import tensorduct
 
-NUMPY_TYPES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64 complex64 complex128"
+NUMPY_TYPES = (
+    "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 "
+    "float16 float32 float64 complex64 complex128"
+)
 TENSORSTORE_TYPES = (
     "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
 )

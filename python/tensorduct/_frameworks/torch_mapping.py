@@ -19,7 +19,7 @@ class Mappings:
         }
 
     def view(self, tensor: StoredTensor) -> torch.Tensor | None:
-        """None if it is empty, is behind a URL, must be decoded, or lies misaligned for its dtype."""
+        """None if it is empty, behind a URL, encoded, or misaligned for its dtype."""
         dtype = torch_dtype(tensor.dtype)
         is_mapped = tensor.is_plain and tensor.file in self._files
         if not tensor.nbytes or not is_mapped or tensor.offset % dtype.itemsize:

@@ -136,7 +136,7 @@ static duct_status add_filter(struct chain *chain, const struct codec *codec,
                                   &stored, &stage.stored_type);
     if (status)
         return status;
-    if (codec == &scale_offset_codec && (!stage.scale || !offset))
+    if (codec == &scale_offset_codec && (stage.scale == 0 || !offset))
         return fail_setting(chain, codec->name, offset ? "scale" : "offset");
     if (!chain->size.is_exact || chain->size.nbytes % stage.plain_type.width)
         return fail_setting(chain, codec->name, "dtype");

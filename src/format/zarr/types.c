@@ -64,12 +64,10 @@ duct_dtype zarr_carrier(duct_dtype dtype) {
 static const struct small_float {
     int mantissa_bits, bias;
     unsigned char most, nan;
-} small_floats[] = {
-    [DUCT_FLOAT8_E4M3FN - DUCT_FLOAT8_E4M3FN] = {3, 7, 0x7e, 0x7f},
-    [DUCT_FLOAT8_E4M3FNUZ - DUCT_FLOAT8_E4M3FN] = {3, 8, 0x7f, 0x80},
-    [DUCT_FLOAT8_E5M2 - DUCT_FLOAT8_E4M3FN] = {2, 15, 0x7c, 0x7e},
-    [DUCT_FLOAT8_E5M2FNUZ - DUCT_FLOAT8_E4M3FN] = {2, 16, 0x7f, 0x80},
-    [DUCT_FLOAT8_E8M0FNU - DUCT_FLOAT8_E4M3FN] = {0, 127, 0xfe, 0xff},
+} small_floats[DUCT_COMPLEX128 + 1] = {
+    [DUCT_FLOAT8_E4M3FN] = {3, 7, 0x7e, 0x7f},    [DUCT_FLOAT8_E4M3FNUZ] = {3, 8, 0x7f, 0x80},
+    [DUCT_FLOAT8_E5M2] = {2, 15, 0x7c, 0x7e},     [DUCT_FLOAT8_E5M2FNUZ] = {2, 16, 0x7f, 0x80},
+    [DUCT_FLOAT8_E8M0FNU] = {0, 127, 0xfe, 0xff},
 };
 
 static double small_float_value(const struct small_float *kind, unsigned code) {
@@ -81,7 +79,7 @@ static double small_float_value(const struct small_float *kind, unsigned code) {
 
 /* The nearest, ties to even. */
 static unsigned char small_float_code(duct_dtype dtype, double value) {
-    const struct small_float *kind = &small_floats[dtype - DUCT_FLOAT8_E4M3FN];
+    const struct small_float *kind = &small_floats[dtype];
     if (isnan(value) || (isinf(value) && dtype != DUCT_FLOAT8_E5M2))
         return kind->nan;
     unsigned code = 0;

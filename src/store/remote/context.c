@@ -90,12 +90,13 @@ void remote_destroy(struct remote *remote) {
 static size_t shared_length(const char *given, const char *path) {
     if (!store_is_url(given))
         return 0;
-    size_t length = strlen(given);
-    struct url url = url_split(given);
-    if (strncmp(given, path, length) == 0 && (url.path.length || strchr("/", path[length])))
-        return length;
-    length = (size_t)(strrchr(given, '/') - given) + 1;
-    return url.path.length && strncmp(given, path, length) == 0 ? length : 0;
+    size_t same = 0, folder = (size_t)(strrchr(given, '/') - given) + 1;
+    while (given[same] && given[same] == path[same])
+        same++;
+    bool has_path = url_split(given).path.length > 0;
+    if (!given[same] && (has_path || !path[same] || path[same] == '/'))
+        return same;
+    return has_path && same >= folder ? folder : 0;
 }
 
 struct given_path *remote_find_given(struct remote *remote, const char *path, size_t *shared) {

@@ -45,8 +45,8 @@ static duct_status open_object(struct remote *remote, const char *path,
         close_object(&object->base);
         return status;
     }
-    object->base = (struct store_object){&remote_store, memcpy(object->path, path, strlen(path)),
-                                         fetch.version.size};
+    object->base = (struct store_object){
+        &remote_store, memcpy(object->path, path, strlen(path) + 1), fetch.version.size};
     object->remote = remote;
     object->version = fetch.version;
     *result = &object->base;
@@ -102,7 +102,8 @@ static duct_status open_folder(struct remote *remote, const char *path,
     struct remote_folder *folder = calloc(1, sizeof *folder + strlen(path) + 1);
     if (!folder)
         return FAIL_MEMORY(error, path);
-    folder->base = (struct store_folder){&remote_store, memcpy(folder->path, path, strlen(path))};
+    folder->base =
+        (struct store_folder){&remote_store, memcpy(folder->path, path, strlen(path) + 1)};
     folder->remote = remote;
     *result = &folder->base;
     return DUCT_OK;

@@ -110,7 +110,7 @@ static duct_status take(struct storage_options *options, const struct key *key, 
         *(double *)field = number;
         return number > 0 ? DUCT_OK : fail_type(key->name, "a positive number of seconds", error);
     case COUNT:
-        if (!is_whole || number < 0 || number > MOST_RETRIES)
+        if (!is_whole || number < 0 || number > (double)MOST_RETRIES)
             return fail_type(key->name, "a whole number from 0 to 1000", error);
         *(unsigned *)field = (unsigned)number;
         return DUCT_OK;
@@ -174,7 +174,8 @@ bool storage_options_have_same_secrets(const struct storage_options *first,
                                     {first->sas_token, second->sas_token},
                                     {first->headers, second->headers}};
     for (size_t index = 0; index < COUNT_OF(pairs); index++)
-        if (strcmp(pairs[index][0] ? pairs[index][0] : "", pairs[index][1] ? pairs[index][1] : ""))
+        if (strcmp(pairs[index][0] ? pairs[index][0] : "",
+                   pairs[index][1] ? pairs[index][1] : "") != 0)
             return false;
     return true;
 }
