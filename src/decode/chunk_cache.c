@@ -46,7 +46,7 @@ static void become_newest(struct cache_entry *entry) {
 }
 
 /* One that nobody uses joins `doomed`, to be freed without the lock. */
-static void unlist(struct cache_entry *entry, struct queue *doomed) {
+static void unlist(struct cache_entry *entry, struct cache_entry **doomed) {
     if (entry->is_listed) {
         *link_to(entry->key) = entry->next;
         leave_order(entry);
@@ -54,8 +54,10 @@ static void unlist(struct cache_entry *entry, struct queue *doomed) {
         listed_count--;
         entry->is_listed = false;
     }
-    if (!entry->users)
-        queue_push(doomed, &entry->among_doomed);
+    if (!entry->users) {
+        entry->next = *doomed;
+        *doomed = entry;
+    }
 }
 
 /* A forked child keeps what was ready, but not the threads that were using or filling it. */
@@ -69,11 +71,11 @@ static void lock(void) {
         if (entry->is_ready)
             entry->users = 0;
         else
-            unlist(entry, &(struct queue){0});
+            unlist(entry, &(struct cache_entry *){NULL});
     }
 }
 
-static void evict_and_unlock(struct queue doomed) {
+static void evict_and_unlock(struct cache_entry *doomed) {
     for (struct cache_entry *entry = oldest, *newer;
          entry && (held_bytes > budget || listed_count > MOST_ENTRIES); entry = newer) {
         newer = entry->newer;
@@ -81,10 +83,10 @@ static void evict_and_unlock(struct queue doomed) {
             unlist(entry, &doomed);
     }
     process_unlock();
-    for (struct link *link; (link = queue_pop(&doomed));) {
-        struct cache_entry *entry = CONTAINER_OF(link, struct cache_entry, among_doomed);
-        spare_give_back(&entry->memory);
-        free(entry);
+    for (struct cache_entry *next; doomed; doomed = next) {
+        next = doomed->next; /* NOLINT(clang-analyzer-unix.Malloc): none is doomed twice */
+        spare_give_back(&doomed->memory);
+        free(doomed);
     }
 }
 
@@ -93,7 +95,7 @@ void chunk_cache_set_budget(uint64_t nbytes) {
         return;
     lock();
     budget = nbytes;
-    evict_and_unlock((struct queue){0});
+    evict_and_unlock(NULL);
 }
 
 bool chunk_cache_takes(uint64_t nbytes) {
@@ -152,19 +154,19 @@ void chunk_cache_publish(struct cache_entry *entry) {
     lock();
     entry->is_ready = true;
     held_bytes += entry->is_listed ? weight_of(entry) : 0;
-    evict_and_unlock((struct queue){0});
+    evict_and_unlock(NULL);
 }
 
 void chunk_cache_forget(struct cache_entry *entry) {
     lock();
-    unlist(entry, &(struct queue){0});
+    unlist(entry, &(struct cache_entry *){NULL});
     process_unlock();
 }
 
 void chunk_cache_release(struct cache_entry *entry) {
     if (!entry)
         return;
-    struct queue doomed = {0};
+    struct cache_entry *doomed = NULL;
     lock();
     if (!--entry->users && !(entry->is_listed && entry->is_ready))
         unlist(entry, &doomed);
@@ -172,7 +174,7 @@ void chunk_cache_release(struct cache_entry *entry) {
 }
 
 void chunk_cache_drop(const void *array) {
-    struct queue doomed = {0};
+    struct cache_entry *doomed = NULL;
     lock();
     for (struct cache_entry *entry = oldest, *newer; entry; entry = newer) {
         newer = entry->newer;

@@ -1,7 +1,6 @@
 /* The process's bounded cache of decoded chunks and shard indexes. */
 #pragma once
 
-#include "base/queue.h"
 #include "base/spare.h"
 #include "store/fetch.h"
 
@@ -18,7 +17,6 @@ struct cache_entry {
     /* The cache's own. */
     struct cache_key key;
     struct cache_entry *next, *older, *newer;
-    struct link among_doomed;
     size_t users;
     bool is_ready, is_listed;
 };
