@@ -178,7 +178,7 @@ def test_only_what_is_needed_is_asked_for_on_kept_connections(web, log):
     assert [int(row[2]) for row in first] == [10 * 16 + 4, 400]  # the index, and the values
     later = requests_of(log, web, lambda: [stored[1, start] for start in range(20)])
     assert len(later) == 20
-    assert len({row[0] for row in later}) == 1
+    assert len({row[0] for row in later}) <= 2  # nginx closes one after 1,000 requests
     assert len(requests_of(log, web, lambda: tensorduct.open(f"{web}/data/v3.zarr"))) == 1
 
 

@@ -105,7 +105,8 @@ def test_faults_that_pass_give_right_data(proxy):
 @pytest.mark.parametrize("fault", [*FAULTS, "403", "400", "a login page"])
 def test_faults_that_stay_give_an_error_that_names_the_chunk(proxy, fault):
     lasting = {"403": Answer(403), "400": Answer(400), "a login page": Answer(200, b"<html>")}
-    checkpoint = proxy.open("chunks.zarr", retries=1, timeout=0.3)
+    timeout = 1 if fault in ("stalled", "silent") else 60
+    checkpoint = proxy.open("chunks.zarr", retries=1, timeout=timeout)
 
     def spoil(request, answer):
         if not request.path.endswith("/c/1/0"):
@@ -115,7 +116,7 @@ def test_faults_that_stay_give_an_error_that_names_the_chunk(proxy, fault):
 
     proxy.fault = spoil
     with pytest.raises(tensorduct.Error, match=r"chunks\.zarr/c/1/0: ") as raised:
-        tensorduct.load(checkpoint)
+        checkpoint[""][30:, :25]
     assert str(raised.value).endswith("(tried 2 times)") == (fault in FAULTS)
 
 

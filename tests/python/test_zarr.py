@@ -330,6 +330,7 @@ def test_batches_work_on_other_formats(model):
 def test_the_cache_serves_patches_within_its_bound(tmp_path, configure):
     array = write(tmp_path, values((3, 512, 512)), (1, 512, 512), [BYTES, ZSTD])
     configure(chunk_cache_bytes=3_100_000)
+    tensorduct.trim()  # a chunk counts as the buffer that it is in, which may be a larger old one
     stored = tensorduct.open(tmp_path, framework="numpy")[""]
 
     def is_cached(number):
