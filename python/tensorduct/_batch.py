@@ -33,7 +33,7 @@ def _allocate(
     ]
 
 
-def _start(
+def start_requests(
     checkpoint: Checkpoint, requests: list[Request], result: Any, way: Way, progress: Progress
 ) -> Job[Any]:
     with Job(checkpoint._begin(way), lambda: result, progress) as job:
@@ -59,7 +59,7 @@ def start_stacked(
         raise checkpoint._about(name, ArgumentError(f"a batch needs one shape, but has {found}"))
     whole = parts[0]._replace(shape=(len(parts), *shapes[0]), nbytes=len(parts) * parts[0].nbytes)
     tensor, requests = _allocate(checkpoint, Allocators(checkpoint, way, device), whole, parts)
-    return _start(checkpoint, requests, tensor, way, progress)
+    return start_requests(checkpoint, requests, tensor, way, progress)
 
 
 @collector_paused()
@@ -80,4 +80,4 @@ def start_many(
         tensor, own = _allocate(checkpoint, allocators, wanted, [wanted])
         tensors.append(tensor)
         requests += own
-    return _start(checkpoint, requests, tensors, way, progress)
+    return start_requests(checkpoint, requests, tensors, way, progress)

@@ -11,6 +11,7 @@ import torch
 from . import _saving, _settings
 from ._errors import ArgumentError
 from ._file_lists import in_file_order, open_files
+from ._frameworks.torch_adapter import free_bytes
 from ._job import Tally
 from ._lazy_tensor import Reader
 from ._ranks import ranks_of, together
@@ -48,10 +49,7 @@ class ServerOptions:
 
 
 def _free_bytes(device: torch.device) -> int | None:
-    if device.type != "cuda":
-        return None
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    return free_bytes(device) if device.type == "cuda" else None
 
 
 def stream_weights(

@@ -13,11 +13,11 @@ import xarray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from . import _fresh, _rules
+from . import _batch, _fresh, _rules
 from ._checkpoint import StoredTensor
 from ._frameworks import allocator_for
 from ._frameworks.numpy_adapter import numpy_dtype
-from ._job import Job, Request
+from ._job import Request
 from ._selection import pack_spans, select
 
 
@@ -85,9 +85,7 @@ class StoredArray(BackendArray):
             )
             for box in itertools.product(*axes)
         ]
-        with Job(checkpoint._begin(self._way), lambda: array, None) as job:
-            job.add(requests)
-        return job.wait()
+        return _batch.start_requests(checkpoint, requests, array, self._way, None).wait()
 
     def _read(self, key: tuple[Any, ...]) -> Any:
         axes = list(map(_stretches, key, self.shape, self._tensor.chunk_shape or ()))

@@ -15,8 +15,10 @@ struct cast_view {
 };
 
 /* The range may cut elements at both ends. */
-static duct_status read_part(const struct cast_view *view, uint64_t offset, unsigned char *to,
+static duct_status read_part(struct store_object *object, uint64_t offset, unsigned char *to,
                              size_t length, duct_error *error) {
+    const struct cast_view *view = (const struct cast_view *)object;
+    offset -= view->start;
     size_t from_bytes = duct_dtype_size(view->cast.from), to_bytes = duct_dtype_size(view->cast.to);
     size_t most = smaller(length / to_bytes + 2, STRIP_ELEMENTS);
     unsigned char *strip = malloc(most * larger(from_bytes, to_bytes));
@@ -39,12 +41,7 @@ static duct_status read_part(const struct cast_view *view, uint64_t offset, unsi
 
 static duct_status read_cast(struct store_object *object, uint64_t offset, struct iovec *parts,
                              size_t count, duct_error *error) {
-    const struct cast_view *view = (const struct cast_view *)object;
-    duct_status status = DUCT_OK;
-    for (size_t index = 0; !status && index < count; offset += parts[index++].iov_len)
-        status = read_part(view, offset - view->start, parts[index].iov_base, parts[index].iov_len,
-                           error);
-    return status;
+    return store_each_part(read_part, object, offset, parts, count, error);
 }
 
 static duct_status check_source(struct store_object *object, duct_error *error) {

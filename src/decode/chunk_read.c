@@ -142,9 +142,8 @@ static duct_status decode_into(struct reader *reader, struct wanted *wanted,
     return status;
 }
 
-static duct_status decode(struct reader *reader, struct wanted *wanted, const unsigned char *stored,
-                          size_t length) {
-    struct need need = need_of(reader, wanted);
+static duct_status decode(struct reader *reader, struct wanted *wanted, struct need need,
+                          const unsigned char *stored, size_t length) {
     duct_status status = need.is_kept && !wanted->entry ? claim(reader, wanted, false) : DUCT_OK;
     if (status || (wanted->entry && wanted->entry->is_ready))
         return status ? status : deliver(reader, wanted, wanted->entry->memory.data, 0);
@@ -267,7 +266,7 @@ static duct_status read_at_once(struct reader *reader, struct need need) {
     if (status || reader->file.is_absent)
         return status;
     return is_raw && !need.is_kept ? deliver(reader, wanted, part.data, need.start)
-                                   : decode(reader, wanted, part.data, length);
+                                   : decode(reader, wanted, need, part.data, length);
 }
 
 static duct_status read_lone(struct reader *reader, struct need need) {
@@ -290,8 +289,8 @@ static duct_status read_neighbours(struct reader *reader, struct wanted **next) 
     struct store_fetch range = {.offset = start, .length = larger(end - start, 1)};
     duct_status status = fetch(reader, &range);
     for (struct wanted *each = first; !status && each < *next; each++)
-        status =
-            decode(reader, each, range.data + (each->place.offset - start), each->place.length);
+        status = decode(reader, each, need_of(reader, each),
+                        range.data + (each->place.offset - start), each->place.length);
     return status;
 }
 

@@ -56,8 +56,9 @@ static duct_status read_elements(struct chunked_array *array, uint64_t first, ui
 }
 
 /* The range may cut elements at both ends. */
-static duct_status read_part(struct chunked_array *array, uint64_t offset, unsigned char *to,
+static duct_status read_part(struct store_object *object, uint64_t offset, unsigned char *to,
                              size_t length, duct_error *error) {
+    struct chunked_array *array = (struct chunked_array *)object;
     size_t item_bytes = array->grid.item_bytes;
     duct_status status = DUCT_OK;
     while (!status && length) {
@@ -74,11 +75,7 @@ static duct_status read_part(struct chunked_array *array, uint64_t offset, unsig
 
 static duct_status read_values(struct store_object *object, uint64_t offset, struct iovec *parts,
                                size_t count, duct_error *error) {
-    duct_status status = DUCT_OK;
-    for (size_t index = 0; !status && index < count; offset += parts[index++].iov_len)
-        status = read_part((struct chunked_array *)object, offset, parts[index].iov_base,
-                           parts[index].iov_len, error);
-    return status;
+    return store_each_part(read_part, object, offset, parts, count, error);
 }
 
 static void close_array(struct store_object *object) {

@@ -60,12 +60,10 @@ static bool queue_copies(struct chunk_delivery *delivery, const struct arrangeme
     for (size_t done = 0; done < length;) {
         if (delivery->count == MOST_COPIES && !send_now(delivery))
             return false;
-        struct rectangle rows = arrangement_rectangle(arrangement, position + done, length - done);
-        struct copy *copy = &delivery->copies[delivery->count];
-        *copy = (struct copy){(char *)first + rows.place, staged + done, rows.row_bytes,
-                              rows.count - 1, rows.stride};
-        done += rows.row_bytes * rows.count;
-        delivery->count++;
+        struct copy copy =
+            scattering_copy(arrangement, first, position + done, staged + done, length - done);
+        delivery->copies[delivery->count++] = copy;
+        done += copy.length * (copy.more_rows + 1);
     }
     return true;
 }

@@ -36,15 +36,20 @@ static void cast_parcels(const struct task *task, struct parcel *parcels, size_t
     }
 }
 
+struct copy scattering_copy(const struct arrangement *scatter, void *first, uint64_t position,
+                            const void *bytes, size_t length) {
+    struct rectangle rows = arrangement_rectangle(scatter, position, length);
+    return (struct copy){(char *)first + rows.place, bytes, rows.row_bytes, rows.count - 1,
+                         rows.stride};
+}
+
 /* As much of the parcel, from byte `done` on, as one copy can move. */
 static struct copy next_copy(const struct parcel *parcel, size_t done) {
     const struct piece *piece = parcel->first;
     if (!piece->scatter)
         return (struct copy){.to = piece->data, .from = parcel->bytes, .length = parcel->length};
-    struct rectangle rows =
-        arrangement_rectangle(piece->scatter, piece->position + done, parcel->length - done);
-    return (struct copy){piece->data + rows.place, parcel->bytes + done, rows.row_bytes,
-                         rows.count - 1, rows.stride};
+    return scattering_copy(piece->scatter, piece->data, piece->position + done,
+                           parcel->bytes + done, parcel->length - done);
 }
 
 enum task_state task_deliver(struct task *task) {

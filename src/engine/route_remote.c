@@ -82,7 +82,7 @@ static void run_train(struct task *task) {
     }
 }
 
-/* 16 MiB by default, which is where MinIO's and S3's cost for each request stops showing. Trains
+/* 16 MiB by default, which is where MinIO's cost for each request stops showing. Trains
  * get shorter towards the end of a job, so that all the connections finish together. */
 size_t route_remote_cars(const struct job *job, const struct transfer *transfer) {
     enum { MOST_CARS = 8 };

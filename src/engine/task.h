@@ -98,6 +98,11 @@ enum task_state task_start_copies(struct task *task, const struct copy *copies, 
 /* The same, but waits for them. False if the task is lost. */
 bool task_copy_now(struct task *task, const struct copy *copies, size_t count);
 
+/* As much of `length` packed bytes as one copy can move. They are the values of `scatter`, whose
+ * first element is at `first`, from byte `position` on. */
+struct copy scattering_copy(const struct arrangement *scatter, void *first, uint64_t position,
+                            const void *bytes, size_t length);
+
 /* The last step of a read: from the slot to the destination. */
 enum task_state task_deliver(struct task *task);
 

@@ -228,8 +228,9 @@ static void free_chunk(struct chunk_in_making *chunk) {
     free(chunk);
 }
 
-static duct_status write_part(struct chunk_sink *sink, uint64_t offset, const unsigned char *data,
+static duct_status write_part(struct store_object *object, uint64_t offset, unsigned char *data,
                               size_t length, duct_error *error) {
+    struct chunk_sink *sink = (struct chunk_sink *)object;
     duct_status status = DUCT_OK;
     for (size_t taken; !status && length; offset += taken, data += taken, length -= taken) {
         struct chunk_in_making *chunk = chunk_at(sink, offset);
@@ -248,11 +249,7 @@ static duct_status write_part(struct chunk_sink *sink, uint64_t offset, const un
 
 static duct_status write_parts(struct store_object *object, uint64_t offset, struct iovec *parts,
                                size_t count, duct_error *error) {
-    duct_status status = DUCT_OK;
-    for (size_t index = 0; !status && index < count; offset += parts[index++].iov_len)
-        status = write_part((struct chunk_sink *)object, offset, parts[index].iov_base,
-                            parts[index].iov_len, error);
-    return status;
+    return store_each_part(write_part, object, offset, parts, count, error);
 }
 
 /* Something is left only after a failure. */

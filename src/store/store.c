@@ -37,6 +37,14 @@ static const struct store *store_for(const char *path) {
     return store_is_url(path) ? &remote_store : &local_store;
 }
 
+duct_status store_each_part(store_part_mover *move, struct store_object *object, uint64_t offset,
+                            const struct iovec *parts, size_t count, duct_error *error) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < count; offset += parts[index++].iov_len)
+        status = move(object, offset, parts[index].iov_base, parts[index].iov_len, error);
+    return status;
+}
+
 duct_status store_assume_unchanged(struct store_object *object, duct_error *error) {
     (void)object, (void)error;
     return DUCT_OK;

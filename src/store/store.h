@@ -61,6 +61,13 @@ struct store {
     void (*close_folder)(struct store_folder *folder);
 };
 
+typedef duct_status store_part_mover(struct store_object *object, uint64_t offset,
+                                     unsigned char *data, size_t length, duct_error *error);
+
+/* The `read` or `write` of an object that takes one part at a time. */
+duct_status store_each_part(store_part_mover *move, struct store_object *object, uint64_t offset,
+                            const struct iovec *parts, size_t count, duct_error *error);
+
 /* A `check_unchanged` for objects that cannot change unnoticed. */
 duct_status store_assume_unchanged(struct store_object *object, duct_error *error);
 

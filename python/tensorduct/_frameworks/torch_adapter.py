@@ -203,12 +203,16 @@ def span(buffer: Any, stream: Any, is_filled: bool) -> base.Span:
     return _tensor_span("buffer", buffer, buffer.numel(), stream)
 
 
+def free_bytes(gpu: torch.device) -> int:
+    """What lies idle in torch's cache counts too."""
+    cached = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return cached + torch.cuda.mem_get_info(gpu)[0]
+
+
 def _lend(device: torch.device, stream: Any, wanted: int) -> base.Span:
     """From torch's own cache if that has it, as it has from the second save on."""
     with torch.cuda.stream(_stream_for(device, stream)):
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = cached + torch.cuda.mem_get_info(device)[0]
-        nbytes = base.spare_bytes(wanted, free)
+        nbytes = base.spare_bytes(wanted, free_bytes(device))
         while True:
             try:
                 return span(torch.empty(nbytes, dtype=torch.uint8, device=device), stream, False)

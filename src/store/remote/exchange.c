@@ -23,11 +23,6 @@ struct progress {
     char complaint[COMPLAINT_BYTES + 1];
 };
 
-static bool is_for_receiver(const struct response *response) {
-    return response->status == 200 || response->status == 203 || response->status == 206 ||
-           response->status == 416;
-}
-
 static size_t on_header(char *line, size_t one, size_t length, void *context) {
     struct progress *progress = context;
     progress->seen_bytes += length;
@@ -57,7 +52,7 @@ static size_t on_body(char *data, size_t one, size_t length, void *context) {
     struct receiver *receiver = progress->exchange->receiver;
     length *= one;
     progress->seen_bytes += length;
-    if (is_for_receiver(&progress->exchange->response)) {
+    if (response_is_success(&progress->exchange->response)) {
         begin(progress);
         progress->has_hung_up = progress->status || receiver->has_enough;
         if (!progress->has_hung_up)
@@ -188,7 +183,7 @@ static duct_status explain(struct exchange *exchange, CURLcode code, duct_error 
 
 static duct_status conclude(struct progress *progress, CURL *easy) {
     struct exchange *exchange = progress->exchange;
-    if (is_for_receiver(&exchange->response)) {
+    if (response_is_success(&exchange->response)) {
         begin(progress);
         return progress->status ? progress->status
                                 : exchange->receiver->end(exchange->receiver, progress->error);

@@ -70,14 +70,15 @@ static duct_status stream_object(struct store_object *base, uint64_t offset, uin
     return status;
 }
 
+static duct_status read_part(struct store_object *object, uint64_t offset, unsigned char *to,
+                             size_t length, duct_error *error) {
+    struct memory_sink sink = memory_sink_at(to);
+    return stream_object(object, offset, length, &sink.base, error);
+}
+
 static duct_status read_object(struct store_object *object, uint64_t offset, struct iovec *parts,
                                size_t count, duct_error *error) {
-    duct_status status = DUCT_OK;
-    for (size_t index = 0; !status && index < count; offset += parts[index++].iov_len) {
-        struct memory_sink sink = memory_sink_at(parts[index].iov_base);
-        status = stream_object(object, offset, parts[index].iov_len, &sink.base, error);
-    }
-    return status;
+    return store_each_part(read_part, object, offset, parts, count, error);
 }
 
 static bool exists(struct remote *remote, const char *path) {

@@ -28,10 +28,6 @@ static bool is_redirect(unsigned status) {
     return (status >= 301 && status <= 303) || status == 307 || status == 308;
 }
 
-static bool is_success(unsigned status) {
-    return status == 200 || status == 203 || status == 206 || status == 416;
-}
-
 static char *copy_shortcut(const struct request *request) {
     if (!request->shortcut)
         return NULL;
@@ -100,7 +96,7 @@ static duct_status follow(struct attempt *attempt, const struct address *address
         free(url);
         url = exchange.location;
     }
-    if (!status && is_success(attempt->response.status))
+    if (!status && response_is_success(&attempt->response))
         set_shortcut(request, url);
     else
         free(url);
@@ -137,7 +133,7 @@ static duct_status try_once(struct attempt *attempt, duct_error *error) {
     if (!status)
         status = follow(attempt, &address, error);
     address_free(&address);
-    if (status || !is_success(attempt->response.status))
+    if (status || !response_is_success(&attempt->response))
         return status ? status : explain_status(attempt, error);
     attempt->is_worth_retrying = true;
     return request->receiver->wants_more
@@ -161,7 +157,7 @@ static bool learn_region(const struct attempt *attempt) {
 /* Whether something has been learnt that is worth another try at once. */
 static bool correct(const struct attempt *attempt, duct_status status) {
     if (attempt->took_shortcut && !attempt->is_worth_retrying &&
-        !is_success(attempt->response.status) && status != DUCT_ERROR_CANCELLED) {
+        !response_is_success(&attempt->response) && status != DUCT_ERROR_CANCELLED) {
         set_shortcut(attempt->request, NULL); /* signed ones expire */
         return true;
     }

@@ -15,6 +15,11 @@ void response_begin(struct response *response) {
         (struct response){.length = SIZE_UNKNOWN, .start = SIZE_UNKNOWN, .total = SIZE_UNKNOWN};
 }
 
+bool response_is_success(const struct response *response) {
+    unsigned status = response->status;
+    return status == 200 || status == 203 || status == 206 || status == 416;
+}
+
 static const char *value_of(const char *line, const char *name) {
     size_t length = strlen(name);
     return strncasecmp(line, name, length) == 0 && line[length] == ':'

@@ -17,6 +17,9 @@ struct response {
 
 void response_begin(struct response *response);
 
+/* So is 416, which tells the size of the object. */
+bool response_is_success(const struct response *response);
+
 /* Takes a status line or a header, which is not terminated. */
 void response_take_line(struct response *response, const char *line, size_t length);
 
