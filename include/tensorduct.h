@@ -273,7 +273,8 @@ typedef struct duct_tensor {
     const uint64_t *shape;
     uint64_t nbytes;
     /* The type and shape in the format's own terms. They matter for values narrower than a byte:
-     * "F6_E2M3" of shape [2, 8] is delivered packed, as DUCT_UINT8 of shape [2, 6]. */
+     * "F6_E2M3" of shape [2, 8] is delivered packed, as DUCT_UINT8 of shape [2, 6].
+     * GGUF's quantised blocks come in the same way. */
     const char *stored_dtype;
     uint32_t stored_rank;
     const uint64_t *stored_shape;
@@ -289,7 +290,7 @@ typedef struct duct_tensor {
     const char *attributes;             /* the text of a JSON object */
 } duct_tensor;
 
-/* What a Zarr hierarchy holds besides tensors: its groups, and the arrays that cannot be read. */
+/* What a checkpoint holds besides tensors: Zarr's groups, and the arrays that cannot be read. */
 typedef struct duct_node {
     const char *name;       /* "" for the root */
     const char *attributes; /* as a tensor's */
@@ -350,7 +351,7 @@ void duct_checkpoint_close(duct_checkpoint *checkpoint);
 /* As messages give it: a URL has lost its password and its query. Of several, the first. */
 const char *duct_checkpoint_path(const duct_checkpoint *checkpoint);
 
-/* "safetensors", "torch" or "zarr". */
+/* "safetensors", "torch", "zarr", "gguf", "npy" or "npz". */
 const char *duct_checkpoint_format(const duct_checkpoint *checkpoint);
 
 /* The text of a JSON object, or NULL if none is stored. */

@@ -27,6 +27,11 @@ void *arena_allocate(struct arena *arena, size_t size) {
     return block->bytes + block->used - size;
 }
 
+void *arena_copy(struct arena *arena, const void *data, size_t size) {
+    void *copy = arena_allocate(arena, size);
+    return copy && size ? memcpy(copy, data, size) : copy;
+}
+
 char *arena_copy_text(struct arena *arena, const char *text, size_t length) {
     char *copy = arena_allocate(arena, length + 1);
     if (copy) {

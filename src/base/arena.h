@@ -10,6 +10,8 @@ struct arena {
 /* Aligned to 8 bytes. NULL when out of memory. */
 void *arena_allocate(struct arena *arena, size_t size);
 
+void *arena_copy(struct arena *arena, const void *data, size_t size);
+
 /* Adds the terminator. */
 char *arena_copy_text(struct arena *arena, const char *text, size_t length);
 

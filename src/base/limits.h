@@ -2,7 +2,7 @@
 #pragma once
 
 enum {
-    LIMIT_HEADER_BYTES = 100000000, /* the safetensors format's own; also for an index */
+    LIMIT_HEADER_BYTES = 100000000, /* the safetensors format's own; also for an index and GGUF */
     LIMIT_TENSORS = 1000000,
     LIMIT_SHARDS = 20000,
     LIMIT_RANK = 64, /* NumPy's */
@@ -17,6 +17,8 @@ enum {
     LIMIT_PICKLE_MEMORY = 400000000, /* for its values, and again for the tensors' names */
     LIMIT_PICKLE_DEPTH = 1000,
     LIMIT_PICKLE_VISITS = 100000000, /* a shared container counts each time */
+    LIMIT_NPY_HEADER_BYTES = 65536,
+    LIMIT_GGUF_VALUES = 10000000, /* the largest vocabularies have 1,500,000 */
     LIMIT_CHUNK_BYTES = 2000000000,  /* of one that has to be decoded */
     LIMIT_CODECS = 32,
     LIMIT_SHARD_DEPTH = 4,

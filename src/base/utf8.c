@@ -1,7 +1,6 @@
 #include "base/utf8.h"
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "base/bytes.h"
 
 /* 0 unless a well-formed sequence starts here. */
 static size_t multibyte_length(const unsigned char *at, size_t left) {
@@ -25,4 +24,19 @@ size_t utf8_valid_length(const char *text, size_t length) {
     for (size_t step = 1; step && at < length; at += step)
         step = bytes[at] < 0x80 ? 1 : multibyte_length(bytes + at, length - at);
     return at;
+}
+
+char *utf8_copy(struct arena *arena, const char *text, size_t length) {
+    if (utf8_valid_length(text, length) == length)
+        return arena_copy_text(arena, text, length);
+    struct bytes spelled = {0};
+    for (size_t at = 0, valid; at < length; at += valid + 1) {
+        valid = utf8_valid_length(text + at, length - at);
+        bytes_add(&spelled, text + at, valid);
+        if (at + valid < length)
+            bytes_print(&spelled, "\\x%02x", (unsigned char)text[at + valid]);
+    }
+    char *copy = spelled.has_failed ? NULL : arena_copy_text(arena, spelled.data, spelled.length);
+    bytes_free(&spelled);
+    return copy;
 }

@@ -39,6 +39,8 @@ bool catalog_adopt(struct catalog *catalog, struct catalog *shard) {
                        sizeof *catalog->tensors) ||
         !array_reserve(&catalog->extents, &catalog->extent_capacity,
                        catalog->extent_count + shard->extent_count, sizeof *catalog->extents) ||
+        !array_reserve(&catalog->nodes, &catalog->node_capacity,
+                       catalog->node_count + shard->node_count, sizeof *catalog->nodes) ||
         !array_reserve(&catalog->objects, &catalog->object_capacity,
                        catalog->object_count + shard->object_count, sizeof(struct store_object *)))
         return false;
@@ -48,9 +50,24 @@ bool catalog_adopt(struct catalog *catalog, struct catalog *shard) {
         catalog->objects[catalog->object_count++] = shard->objects[index];
     for (size_t index = 0; index < shard->extent_count; index++)
         catalog->extents[catalog->extent_count++] = shard->extents[index];
+    for (size_t index = 0; index < shard->node_count; index++)
+        catalog->nodes[catalog->node_count++] = shard->nodes[index];
     arena_adopt(&catalog->arena, &shard->arena);
     catalog_free(shard);
     return true;
+}
+
+static int compare_offsets(const void *left, const void *right) {
+    const struct catalog_tensor *first = left, *second = right;
+    int order = compare_numbers(first->info.offset, second->info.offset);
+    return order ? order : compare_numbers(first->position, second->position);
+}
+
+void catalog_sort_by_offset(struct catalog *catalog) {
+    for (size_t index = 0; index < catalog->count; index++)
+        catalog->tensors[index].position = (uint32_t)index;
+    if (catalog->count)
+        qsort(catalog->tensors, catalog->count, sizeof *catalog->tensors, compare_offsets);
 }
 
 static const char *name_at(const void *position) {

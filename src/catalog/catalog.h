@@ -21,6 +21,7 @@ struct catalog_tensor {
     struct chunk chunk;      /* all of its elements, raw, in C order */
     const struct grid *grid; /* if it is stored in chunks, as all of its catalog then are */
     bool is_disguised;       /* delivered as integers, which it is not */
+    uint32_t position;       /* only while they are being sorted */
 };
 
 /* A range that verifying reads. Together they hold all the stored data, once. */
@@ -55,8 +56,11 @@ bool catalog_add_object(struct catalog *catalog, struct store_object *object);
 bool catalog_add_extent(struct catalog *catalog, const struct catalog_extent *extent);
 bool catalog_add_node(struct catalog *catalog, const duct_node *node);
 
-/* Moves the tensors, objects and extents of `shard` to the end of `catalog`. */
+/* Moves the tensors, objects, extents and nodes of `shard` to the end of `catalog`. */
 bool catalog_adopt(struct catalog *catalog, struct catalog *shard);
+
+/* Puts the tensors of one file in storage order. A tie keeps its order. */
+void catalog_sort_by_offset(struct catalog *catalog);
 
 /* Call once the tensors are final. Tensors of one name end up side by side in `by_name`. */
 bool catalog_index(struct catalog *catalog);

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/thread.h"
 
 #include <isa-l/crc.h>
 #include <isa-l/igzip_lib.h>
@@ -25,34 +26,42 @@ uint32_t crc32c_of(const void *data, size_t length) {
 
 struct inflater {
     struct inflate_state state;
-    unsigned char input[MIB];
+    unsigned char input[];
 };
 
-duct_status inflate_all(inflate_reader *read, void *context, uint64_t stored_bytes, void *data,
-                        uint64_t nbytes, bool *is_sound, duct_error *error) {
-    struct inflater *inflater = calloc(1, sizeof *inflater);
+/* So much is inflated between two looks at whether to stop. */
+#define INFLATE_STEP_BYTES (4 * MIB)
+
+duct_status inflate_into(struct inflation *inflation, duct_error *error) {
+    uint64_t left = inflation->stored_bytes;
+    size_t input_bytes = smaller(inflation->nbytes + KIB, MIB);
+    struct inflater *inflater = malloc(sizeof *inflater + input_bytes);
     if (!inflater)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     struct inflate_state *state = &inflater->state;
     isal_inflate_init(state);
-    state->next_out = data;
-    const unsigned char *end = state->next_out + nbytes;
+    state->next_out = inflation->data;
+    const unsigned char *end = state->next_out + inflation->nbytes;
     duct_status status = DUCT_OK;
     bool moves = true;
     while (!status && moves && state->block_state != ISAL_BLOCK_FINISH) {
-        if (!state->avail_in && stored_bytes) {
+        if (thread_should_stop()) {
+            status = FAIL(error, DUCT_ERROR_CANCELLED, "the read was cancelled");
+        } else if (!state->avail_in && left) {
             state->next_in = inflater->input;
-            state->avail_in = (uint32_t)smaller(stored_bytes, sizeof inflater->input);
-            stored_bytes -= state->avail_in;
-            status = read(context, inflater->input, state->avail_in, error);
+            state->avail_in = (uint32_t)smaller(left, input_bytes);
+            left -= state->avail_in;
+            status = inflation->read(inflation->context, inflater->input, state->avail_in, error);
         }
         uint32_t input = state->avail_in;
         uint32_t room = state->avail_out =
-            (uint32_t)smaller((uint64_t)(end - state->next_out), GIB);
+            (uint32_t)smaller((uint64_t)(end - state->next_out), INFLATE_STEP_BYTES);
         moves = !status && isal_inflate(state) == ISAL_DECOMP_OK &&
-                (state->avail_in < input || state->avail_out < room);
+                (state->avail_in < input || state->avail_out < room) &&
+                !(inflation->wants_only_start && state->next_out == end);
     }
-    *is_sound = state->block_state == ISAL_BLOCK_FINISH && state->next_out == end;
+    inflation->is_filled = state->next_out == end;
+    inflation->has_ended = state->block_state == ISAL_BLOCK_FINISH;
     free(inflater);
     return status;
 }

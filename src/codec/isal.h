@@ -12,6 +12,15 @@ uint32_t crc32c_of(const void *data, size_t length);
 /* Fills `data` with the next `length` stored bytes. */
 typedef duct_status inflate_reader(void *context, void *data, size_t length, duct_error *error);
 
-/* The stream must give exactly `nbytes`. Sets `is_sound` to whether it did. */
-duct_status inflate_all(inflate_reader *read, void *context, uint64_t stored_bytes, void *data,
-                        uint64_t nbytes, bool *is_sound, duct_error *error);
+struct inflation {
+    inflate_reader *read;
+    void *context;
+    uint64_t stored_bytes;
+    void *data;
+    uint64_t nbytes;
+    bool wants_only_start;
+    bool is_filled, has_ended; /* `data`; the stream, with no more to give */
+};
+
+/* A damaged stream is no failure: it leaves the last two false. Heeds thread_should_stop. */
+duct_status inflate_into(struct inflation *inflation, duct_error *error);

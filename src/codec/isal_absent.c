@@ -18,9 +18,7 @@ uint32_t crc32c_of(const void *data, size_t length) {
     return crc32_of(data, length);
 }
 
-duct_status inflate_all(inflate_reader *read, void *context, uint64_t stored_bytes, void *data,
-                        uint64_t nbytes, bool *is_sound, duct_error *error) {
-    (void)read, (void)context, (void)stored_bytes, (void)data, (void)nbytes;
-    *is_sound = false;
+duct_status inflate_into(struct inflation *inflation, duct_error *error) {
+    (void)inflation;
     return isal_check("deflated data", error);
 }

@@ -12,6 +12,8 @@
 
 /* What may lie idle when another is filled. Views of one storage come one after the other. */
 #define IDLE_BYTES (64 * MIB)
+/* So much is read between two looks at whether to stop. */
+#define READ_STEP_BYTES (16 * MIB)
 #define FILL_POLL_SECONDS 200e-6
 enum { MOST_IDLE = 64 };
 
@@ -58,25 +60,57 @@ static void *evict_one(void) {
 struct cursor {
     struct store_object *object;
     uint64_t offset;
+    bool has_failed;
 };
 
 static duct_status read_on(void *context, void *data, size_t length, duct_error *error) {
     struct cursor *cursor = context;
     cursor->offset += length;
-    return store_read(cursor->object, cursor->offset - length, data, length, error);
+    duct_status status = store_read(cursor->object, cursor->offset - length, data, length, error);
+    cursor->has_failed = status;
+    return status;
 }
 
-static duct_status inflate(const struct scratch *scratch, void *data, duct_error *error) {
-    struct cursor cursor = {scratch->object, scratch->offset};
-    bool is_sound = false;
-    duct_status status = inflate_all(read_on, &cursor, scratch->stored_bytes, data, scratch->nbytes,
-                                     &is_sound, error);
-    if (status ||
-        (is_sound && (!scratch->crc32 || crc32_of(data, scratch->nbytes) == scratch->crc32)))
+static duct_status inflate(const struct scratch *scratch, struct inflation inflation,
+                           duct_error *error) {
+    struct cursor cursor = {scratch->object, scratch->offset, false};
+    inflation.read = read_on;
+    inflation.context = &cursor;
+    inflation.stored_bytes = scratch->stored_bytes;
+    duct_status status = inflate_into(&inflation, error);
+    if (status && !cursor.has_failed)
+        error_prefix(error, "%s", scratch->object->path);
+    bool is_sound = inflation.is_filled && (inflation.wants_only_start || inflation.has_ended);
+    if (status || (is_sound && (inflation.wants_only_start || !scratch->crc32 ||
+                                crc32_of(inflation.data, scratch->nbytes) == scratch->crc32)))
         return status;
     return FAIL(error, DUCT_ERROR_FORMAT, "%s: '%s' is damaged: %s", scratch->object->path,
                 scratch->name,
                 is_sound ? "its CRC-32 does not match" : "it does not inflate to its stated size");
+}
+
+duct_status scratch_peek(const struct scratch *scratch, void *data, size_t length,
+                         duct_error *error) {
+    return inflate(scratch,
+                   (struct inflation){.data = data, .nbytes = length, .wants_only_start = true},
+                   error);
+}
+
+static duct_status fail_cancelled(const struct scratch *scratch, duct_error *error) {
+    return FAIL(error, DUCT_ERROR_CANCELLED, "%s: the read was cancelled", scratch->object->path);
+}
+
+/* A remote read heeds a cancel by itself, and is faster whole. */
+static duct_status read_stored(const struct scratch *scratch, unsigned char *data,
+                               duct_error *error) {
+    uint64_t step = scratch->object->store->is_remote ? scratch->nbytes : READ_STEP_BYTES;
+    duct_status status = DUCT_OK;
+    for (uint64_t done = 0; !status && done < scratch->nbytes; done += step)
+        status = thread_should_stop()
+                     ? fail_cancelled(scratch, error)
+                     : store_read(scratch->object, scratch->offset + done, data + done,
+                                  smaller(step, scratch->nbytes - done), error);
+    return status;
 }
 
 static duct_status fill(const struct scratch *scratch, unsigned char **result, duct_error *error) {
@@ -86,9 +120,10 @@ static duct_status fill(const struct scratch *scratch, unsigned char **result, d
     if (!data)
         return FAIL(error, DUCT_ERROR_MEMORY, "%s: out of host memory to decode %" PRIu64 " bytes",
                     scratch->object->path, scratch->nbytes);
-    duct_status status = scratch->is_deflated ? inflate(scratch, data, error)
-                                              : store_read(scratch->object, scratch->offset, data,
-                                                           scratch->nbytes, error);
+    duct_status status =
+        scratch->is_deflated
+            ? inflate(scratch, (struct inflation){.data = data, .nbytes = scratch->nbytes}, error)
+            : read_stored(scratch, data, error);
     if (status)
         free(data);
     else
@@ -108,6 +143,8 @@ duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data,
                             duct_error *error) {
     for (process_lock(); must_wait(scratch); process_lock()) {
         process_unlock();
+        if (thread_should_stop())
+            return fail_cancelled(scratch, error);
         clock_sleep(FILL_POLL_SECONDS);
     }
     quota_count(scratch->users++ ? 0 : (int64_t)scratch->nbytes);

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "format/gguf/gguf.h"
 #include "format/shard_name.h"
 #include "format/shard_set.h"
 
@@ -13,7 +14,7 @@
 /* The first rule that matches anything decides. */
 static const struct rule {
     const char *pattern;
-    enum { ONE_FILE, NUMBERED_SET, ALL_FILES } takes;
+    enum { ONE_FILE, NUMBERED_SET, ALL_FILES, ONE_GGUF_SET } takes;
 } rules[] = {
     {"model.safetensors.index.json", ONE_FILE},
     {"*.safetensors.index.json", ONE_FILE},
@@ -34,6 +35,8 @@ static const struct rule {
     {"*.pt", ONE_FILE},
     {"*.pth", ONE_FILE},
     {"*.ckpt", ONE_FILE},
+    {"*.gguf", ONE_GGUF_SET},
+    {"*.np[yz]", ONE_FILE},
 };
 
 static duct_status fail_with_choices(const char *folder, const char *problem,
@@ -113,7 +116,7 @@ static duct_status open_all(const char *folder, const struct store_listing *file
 static duct_status open_matches(const char *folder, const struct rule *rule,
                                 const struct store_listing *files, struct catalog *catalog,
                                 duct_error *error) {
-    if (rule->takes != ONE_FILE) {
+    if (rule->takes == NUMBERED_SET || rule->takes == ALL_FILES) {
         duct_status status =
             rule->takes == NUMBERED_SET ? check_numbered_set(folder, files, error) : DUCT_OK;
         return status ? status : open_all(folder, files, catalog, error);
@@ -138,6 +141,15 @@ static bool is_taken(const struct rule *rule, const struct store_listing *entrie
            !shard_name_has_whole(name, is_listed, entries);
 }
 
+/* Any part of a GGUF set stands for the first, so that a set that lacks it does not pass for whole. */
+static bool add_match(const struct rule *rule, const char *name, struct store_listing *matches) {
+    if (rule->takes != ONE_GGUF_SET)
+        return store_listing_add(matches, name);
+    struct file_name first = gguf_first_part(name);
+    return (matches->count && strcmp(matches->names[matches->count - 1], first.text) == 0) ||
+           store_listing_add(matches, first.text);
+}
+
 static duct_status open_by_rules(const char *folder, const struct store_listing *entries,
                                  struct catalog *catalog, duct_error *error) {
     struct store_listing matches = {0};
@@ -147,7 +159,7 @@ static duct_status open_by_rules(const char *folder, const struct store_listing 
         rule = &rules[tried];
         for (size_t index = 0; !status && index < entries->count; index++)
             if (is_taken(rule, entries, entries->names[index]) &&
-                !store_listing_add(&matches, entries->names[index]))
+                !add_match(rule, entries->names[index], &matches))
                 status = FAIL_MEMORY(error, folder);
     }
     if (!status && matches.count)

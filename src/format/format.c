@@ -2,9 +2,12 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "format/archive.h"
 #include "format/folder.h"
+#include "format/gguf/gguf.h"
 #include "format/index.h"
 #include "format/json_members.h"
+#include "format/numpy/numpy.h"
 #include "format/safetensors/safetensors.h"
 #include "format/torch/torch.h"
 #include "format/zarr/zarr.h"
@@ -16,7 +19,8 @@
 #include <string.h>
 #include <strings.h>
 
-static const struct format *const formats[] = {&safetensors_format, &torch_format, &index_format};
+/* A safetensors file has no magic number, but a length that may look like a zip file's. */
+static const struct format *const formats[] = {&gguf_format, &npy_format, &safetensors_format, &archive_format, &torch_format, &index_format};
 
 const char *format_text_start(const char *bytes, size_t length) {
     bool marked = length >= 3 && memcmp(bytes, "\xef\xbb\xbf", 3) == 0;
@@ -33,8 +37,8 @@ static const char *describe_impostor(const struct file_head *head) {
         {"<", "this is an HTML page, probably a server's error or login page; download the file "
               "again"},
         {"\x80", "this is a plain pickle, which torch.save did not write"},
-        {"GGUF", "this is a GGUF file, which this version cannot read"},
-        {"\x93NUMPY", "this is a NumPy file, which this version cannot read"},
+        {"lmgg", "this is a GGML file, of the format before GGUF; convert it with llama.cpp"},
+        {"tjgg", "this is a GGML file, of the format before GGUF; convert it with llama.cpp"},
     };
     static const char zeros[sizeof head->bytes];
     if (!head->length)
@@ -62,8 +66,7 @@ static duct_status fail_unrecognised(const struct store_object *object,
     if (description)
         return FAIL(error, DUCT_ERROR_FORMAT, "%s: %s", object->path, description);
     return FAIL(error, DUCT_ERROR_FORMAT,
-                "%s: this is not a safetensors file, a torch.save file or an index; it starts with "
-                "\"%.*s\"",
+                "%s: this is not a safetensors, torch.save, GGUF or NumPy file, or an index; it starts with \"%.*s\"",
                 object->path, (int)smaller(head->length, 40), head->bytes);
 }
 
@@ -152,6 +155,15 @@ duct_status format_open_file(const char *path, struct catalog *catalog, duct_err
 
 duct_status format_open_shard(const char *path, struct catalog *catalog, duct_error *error) {
     return open_file(path, false, catalog, error);
+}
+
+duct_status format_index_distinct(struct catalog *catalog, const char *path, duct_error *error) {
+    if (!catalog_index(catalog))
+        return FAIL_MEMORY(error, path);
+    const struct catalog_tensor *const *pair = catalog_find_duplicates(catalog);
+    return pair ? FAIL(error, DUCT_ERROR_FORMAT, "%s: tensor '%s' appears twice", path,
+                       pair[0]->info.name)
+                : DUCT_OK;
 }
 
 void format_close(struct catalog *catalog) {

@@ -28,6 +28,9 @@ duct_status format_open_shard(const char *path, struct catalog *catalog, duct_er
 duct_status format_open_object(const char *path, struct catalog *catalog,
                                struct store_object **object, duct_error *error);
 
+/* Indexes the catalog, and fails if a name repeats. */
+duct_status format_index_distinct(struct catalog *catalog, const char *path, duct_error *error);
+
 /* Closes the catalog's objects and frees it. */
 void format_close(struct catalog *catalog);
 

@@ -3,7 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/limits.h"
-#include "format/writer.h"
+#include "format/json_string.h"
 
 #include <string.h>
 
@@ -33,24 +33,52 @@ duct_status metadata_check(const char *text, duct_error *error) {
     return status;
 }
 
-bool metadata_flatten(const char *text, struct bytes *flat) {
-    json_object *object = json_tokener_parse(text);
-    if (!object)
-        return false;
-    struct json_object_iter entry;
-    bytes_add_text(flat, "{");
-    json_object_object_foreachC(object, entry) {
-        bool is_text = json_object_is_type(entry.val, json_type_string);
-        const char *value =
-            json_object_to_json_string_ext(entry.val, JSON_C_TO_STRING_NOSLASHESCAPE);
-        bytes_add_text(flat, flat->length > 1 ? "," : "");
-        bytes_add_json_string(flat, entry.key);
-        bytes_add_text(flat, ":");
-        flat->has_failed |= !value;
-        if (value)
-            (is_text ? bytes_add_text : bytes_add_json_string)(flat, value);
+static duct_status add_entry(void *context, const struct json_member *member, duct_error *error) {
+    struct metadata_builder *builder = context;
+    struct bytes *text = &builder->text;
+    size_t start = text->length, length = (size_t)(member->value.end - member->value.start);
+    bytes_add_text(text, start ? "," : "{");
+    bytes_add_json_text(text, member->key.bytes, member->key.length);
+    const char *key = bytes_text(text) ? text->data + start + 1 : NULL;
+    if (key && json_object_object_get_ex(builder->keys, key, NULL)) {
+        text->length = start;
+        return DUCT_OK;
     }
-    bytes_add_text(flat, "}");
-    json_object_put(object);
-    return bytes_text(flat);
+    if (!key || json_object_object_add(builder->keys, key, NULL) != 0)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    if (json_object_object_length(builder->keys) > LIMIT_METADATA_ENTRIES)
+        return FAIL(error, DUCT_ERROR_LIMIT, "there are more metadata entries than the limit of %d",
+                    LIMIT_METADATA_ENTRIES);
+    bytes_add_text(text, ":");
+    if (*member->value.start == '"' || member->value_count <= builder->most_values)
+        bytes_add(text, member->value.start, length);
+    else
+        bytes_add_json_text(text, member->value.start, length);
+    return DUCT_OK;
+}
+
+duct_status metadata_add(struct metadata_builder *builder, const char *object, duct_error *error) {
+    if (!builder->keys && !(builder->keys = json_object_new_object()))
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    struct json_reader reader;
+    struct json_span whole = {object, object + strlen(object)};
+    duct_status status = json_reader_begin(&reader, whole, 0, error);
+    if (!status)
+        status = json_each_member(&reader, whole, LIMIT_METADATA_ENTRIES, "metadata entries",
+                                  add_entry, builder, error);
+    json_reader_end(&reader);
+    return status;
+}
+
+duct_status metadata_finish(struct metadata_builder *builder, duct_status status, char **text,
+                            duct_error *error) {
+    json_object_put(builder->keys);
+    bytes_add_text(&builder->text, builder->text.length ? "}" : "{}");
+    if (!status && !bytes_text(&builder->text))
+        status = FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    if (status)
+        bytes_free(&builder->text);
+    else
+        *text = builder->text.data;
+    return status;
 }

@@ -3,9 +3,9 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/thread.h"
+#include "format/metadata.h"
 #include "store/fetch.h"
 
-#include <json.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,43 +31,17 @@ static duct_status open_shard(void *context, size_t index, duct_error *error) {
     return status;
 }
 
-static bool add_missing_keys(json_object *merged, const char *text) {
-    json_object *object = json_tokener_parse(text);
-    if (!object)
-        return false;
-    bool added = true;
-    struct json_object_iter entry;
-    json_object_object_foreachC(object, entry) {
-        if (added && !json_object_object_get_ex(merged, entry.key, NULL))
-            added = json_object_object_add(merged, entry.key, json_object_get(entry.val)) == 0;
-    }
-    json_object_put(object);
-    return added;
-}
-
 static duct_status merge_metadata(const struct opening *opening, char **text, duct_error *error) {
-    json_object *merged = json_object_new_object();
-    duct_status status = merged ? DUCT_OK : FAIL_MEMORY(error, opening->name);
+    struct metadata_builder merged = {.most_values = SIZE_MAX};
+    duct_status status = DUCT_OK;
     const char *previous = NULL;
     for (size_t index = 0; !status && index < opening->count; index++) {
         const char *own = opening->shards[index].metadata;
-        if (!own || (previous && strcmp(own, previous) == 0))
-            continue;
-        previous = own;
-        if (!add_missing_keys(merged, own))
-            status = FAIL_MEMORY(error, opening->name);
-        else if (json_object_object_length(merged) > LIMIT_METADATA_ENTRIES)
-            status = FAIL(error, DUCT_ERROR_LIMIT,
-                          "%s: there are more metadata entries than the limit of %d", opening->name,
-                          LIMIT_METADATA_ENTRIES);
+        if (own && (!previous || strcmp(own, previous) != 0))
+            status = metadata_add(&merged, previous = own, error);
     }
-    if (!status && previous) {
-        const char *joined = json_object_to_json_string_ext(merged, JSON_C_TO_STRING_NOSLASHESCAPE);
-        *text = joined ? strdup(joined) : NULL;
-        if (!*text)
-            status = FAIL_MEMORY(error, opening->name);
-    }
-    json_object_put(merged);
+    if (previous && (status = metadata_finish(&merged, status, text, error)))
+        error_prefix(error, "%s", opening->name);
     return status;
 }
 
@@ -100,7 +74,7 @@ duct_status shard_set_join(const char *name, size_t count, shard_reader *read, v
     return status;
 }
 
-static duct_status join_files(const char *name, size_t count, shard_reader *read, void *context,
+duct_status shard_set_join_files(const char *name, size_t count, shard_reader *read, void *context,
                               struct catalog *catalog, duct_error *error) {
     if (count > LIMIT_SHARDS)
         return FAIL(error, DUCT_ERROR_LIMIT, "%s: there are more shards than the limit of %d", name,
@@ -127,7 +101,7 @@ static duct_status read_named_file(void *context, size_t index, struct catalog *
 
 duct_status shard_set_read(const char *neighbour, const struct store_listing *names,
                            struct catalog *catalog, duct_error *error) {
-    return join_files(neighbour, names->count, read_named_file,
+    return shard_set_join_files(neighbour, names->count, read_named_file,
                       &(struct named_files){neighbour, names}, catalog, error);
 }
 
@@ -142,7 +116,7 @@ static duct_status read_path(void *paths, size_t index, struct catalog *shard, d
 
 duct_status shard_set_open(const char *const *paths, size_t count, struct catalog *catalog,
                            duct_error *error) {
-    duct_status status = join_files(*paths, count, read_path, (void *)paths, catalog, error);
+    duct_status status = shard_set_join_files(*paths, count, read_path, (void *)paths, catalog, error);
     const struct catalog_tensor *const *twice = status ? NULL : catalog_find_duplicates(catalog);
     if (twice)
         status = FAIL(error, DUCT_ERROR_FORMAT, "%s: tensor '%s' is also in %s",

@@ -11,6 +11,10 @@ typedef duct_status shard_reader(void *context, size_t index, struct catalog *sh
 duct_status shard_set_join(const char *name, size_t count, shard_reader *read, void *context,
                            struct catalog *catalog, duct_error *error);
 
+/* The same, within the limit on files. */
+duct_status shard_set_join_files(const char *name, size_t count, shard_reader *read, void *context,
+                                 struct catalog *catalog, duct_error *error);
+
 /* The same for the named files, which lie beside `neighbour`. */
 duct_status shard_set_read(const char *neighbour, const struct store_listing *names,
                            struct catalog *catalog, duct_error *error);

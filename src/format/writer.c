@@ -6,7 +6,6 @@
 #include "format/torch/torch.h"
 #include "format/zarr/zarr.h"
 
-#include <json.h>
 #include <string.h>
 #include <strings.h>
 
@@ -54,12 +53,3 @@ duct_status writer_frame(const struct writer *writer, const struct outgoing_file
     return frame->status;
 }
 
-void bytes_add_json_string(struct bytes *bytes, const char *text) {
-    json_object *string = json_object_new_string(text);
-    const char *quoted =
-        string ? json_object_to_json_string_ext(string, JSON_C_TO_STRING_NOSLASHESCAPE) : NULL;
-    if (quoted)
-        bytes_add_text(bytes, quoted);
-    bytes->has_failed |= !quoted;
-    json_object_put(string);
-}

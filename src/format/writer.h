@@ -2,7 +2,7 @@
  * writer is a table, and a line in the list in writer.c. Messages do not name the file. */
 #pragma once
 
-#include "base/bytes.h"
+#include "format/json_string.h"
 #include "codec/checksum.h"
 
 #include <tensorduct.h>
@@ -54,7 +54,6 @@ duct_status writer_frame(const struct writer *writer, const struct outgoing_file
 /* For the writers. */
 uint64_t frame_position(const struct frame *frame);
 void frame_leave_room(struct frame *frame, struct outgoing_tensor *tensor);
-void bytes_add_json_string(struct bytes *bytes, const char *text);
 
 /* Tensors start at a multiple of this where the format allows, so that O_DIRECT and DMA take them
  * whole. */

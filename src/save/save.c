@@ -51,18 +51,19 @@ static duct_status check_options(const duct_save_options *options, duct_error *e
 }
 
 /* Zarr's attributes may be any JSON. */
-static duct_status check_metadata(const char *text, const struct writer *writer,
-                                  duct_error *error) {
+duct_status save_set_metadata(struct save *save, const char *text, duct_error *error) {
     duct_error failure;
     json_object *attributes = NULL;
-    duct_status status = writer->is_folder && *text == '{'
+    duct_status status = save->destination.writer->is_folder && *text == '{'
                              ? zarr_parse_attributes((struct json_span){text, text + strlen(text)},
                                                      &attributes, &failure)
                              : metadata_check(text, &failure);
     json_object_put(attributes);
-    return status ? FAIL(error, status == DUCT_ERROR_FORMAT ? DUCT_ERROR_ARGUMENT : status,
-                         "the metadata: %s", failure.message)
-                  : DUCT_OK;
+    if (status)
+        return FAIL(error, status == DUCT_ERROR_FORMAT ? DUCT_ERROR_ARGUMENT : status,
+                    "the metadata: %s", failure.message);
+    save->metadata = arena_copy_text(&save->arena, text, strlen(text));
+    return save->metadata ? DUCT_OK : FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
 }
 
 static duct_status take_arguments(struct save *save, size_t capacity, duct_error *error) {
@@ -76,19 +77,16 @@ static duct_status take_arguments(struct save *save, size_t capacity, duct_error
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "only Zarr can be compressed; end the path in .zarr");
     duct_status status = options->metadata
-                             ? check_metadata(options->metadata, save->destination.writer, error)
+                             ? save_set_metadata(save, options->metadata, error)
                              : DUCT_OK;
     if (status)
         return status;
     if (options->pickle)
         bytes_add(&save->pickle, options->pickle, options->pickle_bytes);
-    if (options->metadata)
-        save->metadata =
-            arena_copy_text(&save->arena, options->metadata, strlen(options->metadata));
     save->tensors = calloc(capacity + 1, sizeof *save->tensors);
     save->origins = calloc(capacity + 1, sizeof *save->origins);
     save->views = calloc(capacity + 1, sizeof(struct store_object *));
-    if (save->pickle.has_failed || (options->metadata && !save->metadata) || !save->tensors ||
+    if (save->pickle.has_failed || !save->tensors ||
         !save->origins || !save->views)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     return DUCT_OK;

@@ -63,6 +63,9 @@ duct_status save_begin(const char *path, const duct_save_options *options,
                        const struct writer *writer, size_t capacity, struct save **save,
                        duct_error *error);
 
+/* Checks that the format can hold it, and keeps a copy. */
+duct_status save_set_metadata(struct save *save, const char *text, duct_error *error);
+
 /* These messages do not name the path. */
 duct_status save_add_source(struct save *save, const duct_source *source, duct_error *error);
 /* A floating-point tensor is cast to the dtype of the options. */

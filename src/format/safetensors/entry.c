@@ -43,6 +43,13 @@ const char *safetensors_type_name(duct_dtype dtype) {
     return NULL;
 }
 
+bool safetensors_has_type(const char *name) {
+    for (size_t index = 0; index < COUNT_OF(stored_types); index++)
+        if (strcmp(stored_types[index].name, name) == 0)
+            return true;
+    return false;
+}
+
 struct entry {
     struct json_reader *reader;
     struct arena *arena;
@@ -160,6 +167,7 @@ duct_status safetensors_read_entry(struct json_reader *reader, struct json_span 
         return status;
     info->dtype = type->dtype;
     info->stored_dtype = type->name;
+    tensor->is_disguised = type->bits < 8 && type->dtype == DUCT_UINT8;
     if (info->nbytes != tensor->chunk.length)
         return FAIL(error, DUCT_ERROR_FORMAT,
                     "its dtype and shape need %" PRIu64

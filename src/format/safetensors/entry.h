@@ -12,3 +12,4 @@ duct_status safetensors_read_entry(struct json_reader *reader, struct json_span 
 
 /* Such as "BF16". NULL for a dtype that the format lacks. */
 const char *safetensors_type_name(duct_dtype dtype);
+bool safetensors_has_type(const char *name);

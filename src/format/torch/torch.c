@@ -6,7 +6,6 @@
 #include "base/limits.h"
 #include "format/metadata.h"
 #include "format/torch/walk.h"
-#include "format/zip/zip_reader.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -58,6 +57,12 @@ static void find_pickle(struct zipped *zipped) {
             zipped->folder_length = folder_length;
         }
     }
+}
+
+bool torch_wrote_zip(const struct zip *zip) {
+    struct zipped zipped = {.zip = *zip};
+    find_pickle(&zipped);
+    return zipped.pickle;
 }
 
 static const struct zip_member *find_member(struct zipped *zipped, const char *name,
@@ -139,19 +144,15 @@ static duct_status read_members(struct archive *archive, struct zipped *zipped) 
     return name_file(archive, status);
 }
 
-static duct_status read_zipped(struct archive *archive) {
-    struct zipped zipped = {0};
-    duct_status status =
-        zip_open(archive->range, archive->storages.catalog, &zipped.zip, archive->error);
-    if (status)
-        return status;
+static duct_status read_zipped(struct archive *archive, const struct zip *zip) {
+    struct zipped zipped = {.zip = *zip};
     find_pickle(&zipped);
     if (!zipped.pickle)
         return name_file(archive, FAIL(archive->error, DUCT_ERROR_FORMAT,
                                        "this zip archive has no data.pkl, so torch.save did not "
                                        "write it; it holds '%s'",
                                        zipped.zip.count ? zipped.zip.members[0].name : ""));
-    status = read_members(archive, &zipped);
+    duct_status status = read_members(archive, &zipped);
     bytes_free(&zipped.name);
     return status;
 }
@@ -230,22 +231,6 @@ static duct_status read_legacy(struct archive *archive) {
 
 /* ---- Both ---- */
 
-/* `stored_rank` holds each tensor's place in the pickle meanwhile, which settles a tie. */
-static int compare_places(const void *left, const void *right) {
-    const duct_tensor *first = left, *second = right;
-    int order = compare_numbers(first->offset, second->offset);
-    return order ? order : compare_numbers(first->stored_rank, second->stored_rank);
-}
-
-static void sort_by_place(struct catalog *catalog) {
-    for (size_t index = 0; index < catalog->count; index++)
-        catalog->tensors[index].info.stored_rank = (uint32_t)index;
-    if (catalog->count)
-        qsort(catalog->tensors, catalog->count, sizeof *catalog->tensors, compare_places);
-    for (size_t index = 0; index < catalog->count; index++)
-        catalog->tensors[index].info.stored_rank = catalog->tensors[index].info.rank;
-}
-
 /* Two ways can spell one name, as the keys 1 and "1" do. The later gets its number added. */
 static bool number_repeats(struct catalog *catalog) {
     const char *repeated = NULL;
@@ -274,7 +259,7 @@ static duct_status list(struct archive *archive, const char *prefix) {
                : storages_add_all(&archive->storages, archive->error);
     if (status)
         return status;
-    sort_by_place(catalog);
+    catalog_sort_by_offset(catalog);
     if (!catalog_index(catalog) || (catalog_find_duplicates(catalog) && !number_repeats(catalog)))
         return FAIL(archive->error, DUCT_ERROR_MEMORY, "out of host memory");
     const struct catalog_tensor *const *pair = catalog_find_duplicates(catalog);
@@ -283,29 +268,13 @@ static duct_status list(struct archive *archive, const char *prefix) {
                 : DUCT_OK;
 }
 
-static bool is_zip(const struct file_head *head) {
-    return head->length >= 4 && memcmp(head->bytes, "PK\3\4", 4) == 0;
-}
-
-/* From protocol 4 on, a frame comes before the magic number. */
-static bool recognises_torch(const struct file_head *head) {
-    static const char magic[] = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
-    return is_zip(head) || memmem(head->bytes, smaller(head->length, 24), magic, sizeof magic - 1);
-}
-
-duct_status torch_read(struct chunk range, const char *prefix, struct catalog *catalog,
-                       duct_error *error) {
+/* Without a `zip`, it is of the legacy format. */
+static duct_status read_range(struct chunk range, const struct zip *zip, const char *prefix,
+                              struct catalog *catalog, duct_error *error) {
     struct archive archive = {
         .range = range, .storages = {.file = range.object, .catalog = catalog}, .error = error};
-    struct file_head head = {.length = smaller(range.length, sizeof head.bytes)};
     catalog->format = torch_format.name;
-    duct_status status = store_read(range.object, range.offset, head.bytes, head.length, error);
-    if (!status && !recognises_torch(&head))
-        status = FAIL(error, DUCT_ERROR_FORMAT,
-                      "%s: what starts at byte %" PRIu64 " was not written by torch.save",
-                      range.object->path, range.offset);
-    if (!status)
-        status = is_zip(&head) ? read_zipped(&archive) : read_legacy(&archive);
+    duct_status status = zip ? read_zipped(&archive, zip) : read_legacy(&archive);
     if (!status)
         status = name_file(&archive, list(&archive, prefix));
     free(archive.storages.all);
@@ -314,9 +283,37 @@ duct_status torch_read(struct chunk range, const char *prefix, struct catalog *c
     return status;
 }
 
-static duct_status read_torch(struct store_object *object, struct catalog *catalog,
-                              duct_error *error) {
-    return torch_read((struct chunk){object, 0, object->size}, "", catalog, error);
+duct_status torch_read_zip(struct chunk range, const struct zip *zip, struct catalog *catalog,
+                           duct_error *error) {
+    return read_range(range, zip, "", catalog, error);
 }
 
-const struct format torch_format = {"torch", recognises_torch, read_torch};
+/* From protocol 4 on, a frame comes before the magic number. */
+static bool recognises_legacy(const struct file_head *head) {
+    static const char magic[] = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+    return memmem(head->bytes, smaller(head->length, 24), magic, sizeof magic - 1);
+}
+
+duct_status torch_read(struct chunk range, const char *prefix, struct catalog *catalog,
+                       duct_error *error) {
+    struct file_head head = {.length = smaller(range.length, sizeof head.bytes)};
+    duct_status status = store_read(range.object, range.offset, head.bytes, head.length, error);
+    if (status)
+        return status;
+    if (recognises_legacy(&head))
+        return read_range(range, NULL, prefix, catalog, error);
+    if (!zip_starts_with(head.bytes, head.length))
+        return FAIL(error, DUCT_ERROR_FORMAT,
+                    "%s: what starts at byte %" PRIu64 " was not written by torch.save",
+                    range.object->path, range.offset);
+    struct zip zip;
+    status = zip_open(range, catalog, &zip, error);
+    return status ? status : read_range(range, &zip, prefix, catalog, error);
+}
+
+static duct_status read_legacy_file(struct store_object *object, struct catalog *catalog,
+                                    duct_error *error) {
+    return read_range((struct chunk){object, 0, object->size}, NULL, "", catalog, error);
+}
+
+const struct format torch_format = {"torch", recognises_legacy, read_legacy_file};

@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "codec/cast.h"
+#include "format/numpy/typestr.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -11,19 +12,9 @@
 #include <string.h>
 
 static bool parse_typestr(const char *text, struct zarr_type *type) {
-    static const char *const codes[] = {
-        [DUCT_BOOL] = "b1",      [DUCT_UINT8] = "u1",      [DUCT_INT8] = "i1",
-        [DUCT_UINT16] = "u2",    [DUCT_INT16] = "i2",      [DUCT_UINT32] = "u4",
-        [DUCT_INT32] = "i4",     [DUCT_UINT64] = "u8",     [DUCT_INT64] = "i8",
-        [DUCT_FLOAT16] = "f2",   [DUCT_FLOAT32] = "f4",    [DUCT_FLOAT64] = "f8",
-        [DUCT_COMPLEX64] = "c8", [DUCT_COMPLEX128] = "c16"};
-    type->is_big_endian = *text == '>';
-    text += *text && strchr("<>|=", *text);
-    type->is_time = strncmp(text, "M8", 2) == 0 || strncmp(text, "m8", 2) == 0;
-    type->dtype = type->is_time ? DUCT_INT64 : 0;
-    for (duct_dtype dtype = DUCT_BOOL; dtype < COUNT_OF(codes); dtype++)
-        if (codes[dtype] && strcmp(codes[dtype], text) == 0)
-            type->dtype = dtype;
+    type->is_big_endian = typestr_is_big_endian(text);
+    type->is_time = typestr_is_time(text);
+    type->dtype = type->is_time ? DUCT_INT64 : typestr_dtype(text);
     return type->dtype;
 }
 

@@ -249,16 +249,24 @@ static duct_status arrange(const struct reader *reader) {
     return DUCT_OK;
 }
 
+bool zip_starts_with(const char *bytes, size_t length) {
+    return length >= 4 &&
+           (number_at(bytes, 4) == ZIP_LOCAL_SIGNATURE || number_at(bytes, 4) == ZIP_END_SIGNATURE);
+}
+
+unsigned zip_reading_threads(const struct store_object *file, size_t members) {
+    return (unsigned)(members / (file->store->is_remote ? 1 : MEMBERS_PER_THREAD) + 1);
+}
+
 duct_status zip_open(struct chunk archive, struct catalog *catalog, struct zip *zip,
                      duct_error *error) {
     struct reader reader = {.archive = archive, .catalog = catalog, .zip = zip, .error = error};
     duct_status status = find_directory(&reader);
     if (!status)
         status = read_directory(&reader);
-    size_t members_per_thread = archive.object->store->is_remote ? 1 : MEMBERS_PER_THREAD;
     if (!status)
-        status = thread_for_each(zip->count, (unsigned)(zip->count / members_per_thread + 1),
-                                 locate, &reader, error);
+        status = thread_for_each(zip->count, zip_reading_threads(archive.object, zip->count), locate,
+                                 &reader, error);
     return status ? status : arrange(&reader);
 }
 

@@ -18,6 +18,12 @@ struct zip {
     size_t count;
 };
 
+/* Whether these are the first bytes of an archive, which may be empty. */
+bool zip_starts_with(const char *bytes, size_t length);
+
+/* How many are worth starting for one small read of each member. */
+unsigned zip_reading_threads(const struct store_object *file, size_t members);
+
 /* Gives the catalog each member as an extent. The members live in its arena. */
 duct_status zip_open(struct chunk archive, struct catalog *catalog, struct zip *zip,
                      duct_error *error);

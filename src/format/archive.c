@@ -1,0 +1,29 @@
+#include "format/archive.h"
+
+#include "base/error.h"
+#include "format/numpy/numpy.h"
+#include "format/torch/torch.h"
+
+static duct_status read_archive(struct store_object *object, struct catalog *catalog,
+                                duct_error *error) {
+    struct zip zip;
+    struct chunk whole = {object, 0, object->size};
+    duct_status status = zip_open(whole, catalog, &zip, error);
+    if (status)
+        return status;
+    if (torch_wrote_zip(&zip))
+        return torch_read_zip(whole, &zip, catalog, error);
+    status = npz_read(object, &zip, catalog, error);
+    if (status || catalog->count || catalog->node_count || !zip.count)
+        return status;
+    return FAIL(error, DUCT_ERROR_FORMAT,
+                "%s: this zip archive has no data.pkl and no NumPy array, so neither torch.save "
+                "nor numpy.savez wrote it; it holds '%s'",
+                object->path, zip.members[0].name);
+}
+
+static bool recognises_archive(const struct file_head *head) {
+    return zip_starts_with(head->bytes, head->length);
+}
+
+const struct format archive_format = {"zip", recognises_archive, read_archive};
