@@ -4,6 +4,7 @@ PREFIX ?= /usr/local
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
+FUZZ_FLAGS ?= -max_total_time=600
 # Each pytest process imports PyTorch and JAX, so more would only cost memory.
 PYTEST_JOBS := --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 
@@ -14,8 +15,8 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python test-models test-cufile test-vllm bench bench-chunks bench-files bench-saves \
-	bench-serving bench-swaps wheel lint format install clean packages package test-build
+.PHONY: all demo test test-c test-python test-models test-cufile test-vllm bench bench-chunks bench-files bench-limits bench-saves \
+	bench-serving bench-swaps fuzz wheel lint format install clean packages package test-build
 
 all:
 	@cmake -S . -B $(BUILD) --log-level=NOTICE -DCMAKE_RULE_MESSAGES=OFF $(CMAKE_FLAGS)
@@ -65,6 +66,13 @@ test-models: package
 test-cufile: test-build
 	scripts/test-cufile $(abspath $(BUILD)) $(VENV)/bin/python $(PYTEST_JOBS) $(PYTEST_FLAGS)
 
+fuzz: packages $(VENV)/test.installed
+	@$(NEED) clang libclang-rt-dev
+	@$(MAKE) all BUILD=$(BUILD)/fuzz \
+		CMAKE_FLAGS="-DCMAKE_C_COMPILER=clang -DDUCT_FUZZ=ON -DDUCT_SANITIZE=address,undefined"
+	$(VENV)/bin/python tests/fuzz/seeds.py $(BUILD)/fuzz/inputs
+	JOBS=$(JOBS) scripts/fuzz $(BUILD)/fuzz "$(FUZZ_FLAGS)" $(FUZZ_TARGETS)
+
 bench-files: package
 	@$(NEED) fio
 	$(VENV)/bin/python bench/files.py $(BENCH_FLAGS)
@@ -72,6 +80,9 @@ bench-files: package
 bench-chunks: package
 	@scripts/fetch-servers $(BUILD)/servers
 	$(VENV)/bin/python bench/chunks.py $(BENCH_FLAGS)
+
+bench-limits: package
+	$(VENV)/bin/python bench/limits.py $(BENCH_FLAGS)
 
 bench-saves: package
 	$(VENV)/bin/python bench/saves.py $(BENCH_FLAGS)

@@ -301,6 +301,10 @@ typedef struct duct_node {
  * all the storage options anew, or returns false. Must not wait for the engine. */
 typedef bool duct_credentials_callback(void *user, char *storage_options, size_t capacity);
 
+/* Runs on the calling thread, every few milliseconds while the call that was given it waits. True
+ * makes that call fail with DUCT_ERROR_CANCELLED. */
+typedef bool duct_stop_callback(void *user);
+
 typedef struct duct_open_options {
     size_t size;
     duct_engine *engine; /* runs the transfers of what is opened */
@@ -310,9 +314,10 @@ typedef struct duct_open_options {
     duct_credentials_callback
         *on_expired; /* until the checkpoint is closed and its loads have ended */
     void *user;
+    duct_stop_callback *should_stop; /* while a checkpoint is being opened */
 } duct_open_options;
 
-#define DUCT_OPEN_OPTIONS_INIT {sizeof(duct_open_options), NULL, NULL, NULL, NULL}
+#define DUCT_OPEN_OPTIONS_INIT {sizeof(duct_open_options), NULL, NULL, NULL, NULL, NULL}
 
 /* Opens a file, an index file, a model folder, or a Zarr array or group, by its path or its URL,
  * and checks all its metadata. Content decides the format, not the ending. Nothing in a pickle is
@@ -410,6 +415,11 @@ bool duct_future_poll(duct_future *future, double seconds);
 /* Asks the transfer to stop, and returns at once. It resolves with DUCT_ERROR_CANCELLED, unless it
  * completes or fails first. A signal handler may call this. */
 void duct_future_cancel(duct_future *future);
+
+/* Cancels, and returns once your memory will not be touched again. For a load or a read, that may
+ * be long before the future resolves: it does not wait for a slow disk to fill the engine's own
+ * memory. Until then `on_tensor` may still run, and the CUDA context must stay. */
+void duct_future_abandon(duct_future *future);
 
 /* Bytes delivered so far, and asked for, counted as in the report. Either pointer may be NULL. */
 void duct_future_progress(const duct_future *future, uint64_t *done, uint64_t *total);
@@ -532,10 +542,6 @@ typedef struct duct_source {
 
 #define DUCT_SOURCE_INIT                                                                           \
     {sizeof(duct_source), NULL, DUCT_UINT8, 0, NULL, NULL, NULL, DUCT_MEMORY_AUTO, NULL}
-
-/* Runs on the calling thread, every few milliseconds while duct_save_async() holds it. True makes
- * that call fail with DUCT_ERROR_CANCELLED. */
-typedef bool duct_stop_callback(void *user);
 
 typedef struct duct_save_options {
     size_t size;

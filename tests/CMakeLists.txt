@@ -21,18 +21,27 @@ set_target_properties(cufile_double PROPERTIES SOVERSION 0)
 target_link_libraries(cufile_double PRIVATE cuda_double)
 target_link_libraries(fgds_double PRIVATE cuda_double)
 
-add_library(test_support STATIC c/support.c c/support_gds.c c/support_gpu.c)
+add_library(test_support STATIC c/support.c c/support_formats.c c/support_gds.c c/support_gpu.c
+            c/support_server.c)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC tensorduct_objects PkgConfig::CMOCKA machine_double)
 
 set(on_this_machine units format load engine storage gpu file file_ranges queue codec torch save save_gpu
-    zarr)
+    zarr sweep company)
 if(NOT curl IN_LIST DUCT_LACKING)
   list(APPEND on_this_machine addresses)
 endif()
 foreach(suite ${on_this_machine} gds_auto gds_drivers)
   add_executable(test_${suite} c/test_${suite}.c)
   target_link_libraries(test_${suite} PRIVATE test_support tensorduct_objects)
+endforeach()
+
+file(STRINGS c/failing_calls.c wrapped REGEX "^WRAP\\(|^[a-z_]+ __wrap_")
+list(TRANSFORM wrapped REPLACE "^(WRAP\\(|[a-z_]+ __wrap_)([a-z_0-9]+).*" "LINKER:--wrap=\\2")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS c/failing_calls.c)
+foreach(suite sweep company)
+  target_sources(test_${suite} PRIVATE c/failing_calls.c)
+  target_link_options(test_${suite} PRIVATE ${wrapped})
 endforeach()
 
 # These use the machine's own GPU, libcufile and libfgds if it has them.
@@ -52,3 +61,5 @@ foreach(suite load gpu file_ranges queue save save_gpu zarr gds_auto gds_drivers
   add_test(NAME ${suite}_on_doubles COMMAND test_${suite})
   set_tests_properties(${suite}_on_doubles PROPERTIES TIMEOUT 900 ENVIRONMENT "${on_doubles}")
 endforeach()
+add_test(NAME sweep_on_doubles COMMAND test_sweep *gpu)
+set_tests_properties(sweep_on_doubles PROPERTIES TIMEOUT 900 ENVIRONMENT "${on_doubles}")

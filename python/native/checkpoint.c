@@ -16,7 +16,7 @@ static void close_checkpoint(PyObject *capsule) {
 
 static PyObject *wrap(duct_status status, duct_checkpoint *checkpoint, const duct_error *error) {
     PyObject *capsule =
-        status ? raise_error(error) : PyCapsule_New(checkpoint, capsule_name, close_checkpoint);
+        PyErr_Occurred() ? NULL : status ? raise_error(error) : PyCapsule_New(checkpoint, capsule_name, close_checkpoint);
     if (!capsule)
         duct_checkpoint_close(checkpoint);
     return capsule;
@@ -30,6 +30,7 @@ static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *argument
         return NULL;
     options.on_expired = renew == Py_None ? NULL : renew_credentials;
     options.user = renew;
+    options.should_stop = has_signal_raised;
     size_t count = (size_t)PyTuple_Size(rows);
     const char **paths = PyMem_Calloc(count, sizeof *paths);
     if (!paths)
@@ -65,10 +66,11 @@ static PyObject *open_parts(PyObject *Py_UNUSED(module), PyObject *arguments) {
                                   &part->offset, &part->nbytes, &part->name);
     }
     duct_checkpoint *checkpoint = NULL;
+    duct_open_options options = {sizeof options, .should_stop = has_signal_raised};
     duct_error error;
     PyThreadState *thread = PyEval_SaveThread();
     duct_status status =
-        parsed ? duct_checkpoint_open_parts(parts, (size_t)count, NULL, &checkpoint, &error)
+        parsed ? duct_checkpoint_open_parts(parts, (size_t)count, &options, &checkpoint, &error)
                : DUCT_OK;
     PyEval_RestoreThread(thread);
     PyMem_Free(parts);

@@ -29,7 +29,7 @@ static void stop_job(struct job *job) {
     duct_future_cancel(future);
     if (!duct_future_poll(future, 0)) {
         PyThreadState *thread = PyEval_SaveThread();
-        duct_future_wait(future, NULL);
+        duct_future_abandon(future);
         PyEval_RestoreThread(thread);
     }
     Py_CLEAR(job->owners);

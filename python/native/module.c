@@ -14,6 +14,13 @@ PyObject *raise_error(const duct_error *error) {
     return NULL;
 }
 
+bool has_signal_raised(void *Py_UNUSED(user)) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    bool has_raised = PyErr_CheckSignals() != 0;
+    PyGILState_Release(state);
+    return has_raised;
+}
+
 PyObject *tuple_of_numbers(const uint64_t *numbers, size_t count) {
     PyObject *tuple = PyTuple_New((Py_ssize_t)count);
     for (size_t index = 0; tuple && index < count; index++) {

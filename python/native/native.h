@@ -10,6 +10,9 @@
 /* Raises the exception for the error, and returns NULL. */
 PyObject *raise_error(const duct_error *error);
 
+/* A duct_stop_callback for a thread that has released the GIL. Leaves the exception set. */
+bool has_signal_raised(void *user);
+
 PyObject *tuple_of_numbers(const uint64_t *numbers, size_t count);
 
 /* NULL, with an exception, for another object. */

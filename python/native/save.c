@@ -48,14 +48,6 @@ static bool parse_source(PyObject *row, duct_source *source) {
 }
 
 /* Lets Ctrl-C through while the call waits for a stream or the disk. */
-static bool has_signal_raised(void *user) {
-    PyThreadState **thread = user;
-    PyEval_RestoreThread(*thread);
-    bool has_raised = PyErr_CheckSignals() != 0;
-    *thread = PyEval_SaveThread();
-    return has_raised;
-}
-
 static PyObject *submit(const char *path, PyObject *rows, PyObject *settings, bool as_parts,
                         duct_source *sources, uint64_t *ends) {
     size_t count = (size_t)PyTuple_Size(rows);
@@ -71,9 +63,8 @@ static PyObject *submit(const char *path, PyObject *rows, PyObject *settings, bo
         return NULL;
     duct_future *future = NULL;
     duct_error error;
-    PyThreadState *thread = PyEval_SaveThread();
     options.should_stop = has_signal_raised;
-    options.user = &thread;
+    PyThreadState *thread = PyEval_SaveThread();
     duct_status status =
         as_parts ? duct_save_parts_async(path, sources, count, &options, ends, &future, &error)
                  : duct_save_async(path, sources, count, &options, &future, &error);

@@ -37,7 +37,7 @@ def reporter(progress: Progress) -> Callable[[int, int], object] | None:
 
 
 class Job(Generic[Result]):
-    """Leaving its `with` block by an exception cancels it and waits until nothing is in flight."""
+    """Leaving its `with` block by an exception cancels it and waits until its memory is safe."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Job(Generic[Result]):
         return _native.job_poll(self.handle, seconds)
 
     def stop(self) -> None:
-        """Cancel, and wait until nothing is in flight."""
+        """Cancel, and wait until the caller's memory will not be touched again."""
         _native.job_stop(self.handle)
 
     def report(self) -> Report | None:

@@ -2,6 +2,7 @@
 
 #include "api/sized.h"
 #include "base/error.h"
+#include "base/thread.h"
 #include "codec/cast.h"
 #include "engine/engine.h"
 #include "format/shard_set.h"
@@ -39,8 +40,15 @@ static duct_status open_checkpoint(const duct_part *parts, const char *const *pa
     duct_checkpoint *checkpoint = calloc(1, sizeof *checkpoint + strlen(path) + 1);
     if (checkpoint)
         checkpoint->catalog.remote = remote;
+    atomic_bool stopping = false;
+    thread_heed_callback(&stopping, ours.should_stop, ours.user);
     status = checkpoint ? read_catalog(parts, paths, count, &checkpoint->catalog, error)
                         : FAIL_MEMORY(error, path);
+    thread_heed(NULL);
+    if (checkpoint && stopping) {
+        format_close(&checkpoint->catalog);
+        status = FAIL(error, DUCT_ERROR_CANCELLED, "%s: opening it was cancelled", path);
+    }
     if (status) {
         remote_destroy(remote);
         free(checkpoint);

@@ -52,15 +52,21 @@ duct_status duct_engine_settings(duct_engine *engine, duct_engine_options *setti
     return DUCT_OK;
 }
 
-void duct_engine_trim(duct_engine *engine) {
-    engine_trim(engine);
+static void trim_process(void) {
     chunk_cache_drop(NULL);
     spare_trim();
     remote_trim();
 }
 
+void duct_engine_trim(duct_engine *engine) {
+    engine_trim(engine);
+    trim_process();
+}
+
 void duct_engine_destroy(duct_engine *engine) {
-    if (engine)
-        engine_retire(engine);
+    if (!engine)
+        return;
+    engine_retire(engine);
+    trim_process();
     engine_release(engine);
 }

@@ -1,5 +1,7 @@
 #include "base/error.h"
 
+#include "base/utf8.h"
+
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -12,13 +14,23 @@ static bool is_continuation(unsigned char byte) {
     return (byte & 0xc0) == 0x80;
 }
 
-/* C0, DEL, and both bytes of a C1 code in UTF-8: each can drive a terminal. */
+static bool is_in_letter(const unsigned char *text, size_t at) {
+    size_t start = at;
+    while (start > 0 && at - start < 3 && is_continuation(text[start]))
+        start--;
+    const char *letter = (const char *)text + start;
+    return start + utf8_valid_length(letter, strnlen(letter, 4)) > at;
+}
+
+/* C0, DEL, both bytes of a C1 code, and a byte that is not UTF-8: each can drive a terminal. */
 static bool is_control(const unsigned char *text, size_t at) {
-    if (text[at] < 0x20 || text[at] == 0x7f)
+    if (text[at] < 0x80)
+        return text[at] < 0x20 || text[at] == 0x7f;
+    if (!is_in_letter(text, at))
         return true;
     if (text[at] == 0xc2)
-        return text[at + 1] >= 0x80 && text[at + 1] < 0xa0;
-    return at > 0 && text[at - 1] == 0xc2 && text[at] >= 0x80 && text[at] < 0xa0;
+        return text[at + 1] < 0xa0;
+    return at > 0 && text[at - 1] == 0xc2 && text[at] < 0xa0;
 }
 
 static size_t printed_width(const unsigned char *text, size_t at) {

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #define UNLIMITED UINT64_MAX
@@ -118,4 +119,13 @@ bool machine_node_cpus(const char *root, int node, cpu_set_t *cpus) {
             CPU_SET(cpu, cpus);
     }
     return CPU_COUNT(cpus) > 0;
+}
+
+size_t machine_page_bytes(void) {
+    return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+bool machine_kernel_is_at_least(const char *version) {
+    struct utsname system;
+    return uname(&system) == 0 && strverscmp(system.release, version) >= 0;
 }

@@ -13,6 +13,11 @@ unsigned machine_cpus(const char *root);
  * cache counts as free. */
 uint64_t machine_free_memory(const char *root);
 
+size_t machine_page_bytes(void);
+
+/* `version` is such as "5.18". */
+bool machine_kernel_is_at_least(const char *version);
+
 struct pci_folder {
     char path[64];
 };

@@ -1,6 +1,7 @@
 #include "base/spare.h"
 
 #include "base/arithmetic.h"
+#include "base/machine.h"
 #include "base/thread.h"
 
 #include <stdlib.h>
@@ -9,7 +10,7 @@
 
 #define IDLE_BYTES (256 * MIB)
 #define HUGE_BYTES (2 * MIB)
-enum { MOST_IDLE = 128, PAGE_BYTES = 4096 };
+enum { MOST_IDLE = 128 };
 
 /* Under the process lock. The last was used last, and is the likeliest to be in a CPU's cache. */
 static struct spare idle[MOST_IDLE];
@@ -35,7 +36,7 @@ static struct spare take_idle(size_t nbytes) {
 static struct spare allocate(size_t nbytes) {
     void *data = NULL;
     bool is_huge = nbytes >= HUGE_BYTES;
-    if (posix_memalign(&data, is_huge ? HUGE_BYTES : PAGE_BYTES, nbytes) != 0)
+    if (posix_memalign(&data, is_huge ? HUGE_BYTES : machine_page_bytes(), nbytes) != 0)
         return (struct spare){0};
     if (is_huge)
         madvise(data, round_down(nbytes, HUGE_BYTES), MADV_HUGEPAGE);

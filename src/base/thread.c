@@ -1,6 +1,7 @@
 #include "base/thread.h"
 
 #include "base/arithmetic.h"
+#include "base/clock.h"
 #include "base/error.h"
 
 #include <fenv.h>
@@ -36,7 +37,47 @@ void brief_mutex_init(pthread_mutex_t *mutex) {
     pthread_mutexattr_destroy(&attributes);
 }
 
+#define ASKING_SECONDS 0.02
+
+static _Thread_local struct {
+    atomic_bool *stopping;
+    duct_stop_callback *should_stop;
+    void *user;
+    double next_time;
+} heeded;
+
+void thread_heed(atomic_bool *stopping) {
+    heeded.stopping = stopping;
+    heeded.should_stop = NULL;
+}
+
+void thread_heed_callback(atomic_bool *stopping, duct_stop_callback *should_stop, void *user) {
+    heeded = (__typeof__(heeded)){stopping, should_stop, user, clock_now() + ASKING_SECONDS};
+}
+
+/* The callback may itself open a checkpoint, as a Python signal handler can. */
+bool thread_should_stop(void) {
+    if (heeded.should_stop && !*heeded.stopping && clock_now() >= heeded.next_time) {
+        __typeof__(heeded) asking = heeded;
+        *asking.stopping = asking.should_stop(asking.user);
+        thread_heed_callback(asking.stopping, asking.should_stop, asking.user);
+    }
+    return heeded.stopping && *heeded.stopping;
+}
+
+static _Thread_local bool is_own;
+
+void thread_mark_own(void) {
+    is_own = true;
+}
+
+bool thread_is_own(void) {
+    return is_own;
+}
+
 struct loop {
+    atomic_bool *stopping;
+    atomic_size_t helpers; /* still running */
     atomic_size_t next;
     size_t count;
     thread_step *run;
@@ -46,11 +87,12 @@ struct loop {
     duct_error failure;
 };
 
-static void *run_loop(void *argument) {
-    struct loop *loop = argument;
+static void run_loop(struct loop *loop) {
     duct_error error;
     for (size_t index; (index = atomic_fetch_add(&loop->next, 1)) < loop->count;) {
-        if (!loop->run(loop->context, index, &error))
+        if (thread_should_stop())
+            error_set(&error, DUCT_ERROR_CANCELLED, 0, "the call was cancelled");
+        else if (!loop->run(loop->context, index, &error))
             continue;
         atomic_store(&loop->next, loop->count);
         pthread_mutex_lock(&loop->mutex);
@@ -60,38 +102,40 @@ static void *run_loop(void *argument) {
         }
         pthread_mutex_unlock(&loop->mutex);
     }
+}
+
+static void *help(void *argument) {
+    struct loop *loop = argument;
+    thread_heed(loop->stopping);
+    run_loop(loop);
+    loop->helpers--;
     return NULL;
+}
+
+/* Only this thread may ask the callback, so it must not sleep in a join. */
+static void await_helpers(const struct loop *loop) {
+    for (unsigned looks = 1; heeded.should_stop && loop->helpers && !thread_should_stop(); looks++)
+        clock_sleep(ASKING_SECONDS / 1000 * (double)smaller(looks, 100));
 }
 
 duct_status thread_for_each(size_t count, unsigned threads, thread_step *run, void *context,
                             duct_error *error) {
-    struct loop loop = {.count = count,
+    struct loop loop = {.stopping = heeded.stopping,
+.count = count,
                         .run = run,
                         .context = context,
                         .mutex = PTHREAD_MUTEX_INITIALIZER,
                         .first_failed = count};
     pthread_t helpers[15];
     size_t wanted = smaller(smaller(count, threads), COUNT_OF(helpers) + 1), started = 0;
-    while (started + 1 < wanted && thread_start(&helpers[started], "duct-helper", run_loop, &loop))
+    while (started + 1 < wanted && thread_start(&helpers[started], "duct-helper", help, &loop))
         started++;
+    loop.helpers += started;
     run_loop(&loop);
+    await_helpers(&loop);
     while (started)
         pthread_join(helpers[--started], NULL);
     return loop.first_failed < count ? fail_with(error, &loop.failure) : DUCT_OK;
-}
-
-static _Thread_local const atomic_bool *heeded;
-
-void thread_heed(const atomic_bool *stopping) {
-    heeded = stopping;
-}
-
-const atomic_bool *thread_heeded(void) {
-    return heeded;
-}
-
-bool thread_should_stop(void) {
-    return heeded && *heeded;
 }
 
 static pthread_mutex_t process_mutex = PTHREAD_MUTEX_INITIALIZER;

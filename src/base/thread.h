@@ -22,10 +22,17 @@ typedef duct_status thread_step(void *context, size_t index, duct_error *error);
 duct_status thread_for_each(size_t count, unsigned threads, thread_step *run, void *context,
                             duct_error *error);
 
-/* Names the flag that asks the calling thread to give up its long waits; NULL for none. */
-void thread_heed(const atomic_bool *stopping);
-const atomic_bool *thread_heeded(void);
+/* Names the flag that asks the calling thread to give up its long waits; NULL for none. Those that
+ * thread_for_each starts heed it too. */
+void thread_heed(atomic_bool *stopping);
 bool thread_should_stop(void);
+
+/* For the program's own thread: has thread_should_stop ask now and then, and raise the flag. */
+void thread_heed_callback(atomic_bool *stopping, duct_stop_callback *should_stop, void *user);
+
+/* Whether the calling thread is one of an engine's. */
+void thread_mark_own(void);
+bool thread_is_own(void);
 
 /* Differs between a process and its forked child. */
 unsigned process_generation(void);

@@ -16,6 +16,7 @@ struct thread_pool {
 
 static void *serve(void *argument) {
     struct thread_pool *pool = argument;
+    thread_mark_own();
     pthread_mutex_lock(&pool->mutex);
     while (pool->waiting.first || !pool->stopping) {
         struct link *link = queue_pop(&pool->waiting);

@@ -3,7 +3,14 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 
+/* A request to a server holds on: it may call back for credentials, and it heeds a cancel. */
+static void let_go_if_local(struct task *task) {
+    if (!store_is_url(task->transfer.range.object->path))
+        task_let_go(task);
+}
+
 void chunk_delivery_begin(struct chunk_delivery *delivery, struct task *task) {
+    let_go_if_local(task);
     delivery->task = task;
     delivery->used_bytes = delivery->count = 0;
 }
@@ -42,7 +49,7 @@ unsigned char *chunk_delivery_offer(void *context, const struct grid_selection *
     if (!selection->data)
         return NULL;
     if (goes_straight(delivery, selection))
-        return box_is_dense(&overlap->box, overlap->box.to_strides, selection->grid->item_bytes)
+        return box_is_dense(&overlap->box, overlap->box.to_strides, selection->grid->item_bytes) && task_hold(delivery->task)
                    ? selection->data + overlap->to
                    : NULL;
     if (overlap->nbytes * cast_growth(selection->cast) > delivery->task->berth.nbytes)
@@ -108,12 +115,12 @@ duct_status chunk_delivery_take(void *context, const struct grid_selection *sele
     struct chunk_delivery *delivery = context;
     if (!selection->data)
         return DUCT_OK;
-    if (!goes_straight(delivery, selection))
-        return stage(delivery, selection, overlap, from)
-                   ? DUCT_OK
-                   : FAIL(error, DUCT_ERROR_CANCELLED, "the load has stopped");
-    if (from != selection->data + overlap->to)
+    if (!task_hold(delivery->task) ||
+        (!goes_straight(delivery, selection) && !stage(delivery, selection, overlap, from)))
+        return FAIL(error, DUCT_ERROR_CANCELLED, "the load has stopped");
+    if (goes_straight(delivery, selection) && from != selection->data + overlap->to)
         box_copy(&overlap->box, selection->grid->item_bytes, selection->data + overlap->to, from);
+    let_go_if_local(delivery->task);
     return DUCT_OK;
 }
 

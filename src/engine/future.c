@@ -7,6 +7,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#define ABANDON_POLL_SECONDS 0.02
+
 duct_future *future_create(void) {
     duct_future *future = calloc(1, sizeof *future);
     if (future) {
@@ -96,6 +98,14 @@ duct_status duct_future_wait(duct_future *future, duct_error *error) {
 void duct_future_cancel(duct_future *future) {
     if (future)
         future->stopping = true;
+}
+
+void duct_future_abandon(duct_future *future) {
+    duct_future_cancel(future);
+    /* Nearly always it has resolved by the first look. */
+    while (future && !duct_future_poll(future, ABANDON_POLL_SECONDS) &&
+           (!future->only_reads || future->holders))
+        continue;
 }
 
 void duct_future_progress(const duct_future *future, uint64_t *done, uint64_t *total) {

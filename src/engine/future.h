@@ -9,6 +9,9 @@ struct duct_future {
     atomic_int references;
     unsigned generation;
     atomic_bool stopping; /* cancelled or failed: start nothing more */
+    /* Tasks that may touch the caller's memory. One counts itself and then looks at `stopping`. */
+    atomic_uint holders;
+    bool only_reads;
     atomic_uint_fast64_t done_bytes, total_bytes;
     struct report report;
 

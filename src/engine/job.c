@@ -30,6 +30,7 @@ struct job *job_create(const struct job_options *options, const duct_engine_opti
         job->options.cache = settings->cache;
     if (!options->gds)
         job->options.gds = settings->gds;
+    job->future->only_reads = !job_is_write(job);
     job->settings = settings;
     job->numa_node = -1;
     job->start_time = clock_now();

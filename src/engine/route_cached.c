@@ -63,10 +63,11 @@ static bool should_fill(const struct task *task) {
 static void fill(struct task *task) {
     const struct range_end *range = &task->transfer.range;
     double start = clock_thread_cpu();
+    task_let_go(task);
     bool filled =
         should_fill(task) && page_cache_fill(task_file(task), range->offset, range->length);
     charge_cpu(task, range->length, start);
-    if (!filled)
+    if (!filled && (!task->in_place || task_hold(task)))
         read_and_charge(task, move_now);
     task->step = filled ? read_filled : task_deliver;
 }
@@ -80,6 +81,8 @@ enum task_state route_cached_read(struct task *task, bool is_resident) {
 }
 
 static void read_object(struct task *task) {
+    if (!task->in_place && task->way.route != DUCT_ROUTE_REMOTE)
+        task_let_go(task);
     move_now(task);
     task->step = task_deliver;
 }

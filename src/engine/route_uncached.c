@@ -2,6 +2,7 @@
  * start at the right byte, so nothing needs fixing afterwards. */
 #include "engine/route.h"
 
+#include "base/machine.h"
 #include "engine/waiters.h"
 #include "store/local_io.h"
 
@@ -14,6 +15,8 @@ static size_t needed_bytes(const struct task *task) {
 static void read_on_thread(struct task *task) {
     const struct uring_request *read = &task->ring_request;
     duct_error error;
+    if (!task->in_place)
+        task_let_go(task);
     if (local_read_direct(task_file(task), read->offset, read->data, read->length,
                           needed_bytes(task), &error))
         task_fail(task, &error);
@@ -54,6 +57,8 @@ static enum task_state submit(struct task *task) {
     struct uring *uring = file->buffered >= 0 ? waiters_uring(task->waiters) : NULL;
     if (!uring || local_borrow(file, LOCAL_DIRECT, &task->ring_request.descriptor, NULL))
         return hand_to_threads(task);
+    if (!task->in_place)
+        task_let_go(task);
     uring_submit(uring, &task->ring_request);
     return TASK_AWAY;
 }
@@ -65,11 +70,13 @@ enum task_state route_uncached(struct task *task) {
     size_t alignment = local_alignment(task_file(task), is_write);
     size_t head = range->offset % alignment;
     size_t relaxed = task_file(task)->address_alignment;
+    /* See local_relax_addresses for why a page may not be shared. */
+    size_t unit = relaxed ? relaxed : larger(alignment, machine_page_bytes());
     task->way = (struct way){DUCT_ROUTE_UNCACHED, task->way.reason, VIA_URING, DUCT_DMA_NO};
     task->in_place = task_has_host_pieces(task) && task_is_verbatim(task) &&
                      first->row_bytes == range->length &&
                      (range->offset | range->length) % alignment == 0 &&
-                     (uintptr_t)first->data % (relaxed ? relaxed : alignment) == 0;
+                     ((uintptr_t)first->data | range->length) % unit == 0;
     task->ring_request = (struct uring_request){
         .is_write = is_write,
         .offset = range->offset - head,

@@ -145,7 +145,7 @@ static struct task *take_transfer(struct scheduler *scheduler, struct job *job) 
     task->job = job;
     task->plan = first_batch(job)->plan;
     task->step = route_begin;
-    task->is_lost = task->is_inspected = false;
+    task->is_lost = task->is_inspected = task->is_holding = false;
     task->fence = NULL;
     task->first_car = task;
     task->next_car = NULL;
@@ -353,6 +353,7 @@ static bool resume_a_task(struct worker *worker) {
 static void *run_worker(void *argument) {
     struct worker *worker = argument;
     struct scheduler *scheduler = worker->scheduler;
+    thread_mark_own();
     pthread_mutex_lock(&scheduler->mutex);
     while (!scheduler->stopping) {
         double next_look = INFINITY;

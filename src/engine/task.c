@@ -31,6 +31,21 @@ unsigned char *task_staged(const struct task *task) {
     return staging_slot(task->staging, task->berth.slot) + task->berth.offset;
 }
 
+bool task_hold(struct task *task) {
+    duct_future *future = task->job->future;
+    if (!task->is_holding)
+        future->holders++;
+    task->is_holding = true;
+    task->is_lost |= future->stopping;
+    return !task->is_lost;
+}
+
+void task_let_go(struct task *task) {
+    if (task->is_holding)
+        task->job->future->holders--;
+    task->is_holding = false;
+}
+
 enum task_state task_fail(struct task *task, const duct_error *error) {
     task->is_lost = true;
     future_fail(task->job->future, error);
@@ -44,9 +59,8 @@ enum task_state task_fail_naming_file(struct task *task, duct_error *error) {
 
 static void run_errand(struct pool_work *work) {
     struct task *task = CONTAINER_OF(work, struct task, work);
-    task->is_lost = task->job->future->stopping;
     thread_heed(&task->job->future->stopping);
-    if (!task->is_lost)
+    if (task_hold(task))
         task->errand(task);
     thread_heed(NULL);
     task->on_return(task);
@@ -57,6 +71,7 @@ static enum task_state send_to(struct thread_pool *pool, struct task *task,
     task->errand = errand;
     task->step = NULL;
     task->work.run = run_errand;
+    task_let_go(task);
     thread_pool_submit(pool, &task->work);
     return TASK_AWAY;
 }
@@ -84,6 +99,8 @@ enum task_state task_start_copies(struct task *task, const struct copy *copies, 
     struct channel *channel = task->transfer.memory.channel;
     const struct memory *memory = channel->place.memory;
     duct_error error;
+    if (!task_hold(task))
+        return TASK_DONE;
     if (memory->send(channel, copies, count, memory->pin && pin_slot(task), &task->fence, &error))
         return task_fail_naming_file(task, &error);
     if (!task->fence)
@@ -161,8 +178,9 @@ enum task_state task_advance(struct task *task) {
         await_copies(task);
     task_step *step = task->step;
     task->step = NULL;
-    task->is_lost |= step && task->job->future->stopping;
-    enum task_state state = step && !task->is_lost ? step(task) : TASK_DONE;
+    enum task_state state = step && task_hold(task) ? step(task) : TASK_DONE;
+    if (state == TASK_DONE)
+        task_let_go(task);
     if (state == TASK_DONE && !task->is_lost) {
         task->job->future->done_bytes += task_bytes(task);
         task->plan->arrived(task->plan, &task->transfer);

@@ -35,6 +35,7 @@ struct task {
     bool is_lost;    /* failed, or passed over because the job is stopping */
     bool in_place;   /* storage reaches the caller's memory without the slot */
     bool is_inspected;
+    bool is_holding; /* counted among its future's holders */
     task_step *after_fetch;
     struct fence *fence;
     void (*errand)(struct task *task);
@@ -75,6 +76,11 @@ uint64_t task_bytes(const struct task *task);
 
 /* Where the first byte of the range lies in the slot. */
 unsigned char *task_staged(const struct task *task);
+
+/* A step starts with a hold on the caller's memory, and may let go of it for a long wait that does
+ * not touch that, so that an abandoned job's caller need not wait too. False if the task is lost. */
+bool task_hold(struct task *task);
+void task_let_go(struct task *task);
 
 /* Fails the task's job. */
 enum task_state task_fail(struct task *task, const duct_error *error);

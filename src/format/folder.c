@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "format/gguf/gguf.h"
+#include "format/index.h"
 #include "format/shard_name.h"
 #include "format/shard_set.h"
 
@@ -113,6 +114,14 @@ static duct_status open_all(const char *folder, const struct store_listing *file
     return status;
 }
 
+static duct_status open_inside(const char *folder, const char *name, struct catalog *catalog,
+                               duct_error *error) {
+    char *path = store_path_inside(folder, name);
+    duct_status status = path ? format_open_file(path, catalog, error) : FAIL_MEMORY(error, folder);
+    free(path);
+    return status;
+}
+
 static duct_status open_matches(const char *folder, const struct rule *rule,
                                 const struct store_listing *files, struct catalog *catalog,
                                 duct_error *error) {
@@ -123,10 +132,7 @@ static duct_status open_matches(const char *folder, const struct rule *rule,
     }
     if (files->count > 1)
         return fail_ambiguous(folder, files, error);
-    char *path = store_path_inside(folder, files->names[0]);
-    duct_status status = path ? format_open_file(path, catalog, error) : FAIL_MEMORY(error, folder);
-    free(path);
-    return status;
+    return open_inside(folder, files->names[0], catalog, error);
 }
 
 static bool is_listed(const void *entries, const char *name) {
@@ -150,6 +156,18 @@ static bool add_match(const struct rule *rule, const char *name, struct store_li
            store_listing_add(matches, first.text);
 }
 
+/* transformers leaves the old index behind when it saves a set's successor as one file. */
+static duct_status open_in_spite_of_index(const char *folder, const char *index,
+                                          const struct store_listing *entries,
+                                          struct catalog *catalog, duct_error *error) {
+    struct file_name whole;
+    size_t length = strlen(index), stem = length - smaller(length, strlen(INDEX_ENDING));
+    snprintf(whole.text, sizeof whole.text, "%.*s", (int)stem, index);
+    if (strcmp(index + stem, INDEX_ENDING) != 0 || !store_listing_has(entries, whole.text))
+        return DUCT_ERROR_NO_FILE;
+    return open_inside(folder, whole.text, catalog, error);
+}
+
 static duct_status open_by_rules(const char *folder, const struct store_listing *entries,
                                  struct catalog *catalog, duct_error *error) {
     struct store_listing matches = {0};
@@ -167,6 +185,8 @@ static duct_status open_by_rules(const char *folder, const struct store_listing 
     else if (!status)
         status =
             fail_with_choices(folder, "the folder has no checkpoint; it holds", entries, error);
+    if (status == DUCT_ERROR_NO_FILE && matches.count)
+        status = open_in_spite_of_index(folder, *matches.names, entries, catalog, error);
     store_listing_free(&matches);
     return status;
 }
@@ -215,9 +235,14 @@ static duct_status list_or_guess(struct remote *remote, const char *path,
         (status != DUCT_ERROR_UNSUPPORTED && status != DUCT_ERROR_PERMISSION))
         return status;
     for (const struct rule *rule = rules; rule < rules + COUNT_OF(rules); rule++) {
-        char *file = strchr(rule->pattern, '*') ? NULL : store_path_inside(path, rule->pattern);
-        bool is_there = file && store_exists(remote, file);
+        if (strchr(rule->pattern, '*'))
+            continue;
+        char *file = store_path_inside(path, rule->pattern);
+        bool is_there = false;
+        duct_status probed = file ? store_probe(remote, file, &is_there, error) : FAIL_MEMORY(error, path);
         free(file);
+        if (probed)
+            return probed;
         if (is_there)
             return store_listing_add(entries, rule->pattern) ? DUCT_OK : FAIL_MEMORY(error, path);
     }
@@ -234,7 +259,7 @@ duct_status folder_open(const char *path, struct catalog *catalog, bool *is_foun
     struct store_listing entries;
     char *snapshot = NULL;
     duct_status status = list_or_guess(catalog->remote, path, &entries, error);
-    *is_found = entries.count > 0;
+    *is_found = entries.count > 0 || status == DUCT_ERROR_IO || status == DUCT_ERROR_MEMORY;
     if (!status && !*is_found && store_is_url(path))
         status = FAIL(error, DUCT_ERROR_NO_FILE, "%s: not found: there is nothing under this name",
                       path);

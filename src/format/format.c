@@ -40,11 +40,14 @@ static const char *describe_impostor(const struct file_head *head) {
         {"lmgg", "this is a GGML file, of the format before GGUF; convert it with llama.cpp"},
         {"tjgg", "this is a GGML file, of the format before GGUF; convert it with llama.cpp"},
     };
+    enum { TAR_MAGIC_AT = 257 };
     static const char zeros[sizeof head->bytes];
     if (!head->length)
         return "the file is empty";
     if (head->length == sizeof zeros && memcmp(head->bytes, zeros, sizeof zeros) == 0)
         return "the file starts with zeros, as an unfinished download does";
+    if (head->length == sizeof zeros && memcmp(head->bytes + TAR_MAGIC_AT, "ustar", 5) == 0)
+        return "this is a tar archive; unpack it, or if PyTorch 0.1 wrote it, load it with torch.load and save it again";
     const char *text = format_text_start(head->bytes, head->length);
     size_t left = head->length - (size_t)(text - head->bytes);
     for (size_t index = 0; index < COUNT_OF(impostors); index++) {
@@ -113,8 +116,11 @@ static duct_status open_file_or_its_index(const char *path, struct catalog *cata
     if (asprintf(&index, "%s" INDEX_ENDING, path) < 0)
         return FAIL_MEMORY(error, path);
     duct_status status = format_open_file(path, catalog, error);
-    if (status == DUCT_ERROR_NO_FILE && store_exists(catalog->remote, index))
-        status = format_open_file(index, catalog, error);
+    bool has_index = false;
+    duct_status probed =
+        status == DUCT_ERROR_NO_FILE ? store_probe(catalog->remote, index, &has_index, error) : DUCT_OK;
+    if (probed || has_index)
+        status = probed ? probed : format_open_file(index, catalog, error);
     free(index);
     return status;
 }

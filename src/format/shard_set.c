@@ -25,7 +25,8 @@ struct opening {
 static duct_status open_shard(void *context, size_t index, duct_error *error) {
     struct opening *opening = context;
     duct_status status = opening->read(opening->context, index, &opening->shards[index], error);
-    if (!status && (opening->tensors += opening->shards[index].count) > LIMIT_TENSORS)
+    size_t count = opening->shards[index].count;
+    if (!status && atomic_fetch_add(&opening->tensors, count) + count > LIMIT_TENSORS)
         return FAIL(error, DUCT_ERROR_LIMIT, "%s: there are more tensors than the limit of %d",
                     opening->name, LIMIT_TENSORS);
     return status;

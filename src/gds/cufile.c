@@ -95,7 +95,8 @@ static duct_dma judge(const struct volume *volume, struct refusal *doubt) {
         return DUCT_DMA_NO;
     if (!(properties.control_flags >> CUFILE_ALLOWS_COMPATIBILITY & 1)) {
         doubt->obstacle = OBSTACLE_NONE;
-        return DUCT_DMA_YES;
+        /* Weka's writes and Lustre's small requests may go through the host all the same. */
+        return volume->transport ? DUCT_DMA_YES : DUCT_DMA_UNKNOWN;
     }
     if (!doubt->obstacle)
         cufile_reaches(&properties, volume, doubt);
@@ -156,6 +157,7 @@ const struct gds_driver cufile_driver = {
     .route = DUCT_ROUTE_CUFILE,
     .region_alignment = 4 * KIB,
     .takes_any_region = true,
+    .delists_freed = true,
     .foresee = cufile_foresee,
     .foresee_volume = cufile_foresee_volume,
     .load = cufile_load,

@@ -36,6 +36,7 @@ struct gds_driver {
     duct_route route;
     size_t region_alignment; /* of an enlisted region's base and length */
     bool takes_any_region;   /* also one that was not enlisted */
+    bool delists_freed;      /* or else it must not be told of memory that is gone */
 
     /* Whether the machine, and a volume, could do DMA. These take microseconds and load nothing. */
     bool (*foresee)(struct refusal *refusal);

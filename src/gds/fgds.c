@@ -5,6 +5,7 @@
 #include "gds/driver.h"
 #include "gds/fgds_device.h"
 #include "gds/fgds_library.h"
+#include "memory/cuda_driver.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -90,6 +91,11 @@ static bool open_gpu(int physical_gpu, struct refusal *refusal) {
 static bool fgds_enlist(struct gds_region *region, struct refusal *refusal) {
     if (!fgds_physical_gpu(region->gpu, &region->physical_gpu, refusal))
         return false;
+    /* The kernel module does not check that it could pin the pages, and would crash. */
+    unsigned takes_rdma = 0;
+    if (cuda.pointer_attribute(&takes_rdma, CUDA_POINTER_TAKES_RDMA, (uintptr_t)region->base) ||
+        !takes_rdma)
+        return REFUSE(refusal, OBSTACLE_MEMORY_REFUSED, "it cannot be reached by RDMA");
     void *mapping = NULL;
     pthread_rwlock_wrlock(&regions_lock);
     bool is_enlisted =
@@ -132,6 +138,7 @@ static ssize_t fgds_move(const struct gds_request *request, struct refusal *refu
 const struct gds_driver fgds_driver = {
     .route = DUCT_ROUTE_FGDS,
     .region_alignment = 64 * KIB,
+    .delists_freed = false, /* its kernel module would free the mapping twice */
     .foresee = fgds_foresee,
     .foresee_volume = fgds_foresee_volume,
     .load = fgds_load,

@@ -37,7 +37,8 @@ void gds_mapping_undo(struct gds_mapping *mapping) {
     struct cuda_pointer now;
     cuda_describe(mapping->region.base, &now);
     bool has_entered = cuda_enter_any(now.context, mapping->region.gpu);
-    mapping->driver->delist(&mapping->region);
+    if (mapping->driver->delists_freed || !gds_mapping_is_stale(mapping))
+        mapping->driver->delist(&mapping->region);
     if (has_entered)
         cuda_leave();
     gds_let_go(mapping->driver);

@@ -71,6 +71,7 @@ static void destroy_fence(struct cuda_fence *fence) {
 
 void cuda_close(struct channel *base) {
     struct cuda_channel *channel = (struct cuda_channel *)base;
+    cuda_spare_captures();
     for (struct convoy *convoy; (convoy = channel->spares);) {
         channel->spares = convoy->next_spare;
         destroy_fence(&convoy->fence);
@@ -132,6 +133,7 @@ duct_status cuda_mark(struct channel *channel, void *stream, struct fence **fenc
 }
 
 duct_status cuda_poll(struct fence *fence, bool *passed, duct_error *error) {
+    cuda_spare_captures();
     cuda_result state = cuda.event_query(((struct cuda_fence *)fence)->event);
     *passed = state == 0;
     return state == CUDA_NOT_READY ? DUCT_OK : cuda_check(state, "wait for the stream", error);
@@ -280,6 +282,7 @@ duct_status cuda_send(struct channel *base, const struct copy *copies, size_t co
                       struct fence **fence, duct_error *error) {
     struct cuda_channel *channel = (struct cuda_channel *)base;
     enum boarding boarding = NO_CONVOY;
+    cuda_spare_captures();
     for (*fence = NULL; !*fence;) {
         pthread_mutex_lock(&channel->mutex);
         boarding = board(channel, copies, count, pinned, fence);
@@ -307,6 +310,7 @@ duct_status cuda_wait(struct fence *fence, duct_error *error) {
     struct convoy *convoy = (struct convoy *)fence;
     if (convoy->has_arrived)
         return DUCT_OK;
+    cuda_spare_captures();
     if (!convoy->is_launched) {
         pthread_mutex_lock(&channel->launch_mutex);
         if (!convoy->is_launched)

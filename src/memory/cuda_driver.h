@@ -23,6 +23,8 @@ enum {
     CUDA_POINTER_MEMORY_TYPE = 2,
     CUDA_POINTER_BUFFER_ID = 7,
     CUDA_POINTER_DEVICE = 9,
+    CUDA_POINTER_TAKES_RDMA = 15,
+    CUDA_CAPTURE_RELAXED = 2,
     CUDA_MEMORY_HOST = 1,
     CUDA_MEMORY_DEVICE = 2,
     CUDA_DEVICE_INTEGRATED = 18,
@@ -79,6 +81,8 @@ struct cuda_rows {
     X(context_current, cuCtxGetCurrent, (cuda_context *))                                          \
     X(context_device, cuCtxGetDevice, (int *))                                                     \
     X(pointer_attributes, cuPointerGetAttributes, (unsigned, unsigned *, void **, cuda_address))   \
+    X(pointer_attribute, cuPointerGetAttribute, (void *, unsigned, cuda_address)) \
+    X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (unsigned *)) \
     X(stream_create, cuStreamCreate, (cuda_stream *, unsigned))                                    \
     X(stream_destroy, cuStreamDestroy_v2, (cuda_stream))                                           \
     X(stream_context, cuStreamGetCtx, (cuda_stream, cuda_context *))                               \
@@ -126,6 +130,10 @@ bool cuda_driver_is_in_process(void);
 
 /* DUCT_OK for a result of 0; otherwise "cannot <action>: <the driver's words>". */
 duct_status cuda_check(cuda_result result, const char *action, duct_error *error);
+
+/* While the program captures a graph, as torch.cuda.graph does, another thread's calls would spoil
+ * it. An engine's thread calls this first, and is then exempt. */
+void cuda_spare_captures(void);
 
 /* Make a context current for a while, leaving the caller's own as it was. */
 duct_status cuda_enter(void *context, duct_error *error);

@@ -103,7 +103,7 @@ static void note_arrival(struct plan *base, const struct transfer *transfer) {
     for (size_t index = 0; index < transfer->memory.count; index++) {
         const struct piece *piece = &transfer->memory.pieces[index];
         struct item *item = piece->owner;
-        if ((item->missing_bytes -= piece->row_bytes) == 0)
+        if (atomic_fetch_sub(&item->missing_bytes, piece->row_bytes) == piece->row_bytes)
             announce((struct chunk_plan *)base, item);
     }
 }

@@ -122,7 +122,8 @@ static void note_arrival(struct plan *base, const struct transfer *transfer) {
     for (size_t index = 0; index < transfer->memory.count; index++) {
         const struct piece *piece = &transfer->memory.pieces[index];
         struct item *item = piece->owner;
-        if ((item->missing_bytes -= piece->rows * piece->row_bytes) == 0)
+        uint64_t nbytes = piece->rows * piece->row_bytes;
+        if (atomic_fetch_sub(&item->missing_bytes, nbytes) == nbytes)
             announce((struct range_plan *)base, item);
     }
 }

@@ -101,7 +101,7 @@ static bool means_folder(const char *path, const duct_save_options *options) {
     if (options->replace_set == DUCT_OFF)
         return false;
     return !*last_name(path) || store_is_folder(path) ||
-           (options->max_shard_bytes && !strchr(last_name(path), '.') && !store_exists(NULL, path));
+           (options->max_shard_bytes && !strchr(last_name(path), '.') && !store_exists(path));
 }
 
 static void name_file(const char *path, struct destination *destination) {
@@ -137,6 +137,7 @@ duct_status destination_find(const char *path, const duct_save_options *options,
     char *target = !bare                             ? NULL
                    : options->follow_link == DUCT_ON ? follow_links(bare)
                                                      : strdup(bare);
+    int number = bare && !target ? errno : ENOMEM;
     free(bare);
     if (target && destination->makes_folder) {
         destination->folder = absolute(target);
@@ -144,7 +145,6 @@ duct_status destination_find(const char *path, const duct_save_options *options,
     } else if (target) {
         name_file(target, destination);
     }
-    int number = errno;
     free(target);
     if (!destination->path || !destination->folder || !destination->name)
         return fail_errno(error, number, path, "cannot find its folder");

@@ -1,6 +1,5 @@
 /* A save of a Zarr folder: it is built in the workshop, and exchanged whole for the old one. */
 #include "base/error.h"
-#include "base/system_file.h"
 #include "base/thread.h"
 #include "format/zarr/zarr.h"
 #include "save/chunk_sink.h"
@@ -33,10 +32,16 @@ static duct_status check_old(const struct save *save, bool *exists, duct_error *
     if (faccessat(save->workshop.folder, destination->name, R_OK | W_OK | X_OK, AT_EACCESS) != 0)
         return fail_errno(error, errno, destination->path, "cannot replace it");
     char *path = store_path_inside(destination->folder, destination->name);
-    bool is_replaceable = path && (zarr_is_at(path) || !system_list(NULL, NULL, "%s", path));
+    struct store_listing entries = {0};
+    bool is_zarr = path && zarr_is_at(path);
+    duct_status status = !path     ? FAIL_MEMORY(error, destination->path)
+                         : is_zarr ? DUCT_OK
+                                   : store_list(NULL, path, &entries, error);
+    bool is_empty = !entries.count;
+    store_listing_free(&entries);
     free(path);
-    return is_replaceable
-               ? DUCT_OK
+    return status || is_empty
+               ? status
                : fail_errno(error, EEXIST, destination->path,
                             "the folder holds something other than Zarr, so it is not replaced");
 }

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/machine.h"
 #include "base/system_file.h"
 #include "store/local_folder.h"
 #include "store/local_io.h"
@@ -114,7 +115,7 @@ static duct_status fail_to_open(const char *path, const char *name, int number, 
 /* A page, or the file system's block if that is larger: both descriptors must never meet in one.
  * A still larger st_blksize is only a network file system's favourite request. */
 static size_t write_grain_of(const struct stat *about) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE), block = (size_t)about->st_blksize;
+    size_t page = machine_page_bytes(), block = (size_t)about->st_blksize;
     bool is_real = block <= MOST_DIRECT_ALIGNMENT && !(block & (block - 1));
     return is_real ? larger(page, block) : page;
 }
@@ -225,19 +226,12 @@ static duct_status local_list(struct remote *remote, const char *folder,
     return status;
 }
 
-static bool local_exists(struct remote *remote, const char *path) {
-    (void)remote;
-    struct stat about;
-    return lstat(path, &about) == 0;
-}
-
 static bool local_is_folder(const char *path) {
     struct stat about;
     return stat(path, &about) == 0 && S_ISDIR(about.st_mode);
 }
 
 const struct store local_store = {
-    .exists = local_exists,
     .is_folder = local_is_folder,
     .list = local_list,
     .open = local_open,

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/machine.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,7 +12,6 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/utsname.h>
 #include <unistd.h>
 
 static duct_status compare_with_opening(struct local_file *file, const struct stat *now,
@@ -159,6 +159,13 @@ bool local_may_write_direct(struct local_file *file) {
     return file->direct_alignment >= 0;
 }
 
+bool local_can_reopen_direct(struct local_file *file) {
+    int descriptor;
+    if (file->buffered < 0) /* then no route does without opening it */
+        return true;
+    return file->direct >= 0 || !local_borrow(file, LOCAL_DIRECT, &descriptor, NULL);
+}
+
 void local_follow_precedent(struct local_file *file, struct direct_precedent *precedent) {
     if (file->lives_in_memory || !local_may_write_direct(file)) /* which opens it for O_DIRECT */
         return;
@@ -171,15 +178,10 @@ void local_follow_precedent(struct local_file *file, struct direct_precedent *pr
 #ifdef STATX_DIOALIGN
 /* Before Linux 6.5, a fork during a direct read could lose the bytes of a page that the program's
  * own writes share. */
-static bool direct_io_pins_pages(void) {
-    struct utsname system;
-    return uname(&system) == 0 && strverscmp(system.release, "6.5") >= 0;
-}
-
 void local_relax_addresses(struct local_file *file) {
     enum { SECTOR_BYTES = 512 };
     struct statx about;
-    if (direct_io_pins_pages() &&
+    if (machine_kernel_is_at_least("6.5") &&
         statx(file->buffered, "", AT_EMPTY_PATH, STATX_DIOALIGN, &about) == 0 &&
         about.stx_mask & STATX_DIOALIGN && about.stx_dio_mem_align)
         /* With less than a block, the parts into which the kernel cuts a request may be refused. */

@@ -42,6 +42,9 @@ duct_status local_explain_read(struct local_file *file, uint64_t end, duct_error
 /* True until the file system has refused O_DIRECT, which may take a write to learn. */
 bool local_may_write_direct(struct local_file *file);
 
+/* A file that is open may have become read-only since, or the descriptors may have run out. */
+bool local_can_reopen_direct(struct local_file *file);
+
 /* Writes all the parts, and may change them. LOCAL_DIRECT needs whole grains, and fails with
  * DUCT_ERROR_UNSUPPORTED if the file system refuses it. */
 duct_status local_write(struct local_file *file, enum local_access access, uint64_t offset,

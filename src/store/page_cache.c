@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/clock.h"
+#include "base/machine.h"
 
 #include <errno.h>
 #include <linux/magic.h>
@@ -27,10 +28,6 @@ struct page_view {
     atomic_bool is_advised;
     struct page_view *outgrown; /* kept, since a worker may still be using it */
 };
-
-static size_t page_bytes(void) {
-    return (size_t)sysconf(_SC_PAGESIZE);
-}
 
 static void *map_range(int descriptor, uint64_t offset, size_t length) {
     void *view = mmap(NULL, length, PROT_READ, MAP_PRIVATE, descriptor, (off_t)offset);
@@ -107,14 +104,14 @@ static struct page_view *view_up_to(struct local_file *file, uint64_t end) {
 static enum residency ask_mincore(const struct page_view *view, uint64_t offset, size_t length) {
     for (size_t sample = 0; sample < MINCORE_SAMPLES; sample++) {
         uint64_t at = offset + (length - 1) * sample / (MINCORE_SAMPLES - 1);
-        if (!mincore_says_resident(view->data + round_down(at, page_bytes())))
+        if (!mincore_says_resident(view->data + round_down(at, machine_page_bytes())))
             return ABSENT;
     }
     return RESIDENT;
 }
 
 bool page_cache_holds(int descriptor, uint64_t offset, size_t length) {
-    size_t head = offset % page_bytes();
+    size_t head = offset % machine_page_bytes();
     struct page_view view = {.data = map_range(descriptor, offset - head, head + length)};
     bool is_resident = view.data && ask_mincore(&view, head, length) == RESIDENT;
     if (view.data)
@@ -161,11 +158,16 @@ enum residency page_cache_residency(struct local_file *file, uint64_t offset, si
                                              : ask_by_reading(file, offset, length);
 }
 
+/* Before Linux 5.18 such a fault reads one page. With larger pages it reads one, or 512 MiB. */
+static bool faults_read_huge_pages(void) {
+    return machine_page_bytes() == 4 * KIB && machine_kernel_is_at_least("5.18");
+}
+
 /* A fault in a MADV_HUGEPAGE mapping reads a whole huge page in one request, whatever the order of
  * the readers. Against plain reads that takes a fifth of the CPU time and leaves large folios,
  * which make the next load half as fast again. POPULATE_READ reports errors without SIGBUS. */
 bool page_cache_fill(struct local_file *file, uint64_t offset, size_t length) {
-    struct page_view *view = view_up_to(file, offset + length);
+    struct page_view *view = faults_read_huge_pages() ? view_up_to(file, offset + length) : NULL;
     if (!view)
         return false;
     /* Not at opening: khugepaged reads such a mapping in by itself, which `bypass` must not.
@@ -184,7 +186,7 @@ bool page_cache_fill(struct local_file *file, uint64_t offset, size_t length) {
 void page_cache_fill_once(int descriptor, uint64_t size, uint64_t offset, size_t length) {
     uint64_t start = round_down(offset, FILL_BYTES);
     size_t span = smaller(round_up(offset + length, FILL_BYTES), size) - start;
-    void *view = map_range(descriptor, start, span);
+    void *view = faults_read_huge_pages() ? map_range(descriptor, start, span) : NULL;
     if (!view)
         return;
     if (madvise(view, span, MADV_HUGEPAGE) == 0 && madvise(view, span, MADV_RANDOM) == 0)

@@ -9,6 +9,7 @@
 #include "store/url.h"
 
 #include <stdio.h>
+#include <sys/stat.h>
 
 bool store_is_url(const char *path) {
     size_t length = strspn(path, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+");
@@ -50,8 +51,22 @@ duct_status store_assume_unchanged(struct store_object *object, duct_error *erro
     return DUCT_OK;
 }
 
-bool store_exists(struct remote *remote, const char *path) {
-    return store_for(path)->exists(remote, path);
+bool store_exists(const char *path) {
+    struct stat about;
+    return lstat(path, &about) == 0;
+}
+
+/* S3 refuses a key that is missing to those who may not list. */
+duct_status store_probe(struct remote *remote, const char *path, bool *is_there, duct_error *error) {
+    struct store_object *object = NULL;
+    duct_error failure;
+    duct_status status = store_open(remote, path, &object, &failure);
+    store_close(object);
+    *is_there = !status;
+    return !status || status == DUCT_ERROR_NO_FILE ||
+                   (status == DUCT_ERROR_PERMISSION && store_is_url(path))
+               ? DUCT_OK
+               : fail_with(error, &failure);
 }
 
 bool store_is_folder(const char *path) {
@@ -149,5 +164,5 @@ bool store_name_leaves_folder(const char *name) {
     for (const char *part = name; *part; part += strcspn(part, "/"), part += *part == '/')
         if (strncmp(part, "..", 2) == 0 && (part[2] == '/' || !part[2]))
             return true;
-    return name[0] == '/';
+    return name[0] == '/' || store_is_url(name);
 }

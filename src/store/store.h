@@ -34,7 +34,6 @@ struct store_fetch;
  * that only stand for data leave out what they do not need. */
 struct store {
     bool is_remote;
-    bool (*exists)(struct remote *remote, const char *path);
     bool (*is_folder)(const char *path);
     duct_status (*list)(struct remote *remote, const char *folder, struct store_listing *listing,
                         duct_error *error);
@@ -79,7 +78,12 @@ char *store_path_to_show(const char *path);
 /* Fails with DUCT_ERROR_UNSUPPORTED, naming the URL in that way. */
 duct_status store_refuse_url(const char *url, const char *why, duct_error *error);
 
-bool store_exists(struct remote *remote, const char *path);
+/* Whether anything local has this name, be it a link that leads nowhere. */
+bool store_exists(const char *path);
+
+/* Whether a file can be opened. Fails if that cannot be told: a busy server has not said no. */
+duct_status store_probe(struct remote *remote, const char *path, bool *is_there, duct_error *error);
+
 bool store_is_folder(const char *path);
 
 /* Free the listing also after a failure. */

@@ -55,7 +55,8 @@ bool url_has_same_host(const char *first, const char *second) {
 void url_encode(struct bytes *to, const char *text, size_t length, const char *kept) {
     for (const char *end = text + length; text < end; text++) {
         unsigned char letter = (unsigned char)*text;
-        if ((letter < 0x80 && isalnum(letter)) || strchr("-._~", letter) || strchr(kept, letter))
+        if ((letter < 0x80 && isalnum(letter)) ||
+            (letter && (strchr("-._~", letter) || strchr(kept, letter))))
             bytes_add(to, text, 1);
         else
             bytes_print(to, "%%%02X", letter);
@@ -72,4 +73,8 @@ void url_decode(struct bytes *to, const char *text, size_t length) {
         }
         bytes_add(to, &letter, 1);
     }
+}
+
+bool url_has_azure_signature(const char *query) {
+    return strncmp(query + (*query == '?'), "sig=", 4) == 0 || strstr(query, "&sig=");
 }

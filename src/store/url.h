@@ -27,3 +27,6 @@ bool url_has_same_host(const char *first, const char *second);
 /* Encodes all but letters, digits, "-._~" and the characters in `kept`. */
 void url_encode(struct bytes *to, const char *text, size_t length, const char *kept);
 void url_decode(struct bytes *to, const char *text, size_t length);
+
+/* Whether a query, with or without its question mark, is a shared access signature. */
+bool url_has_azure_signature(const char *query);

@@ -208,7 +208,7 @@ static int make_and_lock(struct workshop *workshop, const char *boot) {
         return number == ENOENT ? EEXIST : number;
     }
     bool is_taken = flock(workshop->descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-    return is_taken || !store_exists(NULL, workshop->path) ? EEXIST : 0;
+    return is_taken || !store_exists(workshop->path) ? EEXIST : 0;
 }
 
 duct_status workshop_open(struct workshop *workshop, duct_error *error) {

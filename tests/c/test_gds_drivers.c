@@ -164,7 +164,8 @@ static void the_ring_does_not_outlive_its_context(void) {
         data = duct_buffer_data(buffer);
     }
     let_go();
-    assert_true(!driver->regions && controls->device_bytes == NBYTES);
+    /* FGDS must not be told of memory that has gone, and its double aborts if it is. */
+    assert_true((!driver->regions || route == DUCT_ROUTE_FGDS) && controls->device_bytes == NBYTES);
 }
 
 static void use_host_memory_and_let_go(void *context) {
@@ -299,6 +300,14 @@ static void fgds_serves_all_gpus_of_eight(void) {
     round_trip(data, NBYTES);
 }
 
+static void fgds_is_never_given_memory_that_it_cannot_pin(void) {
+    start();
+    controls->refuse_rdma = true;
+    assert_ok(duct_memory_register(data, NBYTES, &last_error));
+    assert_failure(read_all(), DUCT_ERROR_UNSUPPORTED, "raw", "RDMA");
+    assert_int_equal(driver->regions, 0);
+}
+
 int main(void) {
     const struct CMUnitTest either[] = {
         FRESH_TEST(registered_memory_needs_no_ring),
@@ -325,6 +334,7 @@ int main(void) {
         FRESH_TEST(fgds_really_opens_after_a_failed_open),
         FRESH_TEST(fgds_serves_the_gpu_that_comes_first),
         FRESH_TEST(fgds_serves_all_gpus_of_eight),
+        FRESH_TEST(fgds_is_never_given_memory_that_it_cannot_pin),
     };
     if (enter_scratch(NULL))
         return 1;

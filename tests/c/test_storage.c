@@ -1,5 +1,6 @@
 /* The page-cache rule, and files and kernels that misbehave. Every engine here is destroyed before
  * the next test, so that children are forked from a single thread. */
+#include "store/page_cache.h"
 #include "support.h"
 
 #include "store/uring.h"
@@ -145,6 +146,23 @@ static void load_without_populate(void *context) {
     assert_true(cached_share("model") == 1);
 }
 
+/* There a fault would read one page, and a load would make a request of the disk for each. */
+static void load_on_an_older_kernel(void *context) {
+    (void)context;
+    setenv("TENSORDUCT_TEST_MACHINE", "linux-5.15", 1);
+    struct store_object *file = NULL;
+    assert_ok(store_open(NULL, "model", &file, &last_error));
+    assert_false(page_cache_fill(local_file_of(file), 0, MIB));
+    assert_true(load_counting(0, DUCT_CACHE_KEEP, "threads") > 0);
+    assert_true(cached_share("model") == 1);
+}
+
+static void cold_data_is_read_plainly_before_linux_5_18(void **state) {
+    (void)state;
+    evict("model");
+    assert_in_child(load_on_an_older_kernel, NULL);
+}
+
 static void cold_data_is_kept_on_kernels_before_5_14(void **state) {
     (void)state;
     evict("model");
@@ -248,6 +266,7 @@ int main(void) {
         TEST(io_uring_is_used_until_it_is_taken_away),
         TEST(without_direct_io_auto_falls_back_and_a_forced_route_fails),
         TEST(cold_data_is_kept_on_kernels_before_5_14),
+        TEST(cold_data_is_read_plainly_before_linux_5_18),
         TEST(a_read_error_is_reported),
         TEST(a_file_that_shrinks_during_the_load_is_an_error),
         TEST(a_file_overwritten_in_place_is_an_error),

@@ -94,6 +94,8 @@ static void messages_are_safe_to_print_and_keep_both_ends(void **state) {
     duct_error error;
     error_set(&error, DUCT_ERROR_IO, 0, "a\033[2J\n\xc2\x9b\xc3\xa9");
     assert_string_equal(error.message, "a\\x1b[2J\\x0a\\xc2\\x9b\xc3\xa9");
+    error_set(&error, DUCT_ERROR_IO, 0, "\x9b\xe9 \xe2\x82\xac\x82\xe2\x82");
+    assert_string_equal(error.message, "\\x9b\\xe9 \xe2\x82\xac\\x82\\xe2\\x82");
     static char name[5000];
     for (size_t length = 200; length < sizeof name; length++) {
         memset(name, length % 2 ? '\n' : 'x', length);

@@ -124,6 +124,14 @@ cuda_result cuCtxPushCurrent_v2(cuda_context context) {
     return result;
 }
 
+cuda_result cuThreadExchangeStreamCaptureMode(unsigned *mode) {
+    static _Thread_local unsigned current;
+    unsigned previous = current;
+    current = *mode;
+    *mode = previous;
+    return 0;
+}
+
 cuda_result cuCtxPopCurrent_v2(cuda_context *context) {
     if (!depth)
         misuse("popped an empty context stack");

@@ -6,7 +6,7 @@
 struct cuda_double_controls {
     atomic_long calls;        /* that could have been made to fail */
     atomic_long failing_call; /* the value of `calls` that fails, or 0 */
-    atomic_bool refuse_pinning, refuse_batches, integrated;
+    atomic_bool refuse_pinning, refuse_batches, refuse_rdma, integrated;
     atomic_long device_limit;                                /* on `device_bytes`, or 0 */
     atomic_long streams, events, pinned_bytes, device_bytes; /* alive now */
     atomic_long batches, pageable_copies;                    /* so far */

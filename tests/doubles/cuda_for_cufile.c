@@ -21,6 +21,10 @@ cuda_result cuPointerGetAttribute(void *answer, unsigned question, cuda_address 
     enum { IS_MANAGED = 8 };
     if (cuMemGetAddressRange_v2(NULL, NULL, address))
         return INVALID_VALUE;
+    if (question == CUDA_POINTER_TAKES_RDMA) {
+        *(unsigned *)answer = !cuda_double_controls.refuse_rdma;
+        return 0;
+    }
     if (question != IS_MANAGED)
         return cuPointerGetAttributes(1, &question, &answer, address);
     *(bool *)answer = false;

@@ -58,14 +58,16 @@ int fgds_regmem(int gpu, const void *base, size_t length, void **mapping) {
     if (gpu != region.gpu + 1 || !is_open[gpu])
         gds_misuse("registered memory with a GPU that is not its own, or not really open");
     change_regions(1);
+    forget_freed_regions();
     bool is_added = !begin_gds_call() && add_registered(region);
     change_regions(-1);
     return is_added ? 0 : -EFAULT;
 }
 
 int fgds_deregmem(int gpu, const void *base, size_t length) {
-    long before = gds_double_controls.registered_bytes;
     change_regions(1);
+    forget_freed_regions();
+    long before = gds_double_controls.registered_bytes;
     if (!is_open[gpu] || !remove_registered(base) ||
         before - gds_double_controls.registered_bytes != (long)length)
         gds_misuse("deregistered what is not registered");

@@ -83,6 +83,14 @@ bool remove_registered(const void *base) {
     return is_found;
 }
 
+void forget_freed_regions(void) {
+    for (struct registered *region = regions; region < regions + MOST_REGIONS; region++) {
+        const void *base = (const void *)region->base;
+        if (base && describe_memory(base, 1, &(cuda_context){NULL}).allocation != region->allocation)
+            remove_registered(base);
+    }
+}
+
 bool find_registered(const void *address, struct registered *found) {
     *found = (struct registered){0};
     pthread_mutex_lock(&mutex);

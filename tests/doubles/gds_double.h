@@ -29,6 +29,7 @@ struct registered describe_memory(const void *data, size_t length, cuda_context 
 
 /* Returns false beyond the budget. */
 bool add_registered(struct registered region);
+void forget_freed_regions(void);
 bool remove_registered(const void *base);
 
 /* The region that holds the address. Aborts if its memory has been freed. */

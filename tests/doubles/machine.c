@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #define MOUNT(type, options)                                                                       \
@@ -182,4 +183,12 @@ int closedir(DIR *folder) {
     if (listing)
         listing->folder = NULL;
     return NEXT(closedir)(folder);
+}
+
+int uname(struct utsname *system) {
+    const char *features = getenv("TENSORDUCT_TEST_MACHINE");
+    int result = NEXT(uname)(system);
+    if (features && is_on(features, "linux-5.15"))
+        snprintf(system->release, sizeof system->release, "5.15.0-100-generic");
+    return result;
 }

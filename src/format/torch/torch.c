@@ -139,7 +139,11 @@ static duct_status read_members(struct archive *archive, struct zipped *zipped) 
         status = storages_collect(&archive->storages, &archive->pickle, archive->error);
     if (!status)
         status = place_zipped(archive, zipped);
-    if (zipped->name.has_failed)
+    static const duct_node frozen = {.name = "constants",
+                                     .problem = "they are TorchScript's; load it with torch.jit.load"};
+    bool is_listed = status || !find_member(zipped, "constants/", "0") ||
+                     catalog_add_node(archive->storages.catalog, &frozen);
+    if (!is_listed || zipped->name.has_failed)
         status = FAIL(archive->error, DUCT_ERROR_MEMORY, "out of host memory");
     return name_file(archive, status);
 }
@@ -259,13 +263,15 @@ static duct_status list(struct archive *archive, const char *prefix) {
                : storages_add_all(&archive->storages, archive->error);
     if (status)
         return status;
-    catalog_sort_by_offset(catalog);
     if (!catalog_index(catalog) || (catalog_find_duplicates(catalog) && !number_repeats(catalog)))
         return FAIL(archive->error, DUCT_ERROR_MEMORY, "out of host memory");
     const struct catalog_tensor *const *pair = catalog_find_duplicates(catalog);
-    return pair ? FAIL(archive->error, DUCT_ERROR_FORMAT, "tensor '%s' appears twice",
-                       pair[0]->info.name)
-                : DUCT_OK;
+    if (pair)
+        return FAIL(archive->error, DUCT_ERROR_FORMAT, "tensor '%s' appears twice",
+                    pair[0]->info.name);
+    catalog_sort_by_offset(catalog);
+    return catalog_index(catalog) ? DUCT_OK
+                                  : FAIL(archive->error, DUCT_ERROR_MEMORY, "out of host memory");
 }
 
 /* Without a `zip`, it is of the legacy format. */

@@ -56,6 +56,8 @@ static void spell(struct bytes *name, struct step *step) {
         spell_text(name, key.text, key.length);
     else if (key.kind == PICKLE_INTEGER)
         bytes_print(name, "%" PRId64, key.integer);
+    else if (key.kind == PICKLE_OTHER)
+        bytes_print(name, "#%" PRId64, key.integer);
     else if (key.kind == PICKLE_FLOAT)
         bytes_print(name, "%.15g", key.real);
     else
@@ -64,25 +66,42 @@ static void spell(struct bytes *name, struct step *step) {
     step->end = name->length;
 }
 
-static duct_status add(struct walk *walk, struct step *step, struct stored_view view) {
+static size_t count_found(const struct walk *walk) {
+    return walk->storages->catalog->count + walk->storages->catalog->node_count;
+}
+
+static duct_status make_name(struct walk *walk, struct step *step, const char **name) {
     struct catalog *catalog = walk->storages->catalog;
     spell(&walk->name, step);
     if (walk->name.length > LIMIT_NAME_BYTES)
         return FAIL(walk->error, DUCT_ERROR_LIMIT, "a name is over the limit of %d bytes",
                     LIMIT_NAME_BYTES);
-    if (catalog->count == LIMIT_TENSORS ||
+    if (count_found(walk) == LIMIT_TENSORS ||
         (walk->name_memory += walk->name.length) > LIMIT_PICKLE_MEMORY)
         return FAIL(walk->error, DUCT_ERROR_LIMIT,
                     "the tensors are over the limit of %d, or their names over %d bytes",
                     LIMIT_TENSORS, LIMIT_PICKLE_MEMORY);
-    const char *name = arena_copy_text(&catalog->arena, walk->name.length ? walk->name.data : "",
+    *name = arena_copy_text(&catalog->arena, walk->name.length ? walk->name.data : "",
                                        walk->name.length);
-    if (!name || walk->name.has_failed)
+    if (!*name || walk->name.has_failed)
         return FAIL(walk->error, DUCT_ERROR_MEMORY, "out of host memory");
-    duct_status status = storages_add_view(walk->storages, name, &view, walk->error);
-    if (status)
+    return DUCT_OK;
+}
+
+static duct_status add(struct walk *walk, struct step *step, struct stored_view view) {
+    const char *name = NULL;
+    duct_status status = make_name(walk, step, &name);
+    if (!status && (status = storages_add_view(walk->storages, name, &view, walk->error)))
         error_prefix(walk->error, "tensor '%.400s'", name);
     return status;
+}
+
+static duct_status leave_out(struct walk *walk, struct step *step, const char *problem) {
+    duct_node node = {.problem = problem};
+    duct_status status = make_name(walk, step, &node.name);
+    if (status || catalog_add_node(walk->storages->catalog, &node))
+        return status;
+    return FAIL(walk->error, DUCT_ERROR_MEMORY, "out of host memory");
 }
 
 static duct_status visit(struct walk *walk, struct step *step, struct pickle_value value);
@@ -100,9 +119,12 @@ static duct_status visit_items(struct walk *walk, struct step *step,
     return status;
 }
 
+/* A key that is an object goes by its position, marked so that it cannot pass for another key. */
 static duct_status visit_pair(struct walk *walk, struct step *step, size_t position,
                               struct pickle_value key, struct pickle_value value) {
-    return visit_under(walk, step, key.kind <= PICKLE_TEXT ? key : position_of(position), value);
+    if (key.kind > PICKLE_TEXT)
+        key = (struct pickle_value){.kind = PICKLE_OTHER, .integer = (int64_t)position};
+    return visit_under(walk, step, key, value);
 }
 
 static duct_status visit_pairs(struct walk *walk, struct step *step,
@@ -173,7 +195,10 @@ static duct_status visit_call(struct walk *walk, struct step *step, struct pickl
         view.flags = pickle_item(arguments, names_dtype ? 7 : 6);
         return add(walk, step, view);
     }
-    if (pickle_text_is(name, "_rebuild_parameter") ||
+    if (pickle_text_is(name, "_rebuild_device_tensor_from_numpy") ||
+        pickle_text_is(name, "_rebuild_xla_tensor"))
+        return leave_out(walk, step, "its values lie inside the pickle; load it with torch.load");
+    if (pickle_text_is(name, "_rebuild_parameter") || pickle_text_is(name, "Parameter") ||
         pickle_text_is(name, "_rebuild_device_tensor_from_cpu_tensor"))
         return visit(walk, step, first);
     if (pickle_text_is(name, "_rebuild_parameter_with_state")) {
@@ -250,12 +275,12 @@ static duct_status visit(struct walk *walk, struct step *step, struct pickle_val
     if (walk->depth == LIMIT_PICKLE_DEPTH)
         return FAIL(walk->error, DUCT_ERROR_LIMIT,
                     "the pickle is nested deeper than the limit of %d", LIMIT_PICKLE_DEPTH);
-    size_t found = walk->storages->catalog->count;
+    size_t found = count_found(walk);
     value.list->marks = ON_PATH;
     walk->depth++;
     duct_status status = visit_inside(walk, step, value);
     walk->depth--;
-    value.list->marks = walk->storages->catalog->count == found ? BARREN : 0;
+    value.list->marks = count_found(walk) == found ? BARREN : 0;
     return status;
 }
 

@@ -9,6 +9,7 @@
 /* A coding in the making, as far as the codecs so far have taken the chunk. */
 struct chain {
     struct chunk_form form;
+    bool is_v3;
     unsigned depth;             /* of shards around it */
     uint32_t order[LIMIT_RANK]; /* the array's axes, from the slowest in storage to the fastest */
     duct_dtype dtype;
@@ -84,7 +85,8 @@ static duct_status add_shuffle(struct chain *chain, const struct codec *codec,
                                json_object *settings) {
     json_object *stated = zarr_field(settings, "elementsize");
     int64_t width = stated ? json_object_get_int64(stated) : 4;
-    if (stated && !width) /* netCDF's way to say that it is the array's */
+    /* netCDF writes the text "0" for the array's own size. */
+    if (stated ? zarr_text_is(stated, "0") : chain->is_v3)
         width = (int64_t)duct_dtype_size(chain->dtype);
     return width <= 1 ? DUCT_OK
                       : add_stage(chain, (struct stage){.codec = codec, .width = (size_t)width},
@@ -141,6 +143,9 @@ static duct_status add_filter(struct chain *chain, const struct codec *codec,
     if (!chain->size.is_exact || chain->size.nbytes % stage.plain_type.width)
         return fail_setting(chain, codec->name, "dtype");
     uint64_t nbytes = chain->size.nbytes / stage.plain_type.width * stage.stored_type.width;
+    /* In version 3 a filter passes on values, and only `bytes` gives them an order. */
+    plain.is_big_endian &= !chain->is_v3;
+    stored.is_big_endian &= !chain->is_v3;
     status = add_swap(chain, plain);
     if (!status && (codec != &astype_codec || plain.dtype != stored.dtype))
         status = add_stage(chain, stage, (struct coded_size){nbytes, true});
@@ -233,9 +238,10 @@ static duct_status add_codec(struct chain *chain, const char *name, json_object 
     if (!name)
         return FAIL(chain->error, DUCT_ERROR_FORMAT, "one of its codecs has no name");
     const char *bare = name + (strncmp(name, prefix, strlen(prefix)) == 0 ? strlen(prefix) : 0);
+    bool is_namesake = chain->is_v3 && strcmp(name, "packbits") == 0; /* of numcodecs' own */
     for (const struct known_codec *known = known_codecs;
          known < known_codecs + COUNT_OF(known_codecs); known++)
-        if (strcmp(known->name, bare) == 0)
+        if (!is_namesake && strcmp(known->name, bare) == 0)
             return known->add(chain, known->codec, settings);
     return FAIL(chain->error, DUCT_ERROR_UNSUPPORTED, "its codec '%.100s' is not supported", name);
 }
@@ -347,7 +353,7 @@ static duct_status add_shard(struct chain *chain, const struct codec *codec,
 
 duct_status zarr_coding_v3(const struct chunk_form *form, json_object *fields,
                            const struct coding **coding, duct_error *error) {
-    struct chain chain = {.form = *form, .error = error};
+    struct chain chain = {.form = *form, .is_v3 = true, .error = error};
     for (uint32_t axis = 0; axis < form->rank; axis++)
         chain.order[axis] = axis;
     return make_v3(&chain, zarr_field(fields, "codecs"), coding);

@@ -50,22 +50,41 @@ duct_status zarr_find_member(struct json_span text, const char *key, struct json
     return zarr_each_member(text, visit_searched, &(struct search){key, value}, error);
 }
 
-/* json-c would clamp a whole number beyond 64 bits, which a float's fill value may be. */
-static bool is_huge_whole(const char *text) {
+static bool is_huge_whole(const char *text, size_t length) {
     char *end;
     errno = 0;
     if (*text == '-')
         strtoll(text, &end, 10);
     else
         strtoull(text, &end, 10);
-    return errno == ERANGE && !*end;
+    return errno == ERANGE && end == text + length;
 }
 
-static duct_status parse(struct json_span text, json_object **value, duct_error *error) {
+static size_t token_length(const char *text) {
+    if (*text != '"')
+        return larger(strspn(text, "+-.0123456789eE"), 1);
+    size_t length = 1;
+    while (text[length] && text[length] != '"')
+        length += text[length] == '\\' && text[length + 1] ? 2 : 1;
+    return length + (text[length] != '\0');
+}
+
+/* json-c would clamp a whole number beyond 64 bits, so each gets a fraction. */
+static void copy_for_parser(struct json_span text, struct bytes *copy) {
+    char *whole = strndup(text.start, (size_t)(text.end - text.start));
+    copy->has_failed = !whole;
+    for (size_t at = 0, length; whole && whole[at]; at += length) {
+        length = token_length(whole + at);
+        bytes_add(copy, whole + at, length);
+        if (length >= sizeof "-9223372036854775808" - 1 && is_huge_whole(whole + at, length))
+            bytes_add_text(copy, ".0");
+    }
+    free(whole);
+}
+
+duct_status zarr_parse_value(struct json_span text, json_object **value, duct_error *error) {
     struct bytes copy = {0};
-    bytes_add(&copy, text.start, (size_t)(text.end - text.start));
-    if (bytes_text(&copy) && is_huge_whole(copy.data))
-        bytes_add_text(&copy, ".0");
+    copy_for_parser(text, &copy);
     json_tokener *tokener = bytes_text(&copy) ? json_tokener_new_ex(LIMIT_JSON_DEPTH + 1) : NULL;
     duct_status status = tokener ? DUCT_OK : FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     if (tokener) {
@@ -94,7 +113,7 @@ duct_status zarr_parse_attributes(struct json_span text, json_object **attribute
     if (!text.start || (text = without_margins(text), text.start == text.end) || *text.start == 'n')
         return DUCT_OK;
     duct_status status = zarr_each_member(text, count_values, &(size_t){0}, error);
-    return status ? status : parse(text, attributes, error);
+    return status ? status : zarr_parse_value(text, attributes, error);
 }
 
 static const char *known_field(struct json_text key) {
@@ -110,13 +129,16 @@ static const char *known_field(struct json_text key) {
     return NULL;
 }
 
-/* Writers add keys of their own without the mark that the specification asks for. */
+/* Writers add keys of their own without the mark that the specification asks for. So an unmarked
+ * one counts only if it has a name, as an extension does. */
 static duct_status check_unknown(const struct json_member *member, duct_error *error) {
-    struct json_span mark = {0};
-    duct_status status = *member->value.start == '{'
-                             ? zarr_find_member(member->value, "must_understand", &mark, error)
-                             : DUCT_OK;
-    if (status || !mark.start || *mark.start != 't')
+    struct json_span mark = {0}, name = {0};
+    if (*member->value.start != '{')
+        return DUCT_OK;
+    duct_status status = zarr_find_member(member->value, "must_understand", &mark, error);
+    if (!status && !mark.start)
+        status = zarr_find_member(member->value, "name", &name, error);
+    if (status || (mark.start ? *mark.start != 't' : !name.start))
         return status;
     return FAIL(error, DUCT_ERROR_UNSUPPORTED, "it needs the extension '%.*s'",
                 (int)smaller(member->key.length, 100), member->key.bytes);
@@ -134,7 +156,7 @@ static duct_status visit_field(void *context, const struct json_member *member, 
                     LIMIT_JSON_VALUES);
     } else {
         json_object *value = NULL;
-        duct_status status = parse(member->value, &value, error);
+        duct_status status = zarr_parse_value(member->value, &value, error);
         if (status || json_object_object_add(document->fields, name, value) == 0)
             return status;
         json_object_put(value);

@@ -20,6 +20,8 @@ duct_status zarr_each_member(struct json_span text, json_visitor *visit, void *c
 duct_status zarr_find_member(struct json_span text, const char *key, struct json_span *value,
                              duct_error *error);
 
+duct_status zarr_parse_value(struct json_span text, json_object **value, duct_error *error);
+
 /* Gives NULL for "null". */
 duct_status zarr_parse_attributes(struct json_span text, json_object **attributes,
                                   duct_error *error);

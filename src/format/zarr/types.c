@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 static bool parse_typestr(const char *text, struct zarr_type *type) {
     type->is_big_endian = typestr_is_big_endian(text);
@@ -136,8 +137,26 @@ static bool parse_complex(json_object *value, duct_dtype part, unsigned char *to
            parse_float(json_object_array_get_idx(value, 1), part, to + duct_dtype_size(part));
 }
 
-duct_status zarr_fill_parse(json_object *value, duct_dtype dtype,
+/* Outside the specification, but zarr-python takes a number in quotes, and C's words. */
+static json_object *unquoted(json_object *value) {
+    static const char *const words[][2] = {
+        {"nan", "NaN"}, {"inf", "Infinity"}, {"infinity", "Infinity"}, {"-inf", "-Infinity"}};
+    const char *text = zarr_text(value);
+    if (!text || strncmp(text, "0x", 2) == 0)
+        return NULL;
+    text += *text == '+';
+    for (size_t index = 0; index < COUNT_OF(words); index++)
+        if (strcasecmp(text, words[index][0]) == 0)
+            return json_object_new_string(words[index][1]);
+    json_object *number = NULL;
+    if (!text[strspn(text, "+-.0123456789eE")])
+        zarr_parse_value((struct json_span){text, text + strlen(text)}, &number, NULL);
+    return number;
+}
+
+duct_status zarr_fill_parse(json_object *stated, duct_dtype dtype,
                             unsigned char fill[MOST_ELEMENT_BYTES], duct_error *error) {
+    json_object *plain = unquoted(stated), *value = plain ? plain : stated;
     struct number_type type;
     memset(fill, 0, MOST_ELEMENT_BYTES);
     bool fits = !value;
@@ -147,9 +166,10 @@ duct_status zarr_fill_parse(json_object *value, duct_dtype dtype,
         fits = parse_whole(value, type, fill);
     else if (value)
         fits = parse_float(value, dtype, fill);
+    json_object_put(plain);
     return fits ? DUCT_OK
                 : FAIL(error, DUCT_ERROR_FORMAT, "the fill value %.60s is no %s",
-                       json_object_to_json_string(value), duct_dtype_name(dtype));
+                       json_object_to_json_string(stated), duct_dtype_name(dtype));
 }
 
 /* As bits, which loses nothing. Not every reader takes those for a type that lacks a zero. */

@@ -5,6 +5,7 @@
 #include "format/zarr/types.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define LITTLE_ENDIAN_BYTES "{\"name\":\"bytes\",\"configuration\":{\"endian\":\"little\"}}"
@@ -111,6 +112,33 @@ static void print_array(const struct zarr_tree *tree, const struct zarr_array *a
     bytes_add_text(text, "}");
 }
 
+static int compare_nodes(const void *left, const void *right, void *tree) {
+    return strcmp(zarr_tree_path(tree, *(const size_t *)left),
+                  zarr_tree_path(tree, *(const size_t *)right));
+}
+
+/* zarr-python loses members unless those of one group lie side by side. */
+static void print_consolidated(const struct zarr_tree *tree, struct bytes *text) {
+    size_t count = tree->group_count + tree->array_count;
+    size_t *nodes = calloc(count, sizeof *nodes);
+    if (!nodes) {
+        text->has_failed = true;
+        return;
+    }
+    for (size_t index = 0; index < count; index++)
+        nodes[index] = index;
+    qsort_r(nodes, count, sizeof *nodes, compare_nodes, (void *)tree);
+    bytes_add_text(text, "{\"kind\":\"inline\",\"must_understand\":false,\"metadata\":{");
+    for (size_t index = 1; index < count; index++) {
+        bytes_add_text(text, index > 1 ? ",\n" : "\n");
+        bytes_add_json_string(text, zarr_tree_path(tree, nodes[index]));
+        bytes_add_text(text, ":");
+        zarr_tree_document(tree, nodes[index], text);
+    }
+    bytes_add_text(text, "\n}}");
+    free(nodes);
+}
+
 void zarr_tree_document(const struct zarr_tree *tree, size_t node, struct bytes *text) {
     if (node >= tree->group_count) {
         print_array(tree, &tree->arrays[node - tree->group_count], text);
@@ -120,15 +148,8 @@ void zarr_tree_document(const struct zarr_tree *tree, size_t node, struct bytes 
     bytes_print(text, "{\"zarr_format\":3,\"node_type\":\"group\",\"attributes\":%s",
                 attributes ? attributes : "{}");
     if (!node) {
-        bytes_add_text(text, ",\n\"consolidated_metadata\":{\"kind\":\"inline\","
-                             "\"must_understand\":false,\"metadata\":{");
-        for (size_t other = 1; other < tree->group_count + tree->array_count; other++) {
-            bytes_add_text(text, other > 1 ? ",\n" : "\n");
-            bytes_add_json_string(text, zarr_tree_path(tree, other));
-            bytes_add_text(text, ":");
-            zarr_tree_document(tree, other, text);
-        }
-        bytes_add_text(text, "\n}}");
+        bytes_add_text(text, ",\n\"consolidated_metadata\":");
+        print_consolidated(tree, text);
     }
     bytes_add_text(text, "}");
 }

@@ -11,6 +11,9 @@
 #include "format/zarr/consolidated.h"
 #include "format/zarr/document.h"
 
+#include <limits.h>
+#include <stdio.h>
+
 /* Cold documents wait for a disk or a server, so this does not depend on the CPUs. */
 enum { FETCHING_THREADS = 16, PLACES_AT_ONCE = 64 };
 
@@ -32,9 +35,9 @@ struct walk {
 bool zarr_is_at(const char *folder) {
     bool is_found = false;
     for (size_t kind = 0; !is_found && kind < COUNT_OF(document_names); kind++) {
-        char *path = store_path_inside(folder, document_names[kind]);
-        is_found = path && store_exists(NULL, path);
-        free(path);
+        char path[PATH_MAX];
+        is_found = snprintf(path, sizeof path, "%s/%s", folder, document_names[kind]) < PATH_MAX &&
+                   *folder && store_exists(path);
     }
     return is_found;
 }
@@ -205,7 +208,6 @@ static duct_status find_root(struct catalog *catalog, bool *is_found, duct_error
          kind++)
         status = *kind == CONSOLIDATED ? try_consolidated(catalog, is_found, error)
                                        : try_kind(catalog, *kind, is_found, error);
-    *is_found |= status != DUCT_ERROR_NO_FILE && status != DUCT_ERROR_PERMISSION;
     return status;
 }
 
@@ -228,6 +230,7 @@ duct_status zarr_open(const char *path, struct catalog *catalog, bool *is_found,
     duct_status status = store_open_folder(catalog->remote, path, &catalog->folder, error);
     if (!status)
         status = find_root(catalog, is_found, error);
+    *is_found |= status != DUCT_ERROR_NO_FILE && status != DUCT_ERROR_PERMISSION;
     if (!status)
         status = finish(catalog, error);
     if (status)

@@ -4,9 +4,12 @@
 #include "base/settings.h"
 #include "base/thread.h"
 #include "store/remote/signature.h"
+#include "store/store.h"
 
+#include <openssl/evp.h>
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
 
 #define AZURE_BLOB_HOST ".blob.core.windows.net"
 /* Without one, Azure answers as in 2009, when ranges and ETags were not yet as HTTP has them. */
@@ -42,7 +45,7 @@ static void add_endpoint(struct bytes *url, const char *endpoint) {
     size_t length = strlen(endpoint);
     while (length && endpoint[length - 1] == '/')
         length--;
-    bytes_print(url, "%s%.*s", strstr(endpoint, "://") ? "" : "https://", (int)length, endpoint);
+    bytes_print(url, "%s%.*s", memmem(endpoint, length, "://", 3) ? "" : "https://", (int)length, endpoint);
 }
 
 static void add_bucket(struct bytes *url, struct url_part bucket) {
@@ -50,21 +53,41 @@ static void add_bucket(struct bytes *url, struct url_part bucket) {
     url_encode(url, bucket.text, (size_t)bucket.length, "");
 }
 
-/* A name with dots or capitals cannot be part of a host that Amazon's certificate covers. */
+/* A name with dots or capitals cannot be part of a host that a certificate covers. */
 static void add_s3_bucket(const struct draft *draft, struct bytes *url) {
+    const struct storage_options *options = draft->options;
     struct url_part bucket = draft->url.host;
-    const char *ending = strncmp(draft->region, "cn-", 3) == 0 ? ".cn" : "";
-    if (draft->options->aws_endpoint_url) {
-        add_endpoint(url, draft->options->aws_endpoint_url);
-    } else if (strspn(bucket.text, "abcdefghijklmnopqrstuvwxyz0123456789-") <
-               (size_t)bucket.length) {
-        bytes_print(url, "https://s3.%s.amazonaws.com%s", draft->region, ending);
+    const char *style = options->addressing_style ? options->addressing_style : "auto";
+    bool is_in_host =
+        strspn(bucket.text, "abcdefghijklmnopqrstuvwxyz0123456789-") >= (size_t)bucket.length &&
+        (options->aws_endpoint_url ? strcmp(style, "virtual") == 0 : strcmp(style, "path") != 0);
+    struct bytes endpoint = {0};
+    if (options->aws_endpoint_url)
+        add_endpoint(&endpoint, options->aws_endpoint_url);
+    else
+        bytes_print(&endpoint, "https://s3.%s.amazonaws.com%s", draft->region,
+                    strncmp(draft->region, "cn-", 3) == 0 ? ".cn" : "");
+    const char *text = bytes_text(&endpoint), *marks = text ? strstr(text, "://") : NULL;
+    if (marks && is_in_host) {
+        bytes_print(url, "%.*s://%.*s.%s", (int)(marks - text), text, bucket.length, bucket.text,
+                    marks + strlen("://"));
     } else {
-        bytes_print(url, "https://%.*s.s3.%s.amazonaws.com%s", bucket.length, bucket.text,
-                    draft->region, ending);
-        return;
+        bytes_add(url, text, text ? endpoint.length : 0);
+        add_bucket(url, bucket);
     }
-    add_bucket(url, bucket);
+    url->has_failed |= !text;
+    bytes_free(&endpoint);
+}
+
+/* A whole host may be in another of Azure's clouds, where the same account name is somebody else. */
+static void add_account(struct bytes *url, const char *name) {
+    int length = (int)strcspn(name, "/?#@"), account = (int)strcspn(name, "./?#@:");
+    if (name[account] != '.')
+        bytes_print(url, "https://%.*s" AZURE_BLOB_HOST, account, name);
+    else if (strncasecmp(name + account, ".dfs.", 5) == 0)
+        bytes_print(url, "https://%.*s.blob.%.*s", account, name, length - account - 5, name + account + 5);
+    else
+        bytes_print(url, "https://%.*s", length, name);
 }
 
 /* The host is "container", or "container@account.dfs.core.windows.net". */
@@ -79,7 +102,7 @@ static duct_status add_container(const struct draft *draft, struct bytes *url, d
     if (draft->options->endpoint_url)
         add_endpoint(url, draft->options->endpoint_url);
     else if (name)
-        bytes_print(url, "https://%.*s" AZURE_BLOB_HOST, (int)strcspn(name, "./?#@:"), name);
+        add_account(url, name);
     else
         return FAIL(error, DUCT_ERROR_ARGUMENT, "this needs the storage option 'account_name'");
     add_bucket(url, container);
@@ -90,9 +113,8 @@ static duct_status add_container(const struct draft *draft, struct bytes *url, d
 static duct_status add_base(struct draft *draft, struct bytes *url, duct_error *error) {
     const struct url *parts = &draft->url;
     if (url_is_web(parts)) {
-        const char *user = draft->given->user;
-        bytes_print(url, "%.*s://%s%s%.*s", parts->scheme.length, parts->scheme.text, user,
-                    *user ? "@" : "", parts->host.length, parts->host.text);
+        bytes_print(url, "%.*s://%.*s", parts->scheme.length, parts->scheme.text, parts->host.length,
+                    parts->host.text);
     } else if (draft->service == SERVICE_S3) {
         add_s3_bucket(draft, url);
     } else if (draft->service == SERVICE_GOOGLE) {
@@ -131,11 +153,28 @@ static void add_listing(const struct draft *draft, const char *page, struct byte
     bytes_free(&prefix);
 }
 
-static void add_query(struct bytes *url, const char *query) {
-    if (!query || !*query || !url->length)
+static void add_query(struct bytes *url, const char *query, size_t length) {
+    if (!length || !url->length)
         return;
     bytes_add_text(url, memchr(url->data, '?', url->length) ? "&" : "?");
-    url_encode(url, query, strlen(query), TYPED_LETTERS);
+    url_encode(url, query, length, TYPED_LETTERS);
+}
+
+/* These choose among a blob's versions, and are no part of a token. */
+static void add_version(struct bytes *url, const char *query) {
+    for (size_t length; *query; query += length + (query[length] == '&')) {
+        length = strcspn(query, "&");
+        if (!strncasecmp(query, "versionid=", strlen("versionid=")) ||
+            !strncasecmp(query, "snapshot=", strlen("snapshot=")))
+            add_query(url, query, length);
+    }
+}
+
+/* Options from the environment meet every URL, and a token must not go to any web server. */
+static bool may_get_token(const struct draft *draft) {
+    const char *endpoint = draft->options->endpoint_url;
+    return draft->service == SERVICE_AZURE || url_has_azure_signature(draft->given->query) ||
+           (endpoint && store_is_url(endpoint) && url_has_same_host(endpoint, draft->given->path));
 }
 
 static bool looks_secret(const char *query) {
@@ -145,29 +184,51 @@ static bool looks_secret(const char *query) {
 
 /* A token among the options may be a renewal of the URL's own. */
 static void add_queries(const struct draft *draft, struct address *address) {
-    const char *own = draft->given->query, *token = draft->options->sas_token;
+    const char *own = draft->given->query, *token = may_get_token(draft) ? draft->options->sas_token : NULL;
     if (draft->service == SERVICE_S3 || draft->service == SERVICE_GOOGLE)
         return;
     if (!token && !*own && draft->service == SERVICE_AZURE && !draft->options->is_anonymous)
         token = from_environment("AZURE_STORAGE_SAS_TOKEN");
-    token += token && *token == '?';
-    add_query(&address->url, token && strstr(own, "sig=") ? NULL : own);
-    add_query(&address->url, token);
+    token = token && *token == '?' ? token + 1 : token;
+    if (token && url_has_azure_signature(own))
+        add_version(&address->url, own);
+    else
+        add_query(&address->url, own, strlen(own));
+    add_query(&address->url, token, token ? strlen(token) : 0);
     address->secret_query = token ? token : looks_secret(own) ? own : NULL;
+}
+
+/* As a header it follows a redirect to the same host, and no other. */
+static void add_password(struct bytes *headers, const char *user) {
+    struct bytes plain = {0};
+    url_decode(&plain, user, strlen(user));
+    bytes_add_text(&plain, strchr(user, ':') ? "" : ":");
+    bytes_add_text(headers, "Authorization: Basic ");
+    size_t start = headers->length;
+    bytes_add_repeated(headers, '\0', (plain.length + 2) / 3 * 4);
+    if (!(headers->has_failed |= plain.has_failed))
+        EVP_EncodeBlock((unsigned char *)headers->data + start, (unsigned char *)plain.data,
+                        (int)plain.length);
+    bytes_add_text(headers, "\n");
+    bytes_free(&plain);
 }
 
 static void add_headers(const struct draft *draft, struct address *address) {
     const struct storage_options *options = draft->options;
     bool is_signed = !options->is_anonymous;
-    if (options->headers)
-        bytes_add_text(&address->headers, options->headers);
+    const char *given = options->headers ? options->headers : "";
+    if (draft->service == SERVICE_S3 && is_signed && options->key) {
+        signature_add(options, draft->region, address->url.data, time(NULL), &address->headers);
+        return;
+    }
+    bytes_add_text(&address->headers, given);
+    if (url_is_web(&draft->url) && *draft->given->user && !strcasestr(given, "authorization:"))
+        add_password(&address->headers, draft->given->user);
     if (draft->service == SERVICE_AZURE)
         bytes_add_text(&address->headers, "x-ms-version: " AZURE_VERSION "\n");
     if (draft->service == SERVICE_GOOGLE && is_signed && options->token &&
         strcmp(options->token, "anon") != 0)
         bytes_print(&address->headers, "Authorization: Bearer %s\n", options->token);
-    if (draft->service == SERVICE_S3 && is_signed && options->key)
-        signature_add(options, draft->region, address->url.data, time(NULL), &address->headers);
 }
 
 static void make_key(struct draft *draft, const char *path, size_t shared) {
@@ -187,11 +248,12 @@ duct_status address_make(struct remote *remote, const struct storage_options *op
         return FAIL(error, DUCT_ERROR_ARGUMENT, "this URL lies outside what was opened");
     draft.url = url_split(draft.given->path);
     draft.service = address_service(&draft.url);
-    address->has_region = draft.service == SERVICE_S3;
     process_lock();
     const char *region = *draft.given->region ? draft.given->region : options->region;
     snprintf(draft.region, sizeof draft.region, "%s", region ? region : "us-east-1");
     process_unlock();
+    if (draft.service == SERVICE_S3)
+        memcpy(address->region, draft.region, sizeof address->region);
     make_key(&draft, path, shared);
     duct_status status = add_base(&draft, &address->url, error);
     bool has_key = bytes_text(&draft.key);

@@ -13,7 +13,7 @@ enum service address_service(const struct url *url);
 struct address {
     struct bytes url;
     struct bytes headers;     /* lines, each ended by a line feed; for this URL's host only */
-    bool has_region;          /* which a server may correct */
+    char region[REGION_BYTES]; /* S3's, which a server may correct; or empty */
     const char *secret_query; /* what the URL's query has of credentials; or NULL */
 };
 

@@ -11,7 +11,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum setting { KEY, SECRET, TOKEN, REGION, ENDPOINT, CA_BUNDLE, SETTING_COUNT };
+enum setting { KEY, SECRET, TOKEN, REGION, ENDPOINT, CA_BUNDLE, ADDRESSING, SERVICES, SETTING_COUNT };
 
 static const struct {
     const char *in_file, *variables[2];
@@ -22,6 +22,8 @@ static const struct {
     [REGION] = {"region", {"AWS_REGION", "AWS_DEFAULT_REGION"}},
     [ENDPOINT] = {"endpoint_url", {"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}},
     [CA_BUNDLE] = {"ca_bundle", {"AWS_CA_BUNDLE"}},
+    [ADDRESSING] = {"addressing_style", {NULL}},
+    [SERVICES] = {"services", {NULL}},
 };
 
 struct profile {
@@ -31,8 +33,9 @@ struct profile {
     bool is_found, lacks_memory;
 };
 
+/* Only its first line, since another would start a header. */
 static const char *keep(struct profile *profile, const char *text) {
-    const char *copy = text && *text ? arena_copy_text(profile->arena, text, strlen(text)) : NULL;
+    const char *copy = text && *text ? arena_copy_text(profile->arena, text, strcspn(text, "\r\n")) : NULL;
     profile->lacks_memory |= text && *text && !copy;
     return copy;
 }
@@ -44,26 +47,40 @@ static char *trimmed(char *text) {
     return text;
 }
 
-/* The config file writes "[profile name]", and the credentials file "[name]". */
-static bool is_section_of(char *line, const char *name) {
+/* The config file writes "[profile name]" or "[services name]", and the credentials file "[name]". */
+static bool is_section_of(char *line, const char *kind, const char *name) {
     line[strcspn(line, "]")] = '\0';
     line = trimmed(line + 1);
-    if (strncmp(line, "profile", 7) == 0 && isspace((unsigned char)line[7]))
-        line = trimmed(line + 7);
-    return strcmp(line, name) == 0;
+    bool has_kind = strncmp(line, kind, strlen(kind)) == 0 && isspace((unsigned char)line[strlen(kind)]);
+    return (has_kind || strcmp(kind, "profile") == 0) &&
+           strcmp(has_kind ? trimmed(line + strlen(kind)) : line, name) == 0;
 }
 
-static void take_line(struct profile *profile, char *line) {
-    char *value = strchr(line, '=');
-    if (!value)
+struct section {
+    const char *kind, *name;
+    const char *values[SETTING_COUNT];
+    /* A key with no value, whose settings are indented further. */
+    enum { IN_NONE, IN_S3, IN_OTHER } group;
+    size_t group_indent;
+};
+
+static void take_line(struct profile *profile, struct section *section, char *line, size_t indent) {
+    char *value = strpbrk(line, "=:");
+    if (!value || *line == '#' || *line == ';')
         return;
-    *value = '\0';
-    for (size_t index = 0; index < SETTING_COUNT; index++)
-        if (!profile->values[index] && strcasecmp(trimmed(line), names[index].in_file) == 0)
-            profile->values[index] = keep(profile, trimmed(value + 1));
+    *value++ = '\0';
+    line = trimmed(line), value = trimmed(value);
+    if (!section->group || indent <= section->group_indent) {
+        section->group = *value ? IN_NONE : strcasecmp(line, "s3") == 0 ? IN_S3 : IN_OTHER;
+        section->group_indent = indent;
+    }
+    for (size_t index = 0; section->group != IN_OTHER && index < SETTING_COUNT; index++)
+        if (!section->values[index] && strcasecmp(line, names[index].in_file) == 0)
+            section->values[index] = keep(profile, value);
 }
 
-static void read_file(struct profile *profile, const char *variable, const char *name) {
+static void read_file(struct profile *profile, struct section *section, const char *variable,
+                      const char *name) {
     const char *path = from_environment(variable), *home = from_environment("HOME");
     char in_home[PATH_MAX];
     bool is_in_home = !path || strncmp(path, "~/", 2) == 0;
@@ -73,20 +90,37 @@ static void read_file(struct profile *profile, const char *variable, const char 
     char *line = NULL;
     bool is_inside = false;
     for (size_t capacity = 0; file && getline(&line, &capacity, file) > 0;) {
-        char *text = trimmed(line + (strncmp(line, "\xef\xbb\xbf", 3) == 0 ? 3 : 0));
-        if (*text == '[')
-            profile->is_found |= is_inside = is_section_of(text, profile->name);
-        else if (is_inside)
-            take_line(profile, text);
+        char *start = line + (strncmp(line, "\xef\xbb\xbf", 3) == 0 ? 3 : 0), *text = trimmed(start);
+        if (*text == '[') {
+            profile->is_found |= is_inside = is_section_of(text, section->kind, section->name);
+            section->group = IN_NONE;
+        } else if (is_inside) {
+            take_line(profile, section, text, (size_t)(text - start));
+        }
     }
     free(line);
     if (file)
         fclose(file);
 }
 
+/* The credentials file comes first, and if it has a key, the other's token is not that key's. */
+static void read_profile(struct profile *profile) {
+    struct section first = {.kind = "profile", .name = profile->name}, second = first;
+    read_file(profile, &first, "AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials");
+    read_file(profile, &second, "AWS_CONFIG_FILE", ".aws/config");
+    for (enum setting setting = 0; setting < SETTING_COUNT; setting++)
+        profile->values[setting] =
+            (first.values[setting <= TOKEN ? KEY : setting] ? first : second).values[setting];
+    struct section services = {.kind = "services", .name = profile->values[SERVICES]};
+    if (services.name)
+        read_file(profile, &services, "AWS_CONFIG_FILE", ".aws/config");
+    if (services.values[ENDPOINT])
+        profile->values[ENDPOINT] = services.values[ENDPOINT];
+}
+
 static const char *variable_for(struct profile *profile, enum setting setting) {
     const char *const *variables = names[setting].variables;
-    const char *text = from_environment(variables[0]);
+    const char *text = variables[0] ? from_environment(variables[0]) : NULL;
     return keep(profile, text || !variables[1] ? text : from_environment(variables[1]));
 }
 
@@ -109,12 +143,13 @@ static void choose_credentials(struct storage_options *options, struct profile *
 
 duct_status aws_settings_complete(struct storage_options *options, duct_error *error) {
     const char *named = options->profile ? options->profile : from_environment("AWS_PROFILE");
+    named = named ? named : from_environment("AWS_DEFAULT_PROFILE");
     struct profile profile = {.name = named ? named : "default", .arena = &options->arena};
-    read_file(&profile, "AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials");
-    read_file(&profile, "AWS_CONFIG_FILE", ".aws/config");
+    read_profile(&profile);
     choose_credentials(options, &profile);
     options->region = choose(&profile, REGION, options->region);
     options->aws_endpoint_url = choose(&profile, ENDPOINT, options->endpoint_url);
+    options->addressing_style = choose(&profile, ADDRESSING, options->addressing_style);
     options->ca_bundle = choose(&profile, CA_BUNDLE, options->ca_bundle);
     if (profile.lacks_memory)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");

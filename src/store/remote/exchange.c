@@ -7,6 +7,7 @@
 #include "base/thread.h"
 #include "store/remote/line.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -99,12 +100,21 @@ static void set_options(CURL *easy, struct progress *progress, struct curl_slist
     curl_easy_setopt(easy, CURLOPT_HEADERDATA, progress);
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, on_body);
     curl_easy_setopt(easy, CURLOPT_WRITEDATA, progress);
+    /* libcurl gives each of a host's addresses a share of this. */
+    curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS,
+                     (long)fmin(ceil(exchange->options->timeout_seconds * 1e3), INT32_MAX));
+#if CURL_AT_LEAST_VERSION(7, 87, 0)
+    curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* or a cancel waits for a stalled lookup */
+#endif
     if (exchange->options->proxy)
         curl_easy_setopt(easy, CURLOPT_PROXY, exchange->options->proxy);
     trust_certificates(easy, exchange->options);
 }
 
+/* Without the first, a server is free to compress. */
 static bool make_headers(const char *lines, struct curl_slist **headers) {
+    if (!(*headers = curl_slist_append(NULL, "Accept-Encoding: identity")))
+        return false;
     for (const char *end; lines && (end = strchr(lines, '\n')); lines = end + 1) {
         char *line = strndup(lines, (size_t)(end - lines));
         struct curl_slist *longer = line ? curl_slist_append(*headers, line) : NULL;
@@ -206,7 +216,9 @@ duct_status exchange_run(struct exchange *exchange, duct_error *error) {
                         : CURLE_OUT_OF_MEMORY;
     if (!code) {
         set_options(line->easy, &progress, headers);
+        struct pipe_guard guard = pipe_guard_begin();
         code = perform(line, &progress);
+        pipe_guard_end(&guard);
     }
     duct_status status = progress.status;
     if (!status)

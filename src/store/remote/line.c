@@ -20,10 +20,34 @@ static void start_curl(void) {
     has_started = curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;
 }
 
+static sigset_t broken_pipe(void) {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGPIPE);
+    return signals;
+}
+
+struct pipe_guard pipe_guard_begin(void) {
+    struct pipe_guard guard;
+    sigset_t signals = broken_pipe();
+    pthread_sigmask(SIG_BLOCK, &signals, &guard.previous);
+    return guard;
+}
+
+void pipe_guard_end(const struct pipe_guard *guard) {
+    if (sigismember(&guard->previous, SIGPIPE))
+        return;
+    sigset_t signals = broken_pipe();
+    sigtimedwait(&signals, NULL, &(struct timespec){0});
+    pthread_sigmask(SIG_SETMASK, &guard->previous, NULL);
+}
+
 static void destroy(struct line *line) {
+    struct pipe_guard guard = pipe_guard_begin();
     curl_easy_cleanup(line->easy);
     if (line->multi)
         curl_multi_cleanup(line->multi);
+    pipe_guard_end(&guard);
     free(line);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <curl/curl.h>
+#include <signal.h>
 
 /* One request at a time. */
 struct line {
@@ -13,3 +14,12 @@ struct line {
 /* With its options reset. NULL when out of memory or descriptors. */
 struct line *line_take(void);
 void line_give_back(struct line *line);
+
+/* Before 7.87, libcurl's TLS raises SIGPIPE on a broken connection, and we may be on the caller's
+ * thread. These hold the signal back, and drop it. */
+struct pipe_guard {
+    sigset_t previous;
+};
+
+struct pipe_guard pipe_guard_begin(void);
+void pipe_guard_end(const struct pipe_guard *guard);

@@ -83,7 +83,8 @@ static void take_names(const char *text, const char *entry_tag, const char *name
             continue;
         char *own = name->data + prefix_bytes;
         own[strcspn(own, "/")] = '\0';
-        name->has_failed |= *own && !store_listing_add(listing, own);
+        if (*own && strcmp(own, ".") != 0 && !store_name_leaves_folder(own))
+            name->has_failed |= !store_listing_add(listing, own);
     }
 }
 

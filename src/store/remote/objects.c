@@ -81,11 +81,6 @@ static duct_status read_object(struct store_object *object, uint64_t offset, str
     return store_each_part(read_part, object, offset, parts, count, error);
 }
 
-static bool exists(struct remote *remote, const char *path) {
-    unsigned char byte;
-    return !download(remote, path, NULL, &(struct store_fetch){.length = 1, .data = &byte}, NULL);
-}
-
 /* Any other URL may turn out to be one too. */
 static bool is_folder(const char *path) {
     struct url_part own = url_split(path).path;
@@ -118,7 +113,6 @@ struct large_fetch {
     struct remote *remote;
     const char *path;
     struct store_fetch all; /* with its version, and the length that there is */
-    const atomic_bool *stopping;
 };
 
 /* The first part has come already. */
@@ -129,7 +123,6 @@ static duct_status fetch_later_part(void *context, size_t index, duct_error *err
                                .length = smaller(PART_BYTES, large->all.length - start),
                                .data = large->all.data + start,
                                .version = large->all.version};
-    thread_heed(large->stopping);
     return download(large->remote, large->path, NULL, &part, error);
 }
 
@@ -142,7 +135,7 @@ static duct_status fetch_in_parts(struct remote *remote, const char *path,
     duct_status status = download(remote, path, NULL, &first, error);
     fetch->version = first.version;
     uint64_t size = first.version.size;
-    struct large_fetch large = {remote, path, *fetch, thread_heeded()};
+    struct large_fetch large = {remote, path, *fetch};
     large.all.length = smaller(fetch->length, size - smaller(fetch->offset, size));
     if (status || !large.all.length || (fetch->part == FETCH_WHOLE && size > fetch->length))
         return status;
@@ -185,7 +178,6 @@ static duct_status fetch_key(struct store_folder *folder, struct store_fetch *fe
 /* Every answer is checked against the first, so there is nothing to ask at the end. */
 const struct store remote_store = {
     .is_remote = true,
-    .exists = exists,
     .is_folder = is_folder,
     .list = remote_list,
     .open = open_object,

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/settings.h"
 #include "store/remote/aws_settings.h"
+#include "store/url.h"
 
 #include <json.h>
 #include <stdlib.h>
@@ -13,7 +14,7 @@
 #define DEFAULT_TIMEOUT_SECONDS 30.0
 enum { DEFAULT_RETRIES = 8, MOST_RETRIES = 1000 };
 
-enum kind { TEXT, FLAG, SECONDS, COUNT, HEADERS, NESTED, IGNORED };
+enum kind { TEXT, TEXT_OR_TRUE, SIGNATURE, FLAG, SECONDS, COUNT, HEADERS, NESTED, IGNORED };
 
 /* The names are those of fsspec's file systems and of boto3. */
 #define FIELD(name) offsetof(struct storage_options, name)
@@ -32,18 +33,21 @@ static const struct key {
     {"region", TEXT, FIELD(region)},
     {"region_name", TEXT, FIELD(region)},
     {"endpoint_url", TEXT, FIELD(endpoint_url)},
+    {"addressing_style", TEXT, FIELD(addressing_style)},
     {"anon", FLAG, FIELD(is_anonymous)},
     {"requester_pays", FLAG, FIELD(requester_pays)},
     {"account_name", TEXT, FIELD(account_name)},
-    {"sas_token", TEXT, FIELD(sas_token)},
-    {"credential", TEXT, FIELD(sas_token)},
+    {"sas_token", SIGNATURE, FIELD(sas_token)},
+    {"credential", SIGNATURE, FIELD(sas_token)},
     {"headers", HEADERS, FIELD(headers)},
     {"ca_bundle", TEXT, FIELD(ca_bundle)},
-    {"verify", TEXT, FIELD(ca_bundle)},
+    {"verify", TEXT_OR_TRUE, FIELD(ca_bundle)},
     {"proxy", TEXT, FIELD(proxy)},
     {"timeout", SECONDS, FIELD(timeout_seconds)},
     {"retries", COUNT, FIELD(retries)},
     {"client_kwargs", NESTED, 0},
+    {"config_kwargs", NESTED, 0},
+    {"s3", NESTED, 0},
     {"asynchronous", IGNORED, 0},
     {"default_cache_type", IGNORED, 0},
     {"default_fill_cache", IGNORED, 0},
@@ -96,8 +100,17 @@ static duct_status take(struct storage_options *options, const struct key *key, 
     double number = is_whole || json_object_is_type(value, json_type_double)
                         ? json_object_get_double(value)
                         : -1;
+    if (key->kind == TEXT_OR_TRUE && json_object_is_type(value, json_type_boolean) &&
+        json_object_get_boolean(value))
+        return DUCT_OK;
+    /* An account's key must never be put into a URL. */
+    if (key->kind == SIGNATURE && line_of(value) && *line_of(value) &&
+        !url_has_azure_signature(line_of(value)))
+        return fail_type(key->name, "a SAS token; an account's key cannot be used", error);
     switch (key->kind) {
     case TEXT:
+    case TEXT_OR_TRUE:
+    case SIGNATURE:
         if (!line_of(value))
             return fail_type(key->name, "one line of text", error);
         return *line_of(value) ? keep_text(options, field, line_of(value), error) : DUCT_OK;
@@ -135,7 +148,7 @@ static duct_status take_all(struct storage_options *options, json_object *object
         if (key == keys + COUNT_OF(keys))
             return FAIL(error, DUCT_ERROR_ARGUMENT,
                         "'%.40s' is no storage option; there are key, secret, token, profile, "
-                        "region, endpoint_url, anon, requester_pays, account_name, sas_token, "
+                        "region, endpoint_url, addressing_style, anon, requester_pays, account_name, sas_token, "
                         "headers, ca_bundle, proxy, timeout and retries",
                         entry.key);
         duct_status status = take(options, key, entry.val, error);

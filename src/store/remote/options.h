@@ -7,7 +7,7 @@
 
 /* Never changed once it is made. Texts are NULL if not given. */
 struct storage_options {
-    const char *key, *secret, *token, *profile, *region, *endpoint_url;
+    const char *key, *secret, *token, *profile, *region, *endpoint_url, *addressing_style;
     const char *account_name, *sas_token;
     const char *ca_bundle, *proxy;
     const char *headers; /* lines, each ended by a line feed */

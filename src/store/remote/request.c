@@ -79,7 +79,7 @@ static duct_status follow(struct attempt *attempt, const struct address *address
                                     .options = attempt->options,
                                     .receiver = request->receiver};
         status = exchange_run(&exchange, error);
-        if (!address->has_region)
+        if (!*address->region || strcmp(address->region, exchange.response.region) == 0)
             *exchange.response.region = '\0';
         attempt->response = exchange.response;
         attempt->is_worth_retrying = exchange.is_worth_retrying;
@@ -156,10 +156,12 @@ static bool learn_region(const struct attempt *attempt) {
 
 /* Whether something has been learnt that is worth another try at once. */
 static bool correct(const struct attempt *attempt, duct_status status) {
-    if (attempt->took_shortcut && !attempt->is_worth_retrying &&
-        !response_is_success(&attempt->response) && status != DUCT_ERROR_CANCELLED) {
-        set_shortcut(attempt->request, NULL); /* signed ones expire */
-        return true;
+    /* A signed one expires, and a mirror may be down. */
+    if (attempt->took_shortcut && status != DUCT_ERROR_CANCELLED &&
+        (attempt->is_worth_retrying || !response_is_success(&attempt->response))) {
+        set_shortcut(attempt->request, NULL);
+        if (!attempt->is_worth_retrying)
+            return true;
     }
     return learn_region(attempt) || (status == DUCT_ERROR_PERMISSION &&
                                      remote_renew(attempt->request->remote, attempt->options));

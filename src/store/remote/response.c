@@ -4,6 +4,7 @@
 #include "base/system_file.h"
 
 #include <ctype.h>
+#include <curl/curl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -68,7 +69,7 @@ void response_take_line(struct response *response, const char *bytes, size_t len
     } else if ((value = value_of(line, "last-modified"))) {
         response->modified = hash_of(value);
     } else if ((value = value_of(line, "retry-after"))) {
-        response->retry_seconds = (double)number_or(value, 0);
+        response->retry_seconds = isdigit((unsigned char)*value) ? (double)number_or(value, 0) : difftime(curl_getdate(value, NULL), time(NULL));
     } else if ((value = value_of(line, "x-amz-bucket-region"))) {
         take_word(response->region, sizeof response->region, value);
     } else if ((value = value_of(line, "x-ms-error-code"))) {

@@ -1,0 +1,172 @@
+#include "support_formats.h"
+
+#include "base/bytes.h"
+#include "codec/chunk/coding.h"
+#include "codec/isal.h"
+#include "format/zip/records.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { COLUMNS = 256, ROWS = FORMAT_SAMPLE_BYTES / 2 / COLUMNS, MOST_TENSORS = 2 };
+static const char *const names[MOST_TENSORS] = {"a", "g/b"};
+
+static void write_bytes(const char *path, struct bytes *bytes) {
+    FILE *file = fopen(path, "wb");
+    assert_true(file && fwrite(bytes->data, bytes->length, 1, file) == 1 && fclose(file) == 0);
+    bytes_free(bytes);
+}
+
+static void add_big_endian(struct bytes *to, uint64_t number, size_t width) {
+    bytes_add_number(to, __builtin_bswap64(number) >> (64 - 8 * width), width);
+}
+
+static void add_npy(struct bytes *to, const unsigned char *data, bool is_twisted) {
+    enum { HEADER_BYTES = 117 }; /* which leaves the data unaligned */
+    char header[HEADER_BYTES];
+    snprintf(header, sizeof header, "{'descr': '%ci2', 'fortran_order': %s, 'shape': (%d, %d)}",
+             is_twisted ? '>' : '<', is_twisted ? "True" : "False", ROWS, COLUMNS);
+    bytes_add(to, "\x93NUMPY\1", 8);
+    bytes_add_number(to, HEADER_BYTES, 2);
+    bytes_print(to, "%-*s\n", HEADER_BYTES - 1, header);
+    for (size_t at = 0; is_twisted && at < (size_t)ROWS * COLUMNS; at++)
+        add_big_endian(to, number_at(data + 2 * (at % ROWS * COLUMNS + at / ROWS), 2), 2);
+    bytes_add(to, data, is_twisted ? 0 : FORMAT_SAMPLE_BYTES);
+}
+
+static void write_npy(const struct format_sample *sample, const unsigned char *data) {
+    struct bytes file = {0};
+    add_npy(&file, data, true);
+    write_bytes(sample->path, &file);
+}
+
+/* Deflate's own way to store bytes as they are. */
+static void add_deflated(struct bytes *to, const struct bytes *plain) {
+    for (size_t at = 0, length; at < plain->length; at += length) {
+        length = smaller(plain->length - at, UINT16_MAX);
+        bytes_add_number(to, at + length == plain->length, 1);
+        bytes_add_number(to, length | ~length << 16, 4);
+        bytes_add(to, plain->data + at, length);
+    }
+}
+
+static void write_npz(const struct format_sample *sample, const unsigned char *data) {
+    struct bytes file = {0}, directory = {0};
+    for (size_t index = 0; index < MOST_TENSORS; index++) {
+        struct bytes plain = {0}, stored = {0}, common = {0};
+        add_npy(&plain, data, index);
+        add_deflated(&stored, &plain);
+        bytes_add_number(&common, (uint64_t)ZIP_DEFLATED << 32 | 20, 8);
+        bytes_add_number(&common, (uint64_t)crc32_of(plain.data, plain.length) << 16, 6);
+        bytes_add_number(&common, plain.length << 32 | stored.length, 8);
+        bytes_add_number(&common, strlen(names[index]) + strlen(".npy"), 4);
+        bytes_add_number(&directory, ZIP_CENTRAL_SIGNATURE, 6);
+        bytes_add(&directory, common.data, common.length);
+        bytes_add_repeated(&directory, 0, 10);
+        bytes_add_number(&directory, file.length, 4);
+        bytes_print(&directory, "%s.npy", names[index]);
+        bytes_add_number(&file, ZIP_LOCAL_SIGNATURE, 4);
+        bytes_add(&file, common.data, common.length);
+        bytes_print(&file, "%s.npy", names[index]);
+        bytes_add(&file, stored.data, stored.length);
+        bytes_free(&plain), bytes_free(&stored), bytes_free(&common);
+    }
+    size_t start = file.length;
+    bytes_add(&file, directory.data, directory.length);
+    bytes_add_number(&file, ZIP_END_SIGNATURE, 8);
+    bytes_add_number(&file, MOST_TENSORS << 16 | MOST_TENSORS, 4);
+    bytes_add_number(&file, directory.length, 4);
+    bytes_add_number(&file, start, 6);
+    bytes_free(&directory);
+    write_bytes(sample->path, &file);
+}
+
+/* A set of two, the second big-endian. */
+static void write_gguf(const struct format_sample *sample, const unsigned char *data) {
+    enum { UINT16 = 2, I16 = 25 };
+    for (size_t index = 0; index < MOST_TENSORS; index++) {
+        void (*add)(struct bytes *, uint64_t, size_t) = index ? add_big_endian : bytes_add_number;
+        struct bytes file = {0};
+        bytes_add_text(&file, "GGUF");
+        add(&file, 3, 4), add(&file, 1, 8), add(&file, 2, 8);
+        for (size_t entry = 0; entry < 2; entry++) {
+            const char *key = entry ? "split.count" : "split.no";
+            add(&file, strlen(key), 8), bytes_add_text(&file, key);
+            add(&file, UINT16, 4), add(&file, entry ? MOST_TENSORS : index, 2);
+        }
+        add(&file, strlen(names[index]), 8), bytes_add_text(&file, names[index]);
+        add(&file, 2, 4), add(&file, COLUMNS, 8), add(&file, ROWS, 8);
+        add(&file, I16, 4), add(&file, 0, 8);
+        bytes_add_repeated(&file, 0, -file.length % 32);
+        for (size_t at = 0; at < FORMAT_SAMPLE_BYTES; at += 2)
+            add(&file, number_at(data + at, 2), 2);
+        write_bytes(index ? "m-00002-of-00002.gguf" : sample->path, &file);
+    }
+}
+
+duct_status format_sample_save(const struct format_sample *sample, const char *path,
+                               duct_engine *runner, const void *from, duct_error *error) {
+    static const uint64_t shape[] = {ROWS, COLUMNS};
+    duct_source sources[MOST_TENSORS];
+    for (size_t index = 0; index < MOST_TENSORS; index++)
+        sources[index] = (duct_source){sizeof *sources, names[index], DUCT_INT16, 2, shape, .data = from};
+    duct_save_options options = DUCT_SAVE_OPTIONS_INIT;
+    options.engine = runner;
+    options.metadata = "{\"made\":\"by a \\\"test\\\"\"}";
+    options.max_shard_bytes = sample->max_shard_bytes;
+    options.compress = sample->compress;
+    duct_future *future = NULL;
+    duct_status status = duct_save_async(path, sources, MOST_TENSORS, &options, &future, error);
+    if (!status)
+        status = duct_future_wait(future, error);
+    duct_future_release(future);
+    return status;
+}
+
+static void write_ours(const struct format_sample *sample, const unsigned char *data) {
+    assert_ok(format_sample_save(sample, sample->path, NULL, data, &last_error));
+}
+
+const struct format_sample format_samples[] = {
+    {"one.safetensors", 2, .write = write_ours},
+    {"set.safetensors", 2, write_ours, .max_shard_bytes = FORMAT_SAMPLE_BYTES},
+    {"one.pt", 2, write_ours, .needs_isal = true},
+    {"raw.zarr", 2, write_ours, .needs_isal = true, .max_shard_bytes = FORMAT_SAMPLE_BYTES / 2},
+    {"packed.zarr", 2, write_ours, .needs_isal = true, .needs_blosc = true, .compress = DUCT_ON},
+    {"twisted.npy", 1, .write = write_npy},
+    {"deflated.npz", 2, write_npz, .needs_isal = true},
+    {"m-00001-of-00002.gguf", 2, .write = write_gguf},
+    {0},
+};
+
+bool format_sample_is_possible(const struct format_sample *sample) {
+    return !(sample->needs_isal && isal_check("", NULL)) &&
+           !(sample->needs_blosc && codec_check_presence(&blosc_codec, NULL));
+}
+
+bool format_sample_can_be_saved(const struct format_sample *sample) {
+    return sample->write == write_ours && format_sample_is_possible(sample);
+}
+
+duct_status format_sample_load(const struct format_sample *sample, const char *path,
+                               const duct_open_options *options, unsigned char *to,
+                               duct_error *error) {
+    duct_checkpoint *checkpoint = NULL;
+    duct_request requests[MOST_TENSORS];
+    for (size_t index = 0; index < sample->count; index++)
+        requests[index] = (duct_request){sizeof *requests, sample->count == 1 ? "" : names[index],
+                                         to + index * FORMAT_SAMPLE_BYTES, .nbytes = FORMAT_SAMPLE_BYTES};
+    duct_status status = duct_checkpoint_open(path, options, &checkpoint, error);
+    if (!status)
+        status = duct_load(checkpoint, requests, sample->count, NULL, error);
+    duct_checkpoint_close(checkpoint);
+    return status;
+}
+
+bool format_sample_arrived(const struct format_sample *sample, const unsigned char *found,
+                           const unsigned char *data) {
+    for (size_t index = 0; index < sample->count; index++)
+        if (memcmp(found + index * FORMAT_SAMPLE_BYTES, data, FORMAT_SAMPLE_BYTES) != 0)
+            return false;
+    return true;
+}

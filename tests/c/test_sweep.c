@@ -1,0 +1,236 @@
+/* Fails the Nth call of a kind, for every N: alone, and with all that follow it. Each run must give
+ * right data or a clear error, and leave no descriptor. AddressSanitizer looks for other leaks. */
+#include "failing_calls.h"
+#include "store/remote.h"
+#include "support_formats.h"
+#include "support_gpu.h"
+#include "support_server.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static unsigned char *old_data, *new_data, *found;
+static struct server *server;
+
+struct trial {
+    const struct format_sample *sample;
+    char path[128];
+    duct_status (*run)(const struct trial *trial, duct_engine *runner);
+    void (*check)(const struct trial *trial, duct_status status);
+    duct_route route;
+    duct_switch io_uring;
+    unsigned char *to; /* or from */
+};
+
+static duct_status run_on_new_engine(const struct trial *trial) {
+    duct_engine_options options = small_blocks(2, 4);
+    options.route = trial->route;
+    options.io_uring = trial->io_uring;
+    options.log = DUCT_LOG_OFF;
+    duct_engine *runner = NULL;
+    duct_status status = duct_engine_create(&options, &runner, &last_error);
+    if (!status)
+        status = trial->run(trial, runner);
+    duct_engine_destroy(runner);
+    return status;
+}
+
+static void assert_clear(const struct trial *trial, enum call_kind kind, duct_status status) {
+    char stem[16]; /* the files of a set start alike */
+    snprintf(stem, sizeof stem, "%.*s", (int)strcspn(trial->sample->path, "-."), trial->sample->path);
+    bool is_clear = kind == ALLOCATIONS
+                        ? status == DUCT_ERROR_MEMORY && strstr(last_error.message, "memory")
+                        : status == DUCT_ERROR_IO && strstr(last_error.message, stem) &&
+                              (kind == NO_CALLS || strstr(last_error.message, "Input/output error"));
+    if (!is_clear || status != last_error.status)
+        fail_msg("%s, call %ld: status %d: %s", trial->path, failing_calls.first_failing, status,
+                 last_error.message);
+}
+
+static void sweep(const struct trial *trial, enum call_kind kind) {
+    size_t descriptors = count_entries("/proc/self/fd"), failures = 0;
+    for (int lasts = 0; lasts < 2; lasts++)
+        for (long nth = 1, is_reached = true; is_reached; nth++) {
+            failing_calls.count = 0;
+            failing_calls.first_failing = nth;
+            failing_calls.last_failing = lasts ? LONG_MAX : nth;
+            failing_calls.kind = kind;
+            duct_status status = run_on_new_engine(trial);
+            failing_calls.kind = NO_CALLS;
+            is_reached = failing_calls.count >= nth;
+            failures += status != DUCT_OK;
+            if (status)
+                assert_clear(trial, kind, status);
+            assert_true(is_reached || !status);
+            assert_int_equal(count_entries("/proc/self/fd"), descriptors);
+            trial->check(trial, status);
+        }
+    assert_true(failures > 0);
+}
+
+static duct_status load(const struct trial *trial, duct_engine *runner) {
+    duct_open_options options = {sizeof options, runner, .storage_options = "{\"retries\":0}"};
+    return format_sample_load(trial->sample, trial->path, &options, trial->to, &last_error);
+}
+
+static void check_load(const struct trial *trial, duct_status status) {
+    size_t nbytes = 2 * (size_t)FORMAT_SAMPLE_BYTES;
+    if (trial->to != found)
+        assert_ok(duct_buffer_read(buffer, 0, found, nbytes, &last_error));
+    assert_true(status || format_sample_arrived(trial->sample, found, old_data));
+    memset(found, 0, nbytes);
+    if (trial->to != found)
+        assert_ok(duct_buffer_write(buffer, 0, found, nbytes, &last_error));
+}
+
+static struct trial load_of(const struct format_sample *sample, const char *folder) {
+    struct trial trial = {sample, .run = load, .check = check_load, .route = DUCT_ROUTE_AUTO, .to = found};
+    snprintf(trial.path, sizeof trial.path, "%s/%s", folder, sample->path);
+    return trial;
+}
+
+static void in_a_load(void **state) {
+    (void)state;
+    for (const struct format_sample *sample = format_samples; sample->path; sample++) {
+        struct trial trial = load_of(sample, ".");
+        for (int way = 0; format_sample_is_possible(sample) && way < 3; way++) {
+            trial.route = way ? DUCT_ROUTE_UNCACHED : DUCT_ROUTE_CACHED;
+            trial.io_uring = way == 2 ? DUCT_ON : DUCT_OFF;
+            sweep(&trial, ALLOCATIONS);
+            sweep(&trial, READS);
+        }
+    }
+}
+
+static void in_a_load_onto_a_gpu(void **state) {
+    (void)state;
+    if (!has_gpu())
+        skip();
+    buffer = buffer_of(DUCT_MEMORY_CUDA, 2 * (size_t)FORMAT_SAMPLE_BYTES);
+    for (const struct format_sample *sample = format_samples; sample->path; sample++) {
+        struct trial trial = load_of(sample, ".");
+        trial.to = duct_buffer_data(buffer);
+        if (format_sample_is_possible(sample))
+            sweep(&trial, ALLOCATIONS);
+    }
+    assert_true(!controls || (!controls->streams && !controls->events && !controls->pinned_bytes));
+    duct_buffer_destroy(buffer);
+}
+
+static duct_status save(const struct trial *trial, duct_engine *runner) {
+    return format_sample_save(trial->sample, trial->path, runner, new_data, &last_error);
+}
+
+/* Puts the old checkpoint back, for the next run. */
+static void check_save(const struct trial *trial, duct_status status) {
+    assert_ok(format_sample_load(trial->sample, trial->path, NULL, found, &last_error));
+    bool is_new = format_sample_arrived(trial->sample, found, new_data);
+    assert_true(is_new || (status && format_sample_arrived(trial->sample, found, old_data)));
+    if (is_new)
+        trial->sample->write(trial->sample, old_data);
+    duct_engine_trim(NULL);
+}
+
+static void in_a_save(void **state) {
+    (void)state;
+    size_t files = count_entries(".");
+    for (const struct format_sample *sample = format_samples; sample->path; sample++) {
+        struct trial trial = load_of(sample, ".");
+        trial.run = save;
+        trial.check = check_save;
+        trial.io_uring = DUCT_OFF;
+        for (enum call_kind kind = ALLOCATIONS; format_sample_can_be_saved(sample) && kind <= WRITES;
+             kind++) {
+            /* The disk is slow, and one format shows what differs on the other route. */
+            trial.route = kind == WRITES || sample == format_samples ? DUCT_ROUTE_AUTO : DUCT_ROUTE_CACHED;
+            sweep(&trial, kind);
+        }
+    }
+    assert_int_equal(count_entries("."), files);
+}
+
+static void a_folder_that_cannot_be_listed_is_not_taken_for_empty(void **state) {
+    (void)state;
+    need_isal();
+    write_text("photos.zarr/cat", "precious");
+    for (long nth = 1, is_reached = true; is_reached; nth++) {
+        failing_calls.count = 0;
+        failing_calls.first_failing = failing_calls.last_failing = nth;
+        failing_calls.kind = READS;
+        duct_status status = format_sample_save(format_samples, "photos.zarr", NULL, new_data, NULL);
+        failing_calls.kind = NO_CALLS;
+        is_reached = failing_calls.count >= nth;
+        assert_true(status && access("photos.zarr/cat", F_OK) == 0);
+    }
+    duct_engine_trim(NULL);
+}
+
+static void sweep_requests(const struct trial *trial) {
+    size_t failures = 0;
+    for (enum server_fault fault = 0; fault < SERVER_FAULTS; fault++)
+        for (long nth = 1, is_reached = true; is_reached; nth++) {
+            server->fault = fault;
+            server->failing_request = server->requests + nth;
+            duct_status status = run_on_new_engine(trial);
+            is_reached = server->requests >= server->failing_request;
+            server->failing_request = 0;
+            failures += status != DUCT_OK;
+            if (status)
+                assert_clear(trial, NO_CALLS, status);
+            assert_true(is_reached || !status);
+            trial->check(trial, status);
+        }
+    assert_true(failures > 0);
+}
+
+static void in_a_remote_read(void **state) {
+    (void)state;
+    struct remote *remote = NULL;
+    const char *url = server->url;
+    if (remote_create(&url, 1, &(duct_open_options)DUCT_OPEN_OPTIONS_INIT, &remote, NULL))
+        skip();
+    remote_destroy(remote);
+    for (const struct format_sample *sample = format_samples; sample->path; sample++) {
+        struct trial trial = load_of(sample, server->url);
+        if (!format_sample_is_possible(sample))
+            continue;
+        sweep_requests(&trial);
+        sweep(&trial, ALLOCATIONS);
+    }
+}
+
+static int write_samples(void **state) {
+    if (enter_scratch(state))
+        return 1;
+    server = server_start();
+    old_data = random_bytes(FORMAT_SAMPLE_BYTES);
+    new_data = random_bytes(FORMAT_SAMPLE_BYTES);
+    found = random_bytes(2 * (size_t)FORMAT_SAMPLE_BYTES);
+    for (const struct format_sample *sample = format_samples; sample->path; sample++)
+        if (format_sample_is_possible(sample))
+            sample->write(sample, old_data);
+    duct_engine_trim(NULL);
+    return 0;
+}
+
+static int remove_samples(void **state) {
+    server_stop(server);
+    free(old_data), free(new_data), free(found);
+    return leave_scratch(state);
+}
+
+/* An argument is a pattern for the tests to run. */
+int main(int count, char **arguments) {
+    cmocka_set_test_filter(count > 1 ? arguments[1] : NULL);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(in_a_load),
+        cmocka_unit_test(in_a_save),
+        cmocka_unit_test(a_folder_that_cannot_be_listed_is_not_taken_for_empty),
+        cmocka_unit_test(in_a_remote_read),
+        cmocka_unit_test(in_a_load_onto_a_gpu),
+    };
+    return cmocka_run_group_tests(tests, write_samples, remove_samples);
+}
