@@ -15,7 +15,7 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python test-models test-cufile test-vllm bench bench-chunks bench-files bench-limits bench-saves \
+.PHONY: all demo test test-c test-python test-aarch64 test-models test-cufile test-vllm bench bench-chunks bench-files bench-limits bench-saves \
 	bench-serving bench-swaps fuzz wheel lint format install clean packages package test-build
 
 all:
@@ -36,6 +36,12 @@ test-c: packages
 	@$(MAKE) all CMAKE_FLAGS="$(CMAKE_FLAGS) -DDUCT_TESTS=ON"
 	cd $(BUILD) && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
+test-aarch64:
+	@$(NEED) g++-aarch64-linux-gnu qemu-user
+	scripts/fetch-aarch64 $(BUILD)/aarch64/root
+	@$(MAKE) test-c BUILD=$(BUILD)/aarch64 \
+		CMAKE_FLAGS="$(CMAKE_FLAGS) -DCMAKE_TOOLCHAIN_FILE=$(abspath cmake/aarch64.cmake)"
+
 $(VENV)/pyvenv.cfg:
 	@$(NEED) python3 python3-venv python3-dev
 	$(PYTHON) -m venv $(VENV)
@@ -48,7 +54,7 @@ package: packages $(VENV)/$(REQUIREMENTS).installed
 	$(PIP) --force-reinstall --no-deps .
 
 test-build: package
-	@$(NEED) libcmocka-dev git libnuma1 libudev1 openssl
+	@$(NEED) libcmocka-dev git libnuma1 libudev1 locales openssl
 	@scripts/fetch-servers $(BUILD)/servers
 	@$(MAKE) all CMAKE_FLAGS="$(CMAKE_FLAGS) -DDUCT_TESTS=ON"
 

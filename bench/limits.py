@@ -120,13 +120,17 @@ class Benchmark:
                 write({name: numpy.ones((4, 4), "f4") for name in names}, path)
                 costs.append(self.cost(path, "loaded"))
             cells = " | ".join(f"{seconds:.3f} | {mebibytes:.0f}" for seconds, mebibytes in costs)
-            ratios = (f"{large / max(small, 1e-3):.1f}" for small, large in zip(*costs, strict=True))
+            ratios = (
+                f"{large / max(small, 1e-3):.1f}" for small, large in zip(*costs, strict=True)
+            )
             print(f"| {ending} | {cells} | {' and '.join(ratios)} |", flush=True)
 
     def interrupts(self) -> None:
         print("\n### Ctrl-C in a cold load\n\n| | median ms | most |\n|---|--:|--:|")
         count = int(self.arguments.gigabytes * 1e9) // 4
-        arrays = {"w": numpy.random.default_rng(0).integers(99, size=count, dtype="u1").astype("f4")}
+        arrays = {
+            "w": numpy.random.default_rng(0).integers(99, size=count, dtype="u1").astype("f4")
+        }
         for ending, write in WRITERS.items():
             write(arrays, path := self.folder / f"model.{ending}")
             waits = []

@@ -22,17 +22,32 @@ static bool take_control(const unsigned char **at) {
     return is_c1 || bytes[0] < 0x20 || bytes[0] == 0x7f;
 }
 
+/* Of the letter that starts here; 0 for a stray byte, which a terminal may take for a control code.
+ */
+static size_t letter_bytes(const unsigned char *at) {
+    size_t length = *at < 0x80                 ? 1
+                    : *at < 0xc2 || *at > 0xf4 ? 0
+                    : *at < 0xe0               ? 2
+                    : *at < 0xf0               ? 3
+                                               : 4;
+    for (size_t index = 1; index < length; index++)
+        if ((at[index] & 0xc0) != 0x80)
+            return 0;
+    return length;
+}
+
 size_t print_text(const char *text, size_t most_columns) {
     size_t columns = 0;
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
-        bool starts_letter = (*at & 0xc0) != 0x80;
-        if (starts_letter && columns >= most_columns)
+    for (const unsigned char *at = (const unsigned char *)text; *at;) {
+        if (columns >= most_columns)
             return columns + (size_t)printf("...");
-        if (take_control(&at)) {
-            columns += (size_t)printf("\\x%02x", *at);
+        size_t length = letter_bytes(at);
+        if (!length || take_control(&at)) {
+            columns += (size_t)printf("\\x%02x", *at++);
         } else {
-            putchar(*at);
-            columns += starts_letter;
+            fwrite(at, 1, length, stdout);
+            at += length;
+            columns++;
         }
     }
     return columns;

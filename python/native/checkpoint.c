@@ -15,8 +15,9 @@ static void close_checkpoint(PyObject *capsule) {
 }
 
 static PyObject *wrap(duct_status status, duct_checkpoint *checkpoint, const duct_error *error) {
-    PyObject *capsule =
-        PyErr_Occurred() ? NULL : status ? raise_error(error) : PyCapsule_New(checkpoint, capsule_name, close_checkpoint);
+    PyObject *capsule = PyErr_Occurred() ? NULL
+                        : status ? raise_error(error)
+                                 : PyCapsule_New(checkpoint, capsule_name, close_checkpoint);
     if (!capsule)
         duct_checkpoint_close(checkpoint);
     return capsule;

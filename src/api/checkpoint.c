@@ -154,7 +154,7 @@ duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *
 static bool is_small_float(const duct_tensor *tensor) {
     return (tensor->dtype >= DUCT_FLOAT8_E4M3FN && tensor->dtype <= DUCT_FLOAT4_E2M1FN_X2) ||
            (tensor->dtype == DUCT_UINT8 && tensor->stored_dtype[0] == 'F') ||
- strcmp(tensor->stored_dtype, "NVFP4") == 0;
+           strcmp(tensor->stored_dtype, "NVFP4") == 0;
 }
 
 duct_status duct_checkpoint_check_cast(const duct_checkpoint *checkpoint, duct_dtype dtype,

@@ -39,7 +39,8 @@ static duct_status add_ggml_types(struct metadata_builder *builder, const struct
     return status;
 }
 
-/* Only Zarr takes values that are not strings, and then no vocabulary, which is beyond its limit. */
+/* Only Zarr takes values that are not strings, and then no vocabulary, which is beyond its limit.
+ */
 static duct_status keep_metadata(struct save *save, const struct catalog *catalog,
                                  duct_error *error) {
     const struct writer *writer = save->destination.writer;

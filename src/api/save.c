@@ -14,7 +14,7 @@ const char *duct_format_of_path(const char *path) {
 }
 
 duct_status import_save_options(const char *path, const duct_save_options *theirs,
-                                  duct_save_options *ours, duct_error *error) {
+                                duct_save_options *ours, duct_error *error) {
     *ours = (duct_save_options)DUCT_SAVE_OPTIONS_INIT;
     if (!path || !*path)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");

@@ -18,8 +18,8 @@ enum {
     LIMIT_PICKLE_DEPTH = 1000,
     LIMIT_PICKLE_VISITS = 100000000, /* a shared container counts each time */
     LIMIT_NPY_HEADER_BYTES = 65536,
-    LIMIT_GGUF_VALUES = 10000000, /* the largest vocabularies have 1,500,000 */
-    LIMIT_CHUNK_BYTES = 2000000000,  /* of one that has to be decoded */
+    LIMIT_GGUF_VALUES = 10000000,   /* the largest vocabularies have 1,500,000 */
+    LIMIT_CHUNK_BYTES = 2000000000, /* of one that has to be decoded */
     LIMIT_CODECS = 32,
     LIMIT_SHARD_DEPTH = 4,
     LIMIT_SHARD_INDEX_BYTES = 268435456,

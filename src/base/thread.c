@@ -121,7 +121,7 @@ static void await_helpers(const struct loop *loop) {
 duct_status thread_for_each(size_t count, unsigned threads, thread_step *run, void *context,
                             duct_error *error) {
     struct loop loop = {.stopping = heeded.stopping,
-.count = count,
+                        .count = count,
                         .run = run,
                         .context = context,
                         .mutex = PTHREAD_MUTEX_INITIALIZER,

@@ -6,5 +6,6 @@
  * forms and surrogates, which Python then refuses. */
 size_t utf8_valid_length(const char *text, size_t length);
 
-/* A terminated copy in which any other byte is spelled out, as in "\xe9". NULL when out of memory. */
+/* A terminated copy in which any other byte is spelled out, as in "\xe9". NULL when out of memory.
+ */
 char *utf8_copy(struct arena *arena, const char *text, size_t length);

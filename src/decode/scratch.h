@@ -25,7 +25,8 @@ struct scratch *scratch_create(struct arena *arena, struct store_object *object,
                                uint64_t nbytes);
 
 /* The first bytes of a deflated one, without the rest. */
-duct_status scratch_peek(const struct scratch *scratch, void *data, size_t length, duct_error *error);
+duct_status scratch_peek(const struct scratch *scratch, void *data, size_t length,
+                         duct_error *error);
 
 /* May wait for the disk, or for other threads: hold only one at a time. */
 duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data, duct_error *error);

@@ -49,7 +49,8 @@ unsigned char *chunk_delivery_offer(void *context, const struct grid_selection *
     if (!selection->data)
         return NULL;
     if (goes_straight(delivery, selection))
-        return box_is_dense(&overlap->box, overlap->box.to_strides, selection->grid->item_bytes) && task_hold(delivery->task)
+        return box_is_dense(&overlap->box, overlap->box.to_strides, selection->grid->item_bytes) &&
+                       task_hold(delivery->task)
                    ? selection->data + overlap->to
                    : NULL;
     if (overlap->nbytes * cast_growth(selection->cast) > delivery->task->berth.nbytes)

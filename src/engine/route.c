@@ -70,7 +70,9 @@ static enum task_state choose_by_policy(struct task *task) {
     struct cache_verdict verdict = cache_policy_judge(&task->job->policy, question, clock_now());
     if (verdict.keep)
         return go_cached(task, verdict.reason);
-    return can_bypass(task) && local_can_reopen_direct(task_file(task)) ? bypass(task, verdict.reason) : go_cached(task, REASON_NO_DIRECT_IO);
+    return can_bypass(task) && local_can_reopen_direct(task_file(task))
+               ? bypass(task, verdict.reason)
+               : go_cached(task, REASON_NO_DIRECT_IO);
 }
 
 static enum task_state refuse_remote(struct task *task) {

@@ -78,7 +78,8 @@ uint64_t task_bytes(const struct task *task);
 unsigned char *task_staged(const struct task *task);
 
 /* A step starts with a hold on the caller's memory, and may let go of it for a long wait that does
- * not touch that, so that an abandoned job's caller need not wait too. False if the task is lost. */
+ * not touch that, so that an abandoned job's caller need not wait too. False if the task is lost.
+ */
 bool task_hold(struct task *task);
 void task_let_go(struct task *task);
 

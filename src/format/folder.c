@@ -147,7 +147,8 @@ static bool is_taken(const struct rule *rule, const struct store_listing *entrie
            !shard_name_has_whole(name, is_listed, entries);
 }
 
-/* Any part of a GGUF set stands for the first, so that a set that lacks it does not pass for whole. */
+/* Any part of a GGUF set stands for the first, so that a set that lacks it does not pass for whole.
+ */
 static bool add_match(const struct rule *rule, const char *name, struct store_listing *matches) {
     if (rule->takes != ONE_GGUF_SET)
         return store_listing_add(matches, name);
@@ -239,7 +240,8 @@ static duct_status list_or_guess(struct remote *remote, const char *path,
             continue;
         char *file = store_path_inside(path, rule->pattern);
         bool is_there = false;
-        duct_status probed = file ? store_probe(remote, file, &is_there, error) : FAIL_MEMORY(error, path);
+        duct_status probed =
+            file ? store_probe(remote, file, &is_there, error) : FAIL_MEMORY(error, path);
         free(file);
         if (probed)
             return probed;

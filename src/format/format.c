@@ -20,7 +20,8 @@
 #include <strings.h>
 
 /* A safetensors file has no magic number, but a length that may look like a zip file's. */
-static const struct format *const formats[] = {&gguf_format, &npy_format, &safetensors_format, &archive_format, &torch_format, &index_format};
+static const struct format *const formats[] = {&gguf_format,    &npy_format,   &safetensors_format,
+                                               &archive_format, &torch_format, &index_format};
 
 const char *format_text_start(const char *bytes, size_t length) {
     bool marked = length >= 3 && memcmp(bytes, "\xef\xbb\xbf", 3) == 0;
@@ -47,7 +48,8 @@ static const char *describe_impostor(const struct file_head *head) {
     if (head->length == sizeof zeros && memcmp(head->bytes, zeros, sizeof zeros) == 0)
         return "the file starts with zeros, as an unfinished download does";
     if (head->length == sizeof zeros && memcmp(head->bytes + TAR_MAGIC_AT, "ustar", 5) == 0)
-        return "this is a tar archive; unpack it, or if PyTorch 0.1 wrote it, load it with torch.load and save it again";
+        return "this is a tar archive; unpack it, or if PyTorch 0.1 wrote it, load it with "
+               "torch.load and save it again";
     const char *text = format_text_start(head->bytes, head->length);
     size_t left = head->length - (size_t)(text - head->bytes);
     for (size_t index = 0; index < COUNT_OF(impostors); index++) {
@@ -69,7 +71,8 @@ static duct_status fail_unrecognised(const struct store_object *object,
     if (description)
         return FAIL(error, DUCT_ERROR_FORMAT, "%s: %s", object->path, description);
     return FAIL(error, DUCT_ERROR_FORMAT,
-                "%s: this is not a safetensors, torch.save, GGUF or NumPy file, or an index; it starts with \"%.*s\"",
+                "%s: this is not a safetensors, torch.save, GGUF or NumPy file, or an index; it "
+                "starts with \"%.*s\"",
                 object->path, (int)smaller(head->length, 40), head->bytes);
 }
 
@@ -117,8 +120,9 @@ static duct_status open_file_or_its_index(const char *path, struct catalog *cata
         return FAIL_MEMORY(error, path);
     duct_status status = format_open_file(path, catalog, error);
     bool has_index = false;
-    duct_status probed =
-        status == DUCT_ERROR_NO_FILE ? store_probe(catalog->remote, index, &has_index, error) : DUCT_OK;
+    duct_status probed = status == DUCT_ERROR_NO_FILE
+                             ? store_probe(catalog->remote, index, &has_index, error)
+                             : DUCT_OK;
     if (probed || has_index)
         status = probed ? probed : format_open_file(index, catalog, error);
     free(index);

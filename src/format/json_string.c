@@ -20,10 +20,9 @@ static void add_escaped(struct bytes *bytes, const char *text, size_t length) {
     }
     size_t quoted_length = 0;
     json_object *string = length < INT32_MAX ? json_object_new_string_len(text, (int)length) : NULL;
-    const char *quoted =
-        string ? json_object_to_json_string_length(string, JSON_C_TO_STRING_NOSLASHESCAPE,
-                                                   &quoted_length)
-               : NULL;
+    const char *quoted = string ? json_object_to_json_string_length(
+                                      string, JSON_C_TO_STRING_NOSLASHESCAPE, &quoted_length)
+                                : NULL;
     /* Out of memory, json-c may give a part and say nothing. */
     if (quoted_length > length + 2)
         bytes_add(bytes, quoted + 1, quoted_length - 2);

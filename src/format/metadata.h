@@ -9,7 +9,8 @@ duct_status metadata_check_span(struct json_reader *reader, struct json_span tex
                                 duct_error *error);
 duct_status metadata_check(const char *text, duct_error *error);
 
-/* Makes one object of several, without parsing their values. Of a key that repeats, the first counts. */
+/* Makes one object of several, without parsing their values. Of a key that repeats, the first
+ * counts. */
 struct metadata_builder {
     /* A value that is no string, and holds more values than this, becomes its JSON text. */
     size_t most_values;
@@ -19,6 +20,7 @@ struct metadata_builder {
 
 duct_status metadata_add(struct metadata_builder *builder, const char *object, duct_error *error);
 
-/* Frees the builder. Unless `status` is a failure already, gives the text for the caller to free. */
+/* Frees the builder. Unless `status` is a failure already, gives the text for the caller to free.
+ */
 duct_status metadata_finish(struct metadata_builder *builder, duct_status status, char **text,
                             duct_error *error);

@@ -76,7 +76,7 @@ duct_status shard_set_join(const char *name, size_t count, shard_reader *read, v
 }
 
 duct_status shard_set_join_files(const char *name, size_t count, shard_reader *read, void *context,
-                              struct catalog *catalog, duct_error *error) {
+                                 struct catalog *catalog, duct_error *error) {
     if (count > LIMIT_SHARDS)
         return FAIL(error, DUCT_ERROR_LIMIT, "%s: there are more shards than the limit of %d", name,
                     LIMIT_SHARDS);
@@ -103,7 +103,7 @@ static duct_status read_named_file(void *context, size_t index, struct catalog *
 duct_status shard_set_read(const char *neighbour, const struct store_listing *names,
                            struct catalog *catalog, duct_error *error) {
     return shard_set_join_files(neighbour, names->count, read_named_file,
-                      &(struct named_files){neighbour, names}, catalog, error);
+                                &(struct named_files){neighbour, names}, catalog, error);
 }
 
 static duct_status read_path(void *paths, size_t index, struct catalog *shard, duct_error *error) {
@@ -117,7 +117,8 @@ static duct_status read_path(void *paths, size_t index, struct catalog *shard, d
 
 duct_status shard_set_open(const char *const *paths, size_t count, struct catalog *catalog,
                            duct_error *error) {
-    duct_status status = shard_set_join_files(*paths, count, read_path, (void *)paths, catalog, error);
+    duct_status status =
+        shard_set_join_files(*paths, count, read_path, (void *)paths, catalog, error);
     const struct catalog_tensor *const *twice = status ? NULL : catalog_find_duplicates(catalog);
     if (twice)
         status = FAIL(error, DUCT_ERROR_FORMAT, "%s: tensor '%s' is also in %s",

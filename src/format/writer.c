@@ -52,4 +52,3 @@ duct_status writer_frame(const struct writer *writer, const struct outgoing_file
     bytes_free(&frame->pending);
     return frame->status;
 }
-

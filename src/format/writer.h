@@ -2,8 +2,8 @@
  * writer is a table, and a line in the list in writer.c. Messages do not name the file. */
 #pragma once
 
-#include "format/json_string.h"
 #include "codec/checksum.h"
+#include "format/json_string.h"
 
 #include <tensorduct.h>
 

@@ -81,8 +81,8 @@ struct cuda_rows {
     X(context_current, cuCtxGetCurrent, (cuda_context *))                                          \
     X(context_device, cuCtxGetDevice, (int *))                                                     \
     X(pointer_attributes, cuPointerGetAttributes, (unsigned, unsigned *, void **, cuda_address))   \
-    X(pointer_attribute, cuPointerGetAttribute, (void *, unsigned, cuda_address)) \
-    X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (unsigned *)) \
+    X(pointer_attribute, cuPointerGetAttribute, (void *, unsigned, cuda_address))                  \
+    X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (unsigned *))                      \
     X(stream_create, cuStreamCreate, (cuda_stream *, unsigned))                                    \
     X(stream_destroy, cuStreamDestroy_v2, (cuda_stream))                                           \
     X(stream_context, cuStreamGetCtx, (cuda_stream, cuda_context *))                               \

@@ -76,9 +76,8 @@ static duct_status take_arguments(struct save *save, size_t capacity, duct_error
     if (options->compress == DUCT_ON && !save->destination.writer->is_folder)
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "only Zarr can be compressed; end the path in .zarr");
-    duct_status status = options->metadata
-                             ? save_set_metadata(save, options->metadata, error)
-                             : DUCT_OK;
+    duct_status status =
+        options->metadata ? save_set_metadata(save, options->metadata, error) : DUCT_OK;
     if (status)
         return status;
     if (options->pickle)
@@ -86,8 +85,7 @@ static duct_status take_arguments(struct save *save, size_t capacity, duct_error
     save->tensors = calloc(capacity + 1, sizeof *save->tensors);
     save->origins = calloc(capacity + 1, sizeof *save->origins);
     save->views = calloc(capacity + 1, sizeof(struct store_object *));
-    if (save->pickle.has_failed || !save->tensors ||
-        !save->origins || !save->views)
+    if (save->pickle.has_failed || !save->tensors || !save->origins || !save->views)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     return DUCT_OK;
 }

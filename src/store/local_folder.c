@@ -37,6 +37,12 @@ void local_close_folder(struct store_folder *base) {
     free(folder);
 }
 
+/* A user may be let into a folder, and not into those above it. */
+static char *resolved(const char *path) {
+    char *absolute = realpath(path, NULL);
+    return absolute || errno != EACCES ? absolute : strdup(path);
+}
+
 duct_status local_open_folder(struct remote *remote, const char *path, struct store_folder **result,
                               duct_error *error) {
     (void)remote;
@@ -48,7 +54,7 @@ duct_status local_open_folder(struct remote *remote, const char *path, struct st
     folder->descriptor = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
     struct stat about;
     if (folder->descriptor < 0 || fstat(folder->descriptor, &about) != 0 ||
-        !(folder->absolute_path = realpath(path, NULL))) {
+        !(folder->absolute_path = resolved(path))) {
         duct_status status = fail_errno(error, errno, path, "cannot open");
         local_close_folder(&folder->base);
         return status;

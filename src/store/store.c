@@ -57,7 +57,8 @@ bool store_exists(const char *path) {
 }
 
 /* S3 refuses a key that is missing to those who may not list. */
-duct_status store_probe(struct remote *remote, const char *path, bool *is_there, duct_error *error) {
+duct_status store_probe(struct remote *remote, const char *path, bool *is_there,
+                        duct_error *error) {
     struct store_object *object = NULL;
     duct_error failure;
     duct_status status = store_open(remote, path, &object, &failure);

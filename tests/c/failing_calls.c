@@ -45,27 +45,41 @@ static void stall(size_t length) {
 WRAP(malloc, ALLOCATIONS, void *, NULL, (size_t size), size)
 WRAP(calloc, ALLOCATIONS, void *, NULL, (size_t count, size_t size), count, size)
 WRAP(realloc, ALLOCATIONS, void *, NULL, (void *old, size_t size), old, size)
-WRAP(reallocarray, ALLOCATIONS, void *, NULL, (void *old, size_t count, size_t size), old, count, size)
+WRAP(reallocarray, ALLOCATIONS, void *, NULL, (void *old, size_t count, size_t size), old, count,
+     size)
 WRAP(aligned_alloc, ALLOCATIONS, void *, NULL, (size_t unit, size_t size), unit, size)
-WRAP(posix_memalign, ALLOCATIONS, int, ENOMEM, (void **to, size_t unit, size_t size), to, unit, size)
+WRAP(posix_memalign, ALLOCATIONS, int, ENOMEM, (void **to, size_t unit, size_t size), to, unit,
+     size)
 WRAP(strdup, ALLOCATIONS, char *, NULL, (const char *text), text)
 WRAP(strndup, ALLOCATIONS, char *, NULL, (const char *text, size_t size), text, size)
 WRAP(realpath, ALLOCATIONS, char *, NULL, (const char *path, char *to), path, to)
-WRAP(mmap, ALLOCATIONS, void *, MAP_FAILED, (void *at, size_t size, int access, int flags, int file, off_t offset), at, size, access, flags, file, offset)
-WRAP(pthread_create, ALLOCATIONS, int, EAGAIN, (pthread_t *thread, void *attributes, void *(*run)(void *), void *argument), thread, attributes, run, argument)
+WRAP(mmap, ALLOCATIONS, void *, MAP_FAILED,
+     (void *at, size_t size, int access, int flags, int file, off_t offset), at, size, access,
+     flags, file, offset)
+WRAP(pthread_create, ALLOCATIONS, int, EAGAIN,
+     (pthread_t * thread, void *attributes, void *(*run)(void *), void *argument), thread,
+     attributes, run, argument)
 WRAP(json_object_new_object, ALLOCATIONS, void *, NULL, (void), )
 WRAP(json_tokener_new_ex, ALLOCATIONS, void *, NULL, (int depth), depth)
 
 WRAP(fstat, READS, int, -1, (int file, struct stat *about), file, about)
 WRAP(opendir, READS, DIR *, NULL, (const char *path), path)
-WRAP(readdir, READS, struct dirent *, NULL, (DIR *folder), folder)
-WRAP(preadv2, READS, ssize_t, -1, (int file, const struct iovec *parts, int count, off_t offset, int flags), file, parts, count, offset, flags)
+WRAP(readdir, READS, struct dirent *, NULL, (DIR * folder), folder)
+WRAP(preadv2, READS, ssize_t, -1,
+     (int file, const struct iovec *parts, int count, off_t offset, int flags), file, parts, count,
+     offset, flags)
 
-WRAP(pwrite, WRITES, ssize_t, -1, (int file, const void *from, size_t size, off_t offset), file, from, size, offset)
-WRAP(pwritev, WRITES, ssize_t, -1, (int file, const struct iovec *parts, int count, off_t offset), file, parts, count, offset)
-WRAP(fallocate, WRITES, int, -1, (int file, int mode, off_t offset, off_t size), file, mode, offset, size)
-WRAP(renameat, WRITES, int, -1, (int folder, const char *from, int to_folder, const char *to), folder, from, to_folder, to)
-WRAP(renameat2, WRITES, int, -1, (int folder, const char *from, int to_folder, const char *to, unsigned flags), folder, from, to_folder, to, flags)
+WRAP(pwrite, WRITES, ssize_t, -1, (int file, const void *from, size_t size, off_t offset), file,
+     from, size, offset)
+WRAP(pwritev, WRITES, ssize_t, -1, (int file, const struct iovec *parts, int count, off_t offset),
+     file, parts, count, offset)
+WRAP(fallocate, WRITES, int, -1, (int file, int mode, off_t offset, off_t size), file, mode, offset,
+     size)
+WRAP(renameat, WRITES, int, -1, (int folder, const char *from, int to_folder, const char *to),
+     folder, from, to_folder, to)
+WRAP(renameat2, WRITES, int, -1,
+     (int folder, const char *from, int to_folder, const char *to, unsigned flags), folder, from,
+     to_folder, to, flags)
 
 ssize_t __real_pread(int file, void *to, size_t size, off_t offset);
 ssize_t __wrap_pread(int file, void *to, size_t size, off_t offset) {

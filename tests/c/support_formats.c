@@ -109,7 +109,8 @@ duct_status format_sample_save(const struct format_sample *sample, const char *p
     static const uint64_t shape[] = {ROWS, COLUMNS};
     duct_source sources[MOST_TENSORS];
     for (size_t index = 0; index < MOST_TENSORS; index++)
-        sources[index] = (duct_source){sizeof *sources, names[index], DUCT_INT16, 2, shape, .data = from};
+        sources[index] =
+            (duct_source){sizeof *sources, names[index], DUCT_INT16, 2, shape, .data = from};
     duct_save_options options = DUCT_SAVE_OPTIONS_INIT;
     options.engine = runner;
     options.metadata = "{\"made\":\"by a \\\"test\\\"\"}";
@@ -154,8 +155,9 @@ duct_status format_sample_load(const struct format_sample *sample, const char *p
     duct_checkpoint *checkpoint = NULL;
     duct_request requests[MOST_TENSORS];
     for (size_t index = 0; index < sample->count; index++)
-        requests[index] = (duct_request){sizeof *requests, sample->count == 1 ? "" : names[index],
-                                         to + index * FORMAT_SAMPLE_BYTES, .nbytes = FORMAT_SAMPLE_BYTES};
+        requests[index] =
+            (duct_request){sizeof *requests, sample->count == 1 ? "" : names[index],
+                           to + index * FORMAT_SAMPLE_BYTES, .nbytes = FORMAT_SAMPLE_BYTES};
     duct_status status = duct_checkpoint_open(path, options, &checkpoint, error);
     if (!status)
         status = duct_load(checkpoint, requests, sample->count, NULL, error);

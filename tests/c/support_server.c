@@ -29,7 +29,8 @@ static bool send_range(int line, int file, uint64_t size, const char *range, boo
     long first = strtol(range, &rest, 10);
     uint64_t start = first < 0 ? size - smaller(size, (uint64_t)-first) : (uint64_t)first;
     uint64_t end = first < 0 ? size : smaller(size, strtoul(rest + 1, NULL, 10) + 1);
-    dprintf(line, "HTTP/1.1 206 \r\nContent-Range: bytes %lu-%lu/%lu\r\nContent-Length: %lu\r\n\r\n",
+    dprintf(line,
+            "HTTP/1.1 206 \r\nContent-Range: bytes %lu-%lu/%lu\r\nContent-Length: %lu\r\n\r\n",
             start, end - 1, size, end - start);
     return send_part(line, file, start, (end - start) / (stops_halfway ? 2 : 1)) && !stops_halfway;
 }
@@ -75,7 +76,8 @@ struct server *server_start(void) {
     struct sockaddr_in address = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     int listener = socket(AF_INET, SOCK_STREAM, 0);
     if (server == MAP_FAILED || listener < 0 || bind(listener, (void *)&address, sizeof address) ||
-        listen(listener, 64) || getsockname(listener, (void *)&address, &(socklen_t){sizeof address}))
+        listen(listener, 64) ||
+        getsockname(listener, (void *)&address, &(socklen_t){sizeof address}))
         abort();
     snprintf(server->url, sizeof server->url, "http://127.0.0.1:%u", ntohs(address.sin_port));
     setenv("no_proxy", "*", 1);

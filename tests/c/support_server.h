@@ -1,4 +1,5 @@
-/* A web server on loopback for the current folder, in processes of its own, that breaks on request. */
+/* A web server on loopback for the current folder, in processes of its own, that breaks on request.
+ */
 #pragma once
 
 #include <stdatomic.h>

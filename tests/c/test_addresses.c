@@ -35,8 +35,13 @@ static void s3_and_google(void **state) {
     assert_address("s3://b/x y", "{\"endpoint_url\":\"store:9000/\"}", NULL, "1+/=",
                    "https://store:9000/b/"
                    "?continuation-token=1%2B%2F%3D&delimiter=%2F&list-type=2&prefix=x%20y%2F");
-    assert_address("s3://b/x", "{\"endpoint_url\":\"http://store:9\",\"config_kwargs\":{\"s3\":{\"addressing_style\":\"virtual\"}},\"verify\":true}", NULL, NULL, "http://b.store:9/x");
-    assert_address("s3://b/x", "{\"addressing_style\":\"path\"}", NULL, NULL, "https://s3.us-east-1.amazonaws.com/b/x");
+    assert_address(
+        "s3://b/x",
+        "{\"endpoint_url\":\"http://"
+        "store:9\",\"config_kwargs\":{\"s3\":{\"addressing_style\":\"virtual\"}},\"verify\":true}",
+        NULL, NULL, "http://b.store:9/x");
+    assert_address("s3://b/x", "{\"addressing_style\":\"path\"}", NULL, NULL,
+                   "https://s3.us-east-1.amazonaws.com/b/x");
     assert_address("gs://b/x/", "{}", "0.0", NULL, "https://storage.googleapis.com/b/x/0.0");
 }
 
@@ -55,9 +60,11 @@ static void azure_and_the_web(void **state) {
                    "HTTP://site:81/a%20b%20c/%2520?k=hidden");
     assert_address("abfs://c@a.dfs.core.chinacloudapi.cn/x", "{}", NULL, NULL,
                    "https://a.blob.core.chinacloudapi.cn/c/x");
-    assert_address("az://c@a/x?versionid=1&sv=1&sig=hidden&snapshot=2", "{\"sas_token\":\"sig=new\"}", NULL, NULL,
+    assert_address("az://c@a/x?versionid=1&sv=1&sig=hidden&snapshot=2",
+                   "{\"sas_token\":\"sig=new\"}", NULL, NULL,
                    "https://a.blob.core.windows.net/c/x?versionid=1&snapshot=2&sig=new");
-    assert_address("https://site/x?k=1", "{\"sas_token\":\"sig=not-for-this-site\"}", NULL, NULL, "https://site/x?k=1");
+    assert_address("https://site/x?k=1", "{\"sas_token\":\"sig=not-for-this-site\"}", NULL, NULL,
+                   "https://site/x?k=1");
 }
 
 static void assert_page(const char *text, const char *names, const char *next) {
@@ -84,7 +91,8 @@ static void listings(void **state) {
     assert_page("<ListBucketResult><Prefix/><CommonPrefixes><Prefix>g/</Prefix></CommonPrefixes>"
                 "<CommonPrefixes><Prefix>h/</Prefix></CommonPrefixes></ListBucketResult>",
                 "g|h|", "");
-    assert_page("<EnumerationResults><Blobs><Blob><Name>a</Name></Blob><Blob><Name>../b</Name></Blob></Blobs><NextMarker/>"
+    assert_page("<EnumerationResults><Blobs><Blob><Name>a</Name></Blob><Blob><Name>../b</Name></"
+                "Blob></Blobs><NextMarker/>"
                 "</EnumerationResults>",
                 "a|", "");
     struct bytes token = {0};

@@ -56,7 +56,8 @@ static void run_guests(void *context) {
     struct guest guests[THREADS];
     for (size_t number = 0; number < THREADS; number++) {
         guests[number] = (struct guest){.number = number, .own = random_bytes(FORMAT_SAMPLE_BYTES)};
-        assert_int_equal(pthread_create(&guests[number].thread, NULL, load_and_save, &guests[number]), 0);
+        assert_int_equal(
+            pthread_create(&guests[number].thread, NULL, load_and_save, &guests[number]), 0);
     }
     duct_error *failure = NULL;
     for (struct guest *guest = guests; guest < guests + THREADS; guest++) {
@@ -111,7 +112,8 @@ static void a_process_may_exit_with_work_pending(void **state) {
 }
 
 static duct_future *start_stalled(duct_checkpoint *checkpoint, void *to, uint64_t nbytes) {
-    duct_request request = {sizeof request, duct_checkpoint_tensor(checkpoint, 0)->name, to, .nbytes = nbytes};
+    duct_request request = {sizeof request, duct_checkpoint_tensor(checkpoint, 0)->name, to,
+                            .nbytes = nbytes};
     duct_future *future = NULL;
     failing_calls.stalls_reads = true;
     assert_ok(duct_load_async(checkpoint, &request, 1, NULL, &future, &last_error));

@@ -40,11 +40,13 @@ static duct_status run_on_new_engine(const struct trial *trial) {
 
 static void assert_clear(const struct trial *trial, enum call_kind kind, duct_status status) {
     char stem[16]; /* the files of a set start alike */
-    snprintf(stem, sizeof stem, "%.*s", (int)strcspn(trial->sample->path, "-."), trial->sample->path);
-    bool is_clear = kind == ALLOCATIONS
-                        ? status == DUCT_ERROR_MEMORY && strstr(last_error.message, "memory")
-                        : status == DUCT_ERROR_IO && strstr(last_error.message, stem) &&
-                              (kind == NO_CALLS || strstr(last_error.message, "Input/output error"));
+    snprintf(stem, sizeof stem, "%.*s", (int)strcspn(trial->sample->path, "-."),
+             trial->sample->path);
+    bool is_clear =
+        kind == ALLOCATIONS
+            ? status == DUCT_ERROR_MEMORY && strstr(last_error.message, "memory")
+            : status == DUCT_ERROR_IO && strstr(last_error.message, stem) &&
+                  (kind == NO_CALLS || strstr(last_error.message, "Input/output error"));
     if (!is_clear || status != last_error.status)
         fail_msg("%s, call %ld: status %d: %s", trial->path, failing_calls.first_failing, status,
                  last_error.message);
@@ -87,7 +89,8 @@ static void check_load(const struct trial *trial, duct_status status) {
 }
 
 static struct trial load_of(const struct format_sample *sample, const char *folder) {
-    struct trial trial = {sample, .run = load, .check = check_load, .route = DUCT_ROUTE_AUTO, .to = found};
+    struct trial trial = {sample, .run = load, .check = check_load, .route = DUCT_ROUTE_AUTO,
+                          .to = found};
     snprintf(trial.path, sizeof trial.path, "%s/%s", folder, sample->path);
     return trial;
 }
@@ -142,10 +145,11 @@ static void in_a_save(void **state) {
         trial.run = save;
         trial.check = check_save;
         trial.io_uring = DUCT_OFF;
-        for (enum call_kind kind = ALLOCATIONS; format_sample_can_be_saved(sample) && kind <= WRITES;
-             kind++) {
+        for (enum call_kind kind = ALLOCATIONS;
+             format_sample_can_be_saved(sample) && kind <= WRITES; kind++) {
             /* The disk is slow, and one format shows what differs on the other route. */
-            trial.route = kind == WRITES || sample == format_samples ? DUCT_ROUTE_AUTO : DUCT_ROUTE_CACHED;
+            trial.route =
+                kind == WRITES || sample == format_samples ? DUCT_ROUTE_AUTO : DUCT_ROUTE_CACHED;
             sweep(&trial, kind);
         }
     }
@@ -160,7 +164,8 @@ static void a_folder_that_cannot_be_listed_is_not_taken_for_empty(void **state) 
         failing_calls.count = 0;
         failing_calls.first_failing = failing_calls.last_failing = nth;
         failing_calls.kind = READS;
-        duct_status status = format_sample_save(format_samples, "photos.zarr", NULL, new_data, NULL);
+        duct_status status =
+            format_sample_save(format_samples, "photos.zarr", NULL, new_data, NULL);
         failing_calls.kind = NO_CALLS;
         is_reached = failing_calls.count >= nth;
         assert_true(status && access("photos.zarr/cat", F_OK) == 0);

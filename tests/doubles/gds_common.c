@@ -86,7 +86,8 @@ bool remove_registered(const void *base) {
 void forget_freed_regions(void) {
     for (struct registered *region = regions; region < regions + MOST_REGIONS; region++) {
         const void *base = (const void *)region->base;
-        if (base && describe_memory(base, 1, &(cuda_context){NULL}).allocation != region->allocation)
+        if (base &&
+            describe_memory(base, 1, &(cuda_context){NULL}).allocation != region->allocation)
             remove_registered(base);
     }
 }

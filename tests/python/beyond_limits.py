@@ -90,9 +90,9 @@ def zarr_of(make):
     return write
 
 
-def shards(levels, length):
+def shards(levels, length, more=()):
     settings = {"chunk_shape": [length], "index_codecs": [BYTES]}
-    settings["codecs"] = shards(levels - 1, length) if levels > 1 else [BYTES]
+    settings["codecs"] = shards(levels - 1, length) if levels > 1 else [BYTES, *more]
     return [{"name": "sharding_indexed", "configuration": settings}]
 
 
@@ -143,7 +143,9 @@ BEYOND_LIMITS = {
         lambda: LEGACY_START + b"\x8e" + struct.pack("<Q", 2_000_000_000), 2_100_000_000
     ),
     "limit of 400000000 bytes": archive_of(lambda: b"]" * 50_000_000),
-    "pickle is nested deeper than the limit of 1000": archive_of(lambda: b"N" + b"\x85" * 1_000_000),
+    "pickle is nested deeper than the limit of 1000": archive_of(
+        lambda: b"N" + b"\x85" * 1_000_000
+    ),
     "tensors are over the limit of 1000000": archive_of(lambda: STORAGE + doubled(40)),
     "their names over": archive_of(
         lambda: b"}X" + struct.pack("<I", 60_000) + b"n" * 60_000 + STORAGE + doubled(40) + b"s"
@@ -172,7 +174,7 @@ BEYOND_LIMITS = {
         lambda: {"codecs": [BYTES, {"name": "zstd"}]}
     ),
     "more codecs than the limit of 32": zarr_of(
-        lambda: {"codecs": shards(1, 1 << 20) + [{"name": "crc32c"}] * 33}
+        lambda: {"codecs": shards(1, 1 << 20, [{"name": "crc32c"}] * 33)}
     ),
     "over the limit of 4 levels": zarr_of(lambda: {"codecs": shards(5, 1 << 20)}),
     "indexes are over the limit of 268435456": zarr_of(lambda: {"codecs": shards(1, 1)}),

@@ -69,6 +69,59 @@ def write_random(path, layout, misalignment=0, metadata=None, seed=0):
     return contents
 
 
+def write_gguf(path, tensors, entries=None, **options):
+    """By the reference. A tensor may be its bytes with their type; an entry is so always."""
+    import gguf
+
+    writer = gguf.GGUFWriter(path, "test", **options)
+    for key, (value, kind) in (entries or {}).items():
+        writer.add_key_value(key, value, kind)
+        if key == "general.alignment":
+            writer.data_alignment = value
+    for name, tensor in tensors.items():
+        array, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, array, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+EVERY_FORMAT = ["safetensors", "set", "pt", "gguf", "split", "npy", "npz", "zarr", "zarr2"]
+
+
+def write_in(kind, folder, arrays):
+    """Returns the path to open, and the bytes of each tensor there."""
+    import safetensors.numpy
+    import torch
+    import zarr
+
+    import tensorduct
+
+    path = folder / f"model.{kind}"
+    if kind == "safetensors":
+        safetensors.numpy.save_file(arrays, path)
+    elif kind == "set":
+        tensorduct.save(arrays, folder, max_shard_size=1, durable=False)
+        path = folder / "model.safetensors.index.json"
+    elif kind == "pt":
+        torch.save({name: torch.from_numpy(each) for name, each in arrays.items()}, path)
+    elif kind in ("gguf", "split"):
+        write_gguf(folder / "model.gguf", arrays, split_max_tensors=int(kind == "split"))
+        path = min(folder.iterdir())
+    elif kind == "npy":
+        arrays = {"": next(iter(arrays.values()))}
+        numpy.save(path, arrays[""])
+    elif kind == "npz":
+        numpy.savez_compressed(path, **arrays)
+    else:
+        group = zarr.create_group(path, zarr_format=2 if kind == "zarr2" else 3)
+        for name, each in arrays.items():
+            group.create_array(name, data=each)
+    return path, contents_of(arrays)
+
+
 def bytes_of(tensor):
     if type(tensor).__module__.startswith("torch"):
         import torch

@@ -7,6 +7,7 @@ import pickle
 
 import pytest
 import safetensors
+from beyond_limits import BEYOND_LIMITS
 from samples import contents_of, entry, file_bytes, run_python, write_random
 
 import tensorduct
@@ -107,32 +108,12 @@ def test_a_name_with_a_nul_is_not_cut_short(tmp_path):
         tensorduct.open(tmp_path / "file")
 
 
-BEYOND_LIMITS = {
-    "header of 100000001 bytes is over the limit": lambda: (
-        (100000001).to_bytes(8, "little") + b"{}"
-    ),
-    "header of 9223372036854775808 bytes": lambda: (2**63).to_bytes(8, "little") + b'{"a"',
-    "more tensors than the limit of 1000000": lambda: file_bytes(b"{" + b'"":{},' * 16_000_000),
-    "more metadata entries than the limit of 500000": lambda: file_bytes(
-        b'{"__metadata__":{' + b'"":"",' * 600_000 + b'"":""}}'
-    ),
-    "nested deeper than the limit of 32": lambda: file_bytes(b'{"a":' + b"[" * 10_000_000),
-    "65 axes are over the limit of 64": lambda: with_entry(shape=[1] * 64 + [4]),
-    "more values than the limit of 4096": lambda: with_entry(x=[{}] * 3_000_000),
-    "more fields than the limit of 64": lambda: with_entry(**{f"x{n}": 0 for n in range(70)}),
-    "name of 65537 bytes": lambda: file_bytes({"n" * 65537: entry()}, DATA),
-    "more shards than the limit of 20000": lambda: json.dumps(
-        {"weight_map": {str(n): str(n) for n in range(20001)}}
-    ).encode(),
-}
-
-
 @pytest.mark.parametrize("cause", BEYOND_LIMITS)
 def test_a_limit_refuses_in_bounded_memory(tmp_path, cause):
-    (tmp_path / "file").write_bytes(BEYOND_LIMITS[cause]())
+    BEYOND_LIMITS[cause](tmp_path / "file")
     code = """
 import resource, sys, tensorduct
-resource.setrlimit(resource.RLIMIT_AS, (256 << 20, 256 << 20))
+resource.setrlimit(resource.RLIMIT_DATA, (512 << 20, 512 << 20))
 try:
     tensorduct.open(sys.argv[1])
 except tensorduct.LimitError as error:

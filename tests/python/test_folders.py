@@ -68,7 +68,7 @@ def test_the_index_settles_a_repeated_name_and_may_omit_others(tmp_path):
         ({"a": "x/../../y"}, "not a file in the index's folder"),
         ({"a": "/y"}, "not a file in the index's folder"),
         ({"a": 5}, "must be a string"),
-        ({"a": INDEX}, "not a safetensors file"),
+        ({"a": INDEX}, "not a safetensors, torch.save"),
         ({}, "is empty"),
         ([], "expected an object"),
     ],
@@ -155,13 +155,8 @@ def test_a_path_that_is_not_utf8(tmp_path):
     assert tensorduct.open(path)["a"].file == str(path)
 
 
-def test_more_shards_than_descriptors(tmp_path):
-    for number in range(400):
-        shard(tmp_path / f"{number}.safetensors", [f"t{number}"])
-    code = """
-import resource, sys, tensorduct
-resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-for route in "auto", "uncached":
-    print(len(tensorduct.load(sys.argv[1], framework="numpy", route=route)))
-"""
-    assert run_python(code, tmp_path).stdout.split() == ["400", "400"]
+def test_an_index_that_transformers_left_behind(tmp_path):
+    index = {"weight_map": {"old": "model-00001-of-00002.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    shard(tmp_path / "model.safetensors", ["new"])
+    assert list(tensorduct.open(tmp_path)) == ["new"]

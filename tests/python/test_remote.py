@@ -18,6 +18,7 @@ from samples import (
     program,
     run,
     run_python,
+    write_gguf,
     write_random,
 )
 from stand_in_servers import Answer, Azure, forward, serving
@@ -34,6 +35,9 @@ MODELS = [
     "set/model.safetensors",
     "set/model.safetensors.index.json",
     "t.pt",
+    "m-00001-of-00002.gguf",
+    "a.npy",
+    "a.npz",
 ]
 STORES = ["v3.zarr", "v2.zarr/", "v3.zarr/sharded", "v2.zarr/a", "plain"]
 
@@ -47,6 +51,10 @@ def root(tmp_path_factory):
     write_random(data / "one.safetensors", layout, misalignment=3)
     tensorduct.convert(data / "one.safetensors", data / "set", max_shard_size="1M")
     torch.save({"t": torch.rand(300, 500).T, "u": torch.arange(9)}, data / "t.pt")
+    arrays = {"a": values((300, 500)), "b": values(7)}
+    write_gguf(data / "m.gguf", arrays, split_max_tensors=1)
+    numpy.save(data / "a.npy", arrays["a"].T)
+    numpy.savez_compressed(data / "a.npz", **arrays)
     make_group(data / "v3.zarr", title="t")
     make_group(data / "v3.zarr" / ODD)
     write(data / "v3.zarr" / ODD / "x", values((5, 4)), (2, 2), [BYTES, ZSTD])
@@ -288,6 +296,40 @@ def test_credentials_come_from_variables_and_profiles(minio, root, tmp_path, mon
     program("verify", "s3://public/t.pt", env={"TENSORDUCT_STORAGE_OPTIONS": '{"anon": true}'})
 
 
+def test_aws_files_are_read_as_botocore_reads_them(minio, root, tmp_path, monkeypatch):
+    (tmp_path / ".aws").mkdir()
+    keys = f"aws_access_key_id: {servers.KEY}\naws_secret_access_key: {servers.SECRET}\n"
+    (tmp_path / ".aws/credentials").write_text(f"[work]\n{keys}")
+    (tmp_path / ".aws/config").write_text(
+        "[profile work]\ndynamodb =\n  region = nowhere\nservices = own\naws_session_token = old\n"
+        "endpoint_url = http://127.0.0.1:1\n[services own]\nsqs =\n  endpoint_url = http://127.0.0.1:1\n"
+        f"s3 =\n  endpoint_url = {minio}\n"
+    )
+    monkeypatch.setenv("AWS_DEFAULT_PROFILE", "work")
+    assert_like_local("s3://data/t.pt", root, "t.pt")
+
+
+def test_amazons_own_headers_are_signed(minio, root, signed):
+    with serving(lambda request: forward(minio, request)) as proxy:
+        headers = {"X-Amz-Expected-Bucket-Owner": " a  b", "x-amz-date-like": "1", "Other": "c"}
+        options = signed | {"client_kwargs": {"endpoint_url": proxy.url}, "headers": headers}
+        assert_like_local("s3://data/t.pt", root, "t.pt", options)
+    sent = proxy.requests[-1].headers
+    assert ";x-amz-date;x-amz-date-like;x-amz-expected-bucket-owner," in sent["authorization"]
+    assert (sent["other"], sent["accept-encoding"]) == ("c", "identity")
+
+
+def test_a_password_follows_a_redirect_within_its_host(web, root):
+    def answer(request):
+        if request.headers.get("authorization") != "Basic bWU6YUBi":
+            return Answer(401)
+        moved = Answer(302, headers={"location": f"{server.url}/data/t.pt"})
+        return moved if request.path == "/old" else forward(web, request)
+
+    with serving(answer) as server:
+        assert_like_local(server.url.replace("//", "//me:a%40b@") + "/old", root, "t.pt")
+
+
 def test_a_presigned_url_and_a_list_of_them(minio, root):
     client = servers.s3_client(minio, "eu-north-1")
     names = ["one.safetensors", "t.pt"]
@@ -341,6 +383,7 @@ def test_a_token_that_cannot_be_renewed_is_an_error_without_the_token(azure):
         ({"acount_name": "hidden"}, "'acount_name' is no storage option; there are key, "),
         ({"client_kwargs": {"verify": False}}, "'verify' must be one line of text"),
         ({"headers": {"a": "hidden\r\nb: c"}}, "'headers' must be"),
+        ({"credential": "hidden+key=="}, "a SAS token; an account's key cannot be used"),
         ({"retries": -1}, "'retries' must be"),
         ({"key": "hidden"}, "needs its secret"),
         ({"credential": object()}, "cannot hold a object"),

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import email.utils
 import itertools
 import os
 import random
@@ -264,6 +265,29 @@ def test_redirects_that_expire_or_never_end(proxy, root):
         proxy.fault = lambda *_, place=place: Answer(302, headers={"location": place})
         with pytest.raises(OSError, match=pattern):
             proxy.open("model.safetensors")
+
+
+def test_a_mirror_that_goes_down_is_forgotten(proxy, root):
+    data = (root / "data/model.safetensors").read_bytes()
+
+    def serve(request):
+        if request.path == "/0" and len(mirror.requests) > 1:
+            return Answer(503)
+        start, last = map(int, request.headers["range"].removeprefix("bytes=").split("-"))
+        part = {"content-range": f"bytes {start}-{last}/{len(data)}"}
+        return Answer(206, data[start : last + 1], part)
+
+    with serving(serve) as mirror:
+        tickets = itertools.count()
+        proxy.fault = lambda *_: Answer(307, headers={"location": f"{mirror.url}/{next(tickets)}"})
+        proxy.assert_right("model.safetensors", retries=2)
+
+
+def test_a_pause_may_be_asked_for_by_a_date(proxy):
+    until = int(time.time()) + 3
+    busy = Answer(503, headers={"retry-after": email.utils.formatdate(until, usegmt=True)})
+    proxy.fault = lambda _, answer: answer if time.time() >= until else busy
+    proxy.assert_right("model.safetensors", retries=2)
 
 
 def test_nobody_listens():

@@ -6,6 +6,7 @@ import os
 import pickle
 import zipfile
 
+import numpy
 import pytest
 import torch
 from hypothesis import given, settings
@@ -132,7 +133,7 @@ def test_names_and_inert_objects(tmp_path, container, protocol):
     }
     save_as(state, tmp_path / "file", container, protocol)
     expected = dict.fromkeys(["list.1.0", "list.1.1.0", "pair.0", "pair.1", "default.key"], one)
-    expected |= {f"keys.{key}": one for key in ("7", "7#2", "None", "True", "0.5", "5", "a\\x00")}
+    expected |= {f"keys.{key}": one for key in ("7", "7#2", "None", "True", "0.5", "#5", "a\\x00")}
     expected |= dict.fromkeys(["noted", "noted.scale", "tagged", "loop.inside"], one)
     expected |= model.state_dict(prefix="model.")
     expected |= {"sparse.indices": state["sparse"].indices(), "sparse.values": one}
@@ -255,3 +256,32 @@ def test_a_legacy_file_cut_anywhere_is_called_truncated(tmp_path):
         os.truncate(path, size)
         with pytest.raises(tensorduct.FormatError, match="file: the file is truncated"):
             tensorduct.open(path)
+
+
+class Reduced:
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call
+
+
+def test_a_key_that_is_an_object_does_not_pass_for_another(tmp_path):
+    torch.save({numpy.int64(1): torch.ones(1), 0: torch.zeros(1)}, tmp_path / "a")
+    assert {k: v.item() for k, v in tensorduct.load(tmp_path / "a").items()} == {"#0": 1, "0": 0}
+
+
+def test_a_parameter_as_old_versions_pickled_it(tmp_path):
+    torch.save({"w": Reduced(torch.nn.Parameter, (torch.ones(1), True))}, tmp_path / "a")
+    assert list(tensorduct.open(tmp_path / "a")) == ["w"]
+
+
+def test_tensors_that_we_cannot_list_are_named(tmp_path):
+    arguments = numpy.ones(2, "f4"), torch.float32, "cpu", False
+    inside = Reduced(torch._utils._rebuild_device_tensor_from_numpy, arguments)
+    torch.save({"w": inside}, tmp_path / "a")
+    assert list(tensorduct.open(tmp_path / "a").omitted) == ["w"]
+    torch.save({}, tmp_path / "b")
+    with zipfile.ZipFile(tmp_path / "b", "a") as archive:  # as in a frozen TorchScript module
+        archive.writestr("b/constants/0", "1234")
+    assert b"'constants' cannot be read" in program("verify", tmp_path / "b").stderr

@@ -85,3 +85,21 @@ def test_gpu_memory_runs_out(tmp_path, model, framework):
     assert used() == before  # although `error` still holds the traceback
     assert isinstance(error.value, torch.cuda.OutOfMemoryError) == (framework == "torch")
     assert contents_of(tensorduct.load(model[0], "cuda", framework=framework)) == model[1]
+
+
+def test_a_load_in_the_background_leaves_a_graph_capture_alone(tmp_path):
+    contents = write_random(tmp_path / "file", {"a": ("U8", [64 << 20])})
+    into, counter = torch.zeros(64 << 20, dtype=torch.uint8, device="cuda"), torch.zeros(1).cuda()
+    graph, busy = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    counter += 1
+    torch.cuda.synchronize()
+    with torch.cuda.stream(busy):
+        torch.cuda._sleep(BUSY_CYCLES)
+        future = tensorduct.load_into_async(tmp_path / "file", {"a": into})
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        counter += 1
+        future.result()
+        graph.capture_end()
+    graph.replay()
+    assert (counter.item(), contents_of({"a": into})) == (2, contents)

@@ -83,12 +83,17 @@ def test_machine_learning_types_and_their_fills(tmp_path, name, fill):
     store = create(tmp_path, [6], name, [2], fill_value=fill)
     store[:2] = numpy.array([1, 4], getattr(ml_dtypes, name))
     edit(tmp_path / "zarr.json", fill_value=fill)
-    assert_same(read(tmp_path), store.read().result())
+    assert_same(read(tmp_path), numpy.array([1, 4, *[float(fill)] * 4], getattr(ml_dtypes, name)))
 
 
 @pytest.mark.parametrize(
     ("dtype", "fill", "expected"),
     [
+        ("float32", "-9999.0", "003c1cc6"),
+        ("float32", "+Infinity", "0000807f"),
+        ("float32", "nan", "0000c07f"),
+        ("int16", "-2", "feff"),
+        ("complex64", [10**30, 0], "caf2497100000000"),
         ("float32", "0x7fc00001", "0100c07f"),
         ("float32", "-Infinity", "000080ff"),
         ("float32", float("nan"), "0000c07f"),
@@ -461,3 +466,29 @@ def test_a_folder_is_walked_since_its_consolidated_metadata_may_be_stale(tmp_pat
     shutil.rmtree(tmp_path / "gone")
     write(tmp_path / "new", values(4), [2])
     assert list(tensorduct.open(tmp_path)) == ["new"]
+
+
+def test_a_filters_byte_order_means_nothing_in_version_3(tmp_path):
+    scaled = zarr.codecs.numcodecs.FixedScaleOffset(offset=0, scale=10, astype="i2")
+    zarr.create_array(tmp_path, data=numpy.arange(3, dtype=">f4"), filters=[scaled])
+    assert_same(read(tmp_path), numpy.arange(3, dtype="f4"))
+
+
+def test_the_element_size_of_a_shuffle_that_states_none(tmp_path):
+    array = values(300, "f8")
+    zarr.create_array(tmp_path / "2", data=array, zarr_format=2, filters=[numcodecs.Shuffle(0)])
+    assert_same(read(tmp_path / "2"), array)
+    shuffle = zarr.codecs.numcodecs.Shuffle()
+    zarr.create_array(tmp_path / "3", data=array, compressors=[shuffle])
+    edit(tmp_path / "3/zarr.json", codecs=[BYTES, {"name": "numcodecs.shuffle"}])
+    assert_same(read(tmp_path / "3"), array)
+
+
+@pytest.mark.parametrize(
+    "change", [{"codecs": [{"name": "packbits"}]}, {"shift": {"name": "example.offset"}}]
+)
+def test_an_extension_that_we_do_not_know_is_not_passed_over(tmp_path, change):
+    write(tmp_path, numpy.ones(16, "bool"), [16])
+    edit(tmp_path / "zarr.json", **change)
+    with pytest.raises(tensorduct.UnsupportedError, match=r"'packbits' is not|extension 'shift'"):
+        read(tmp_path)

@@ -271,3 +271,12 @@ def test_without_an_exchange_overwriting_must_be_asked_for(tmp_path, model):
     assert list(tensorduct.open(path)) == ["old"]
     assert "exchange" not in convert_with_fault(model[0], path, 0, 0, "--no-atomic").stderr
     assert contents_of(tensorduct.load(path)) == model[1]
+
+
+def test_zarr_python_finds_the_members_of_nested_groups(tmp_path):
+    kinds = {"a/w": "f4", "a/s/w": "f4", "b/w": "f4", "b/s/w": "f4", "a/n": "i2", "a-b/n": "i2"}
+    arrays = {name: values(3, kind, seed) for seed, (name, kind) in enumerate(kinds.items())}
+    tensorduct.save(arrays, tmp_path / "o.zarr")
+    group = zarr.open_group(tmp_path / "o.zarr", mode="r", use_consolidated=True)
+    for name, array in arrays.items():
+        assert_same(group[name][...], array)

@@ -47,7 +47,8 @@ static duct_status read_alone(struct store_object *file, bool wants_metadata, st
     if (!alignment || alignment > UINT32_MAX)
         gguf_fail(&cursor, DUCT_ERROR_FORMAT, "general.alignment cannot be %" PRIu64, alignment);
     gguf_tensors_read(&cursor, tensor_count, alignment, catalog);
-    if (!cursor.status && wants_metadata && !(catalog->metadata = gguf_values_json(cursor, &values)))
+    if (!cursor.status && wants_metadata &&
+        !(catalog->metadata = gguf_values_json(cursor, &values)))
         gguf_fail(&cursor, DUCT_ERROR_MEMORY, "out of host memory");
     free(values.entries);
     free(cursor.bytes);

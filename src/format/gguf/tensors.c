@@ -83,7 +83,8 @@ static const char *take_name(struct gguf_cursor *cursor, struct arena *arena) {
 static void leave_out(struct gguf_cursor *cursor, const char *name, uint64_t type,
                       struct catalog *catalog) {
     char why[80];
-    snprintf(why, sizeof why, "its GGML type, number %" PRIu64 ", is unknown to this version", type);
+    snprintf(why, sizeof why, "its GGML type, number %" PRIu64 ", is unknown to this version",
+             type);
     duct_node node = {.name = name, .problem = arena_copy_text(&catalog->arena, why, strlen(why))};
     check_memory(cursor, node.problem && catalog_add_node(catalog, &node));
 }
@@ -104,8 +105,8 @@ static void pack(struct gguf_cursor *cursor, duct_tensor *info, unsigned block_e
 static void count_bytes(struct gguf_cursor *cursor, duct_tensor *info) {
     struct arrangement arrangement = {info->dtype, 0, info->rank, info->shape, NULL};
     if (!arrangement_bytes(&arrangement, &info->nbytes))
-        gguf_fail(cursor, DUCT_ERROR_FORMAT,
-                  "tensor '%s': the size of its shape overflows 64 bits", info->name);
+        gguf_fail(cursor, DUCT_ERROR_FORMAT, "tensor '%s': the size of its shape overflows 64 bits",
+                  info->name);
 }
 
 static void describe(struct gguf_cursor *cursor, const struct ggml_type *type, duct_tensor *info,
@@ -169,7 +170,8 @@ static bool swap_bytes(struct catalog_tensor *tensor, struct catalog *catalog) {
     struct scratch *scratch =
         scratch_create(&catalog->arena, tensor->chunk.object, info->offset, info->nbytes);
     info->is_plain = false;
-    tensor->chunk = (struct chunk){view_of_scratch(&catalog->arena, scratch, 0, &flat), 0, info->nbytes};
+    tensor->chunk =
+        (struct chunk){view_of_scratch(&catalog->arena, scratch, 0, &flat), 0, info->nbytes};
     return tensor->chunk.object && catalog_add_object(catalog, tensor->chunk.object);
 }
 
@@ -187,7 +189,8 @@ static void place(struct gguf_cursor *cursor, struct catalog_tensor *tensor, uin
     info->offset = smaller(size, data_start + smaller(data_bytes, info->offset));
     info->is_plain = true;
     tensor->chunk = (struct chunk){cursor->file, info->offset, info->nbytes};
-    check_memory(cursor, catalog_add_extent(catalog, &(struct catalog_extent){.chunk = tensor->chunk}));
+    check_memory(cursor,
+                 catalog_add_extent(catalog, &(struct catalog_extent){.chunk = tensor->chunk}));
     if (cursor->is_big_endian && info->nbytes && duct_dtype_size(info->dtype) > 1)
         check_memory(cursor, swap_bytes(tensor, catalog));
 }
@@ -204,7 +207,8 @@ static void place_all(struct gguf_cursor *cursor, uint64_t alignment, struct cat
         uint64_t room = next_offset - smaller(next_offset, info->offset);
         widen_if_roomy(cursor, info, room, alignment, &catalog->arena);
         if (next_name && info->nbytes > room && room < size)
-            gguf_fail(cursor, DUCT_ERROR_FORMAT, "tensor '%s' overlaps '%s'", info->name, next_name);
+            gguf_fail(cursor, DUCT_ERROR_FORMAT, "tensor '%s' overlaps '%s'", info->name,
+                      next_name);
         next_offset = info->offset;
         next_name = info->name;
     }

@@ -16,9 +16,9 @@ enum kind { UNSIGNED, SIGNED, REAL, BOOLEAN, STRING, ARRAY };
 static const struct type {
     enum kind kind;
     size_t width;
-} types[] = {{UNSIGNED, 1}, {SIGNED, 1},   {UNSIGNED, 2}, {SIGNED, 2}, {UNSIGNED, 4},
-             {SIGNED, 4},   {REAL, 4},     {BOOLEAN, 1},  {STRING, 8}, {ARRAY, 12},
-             {UNSIGNED, 8}, {SIGNED, 8},   {REAL, 8}};
+} types[] = {{UNSIGNED, 1}, {SIGNED, 1}, {UNSIGNED, 2}, {SIGNED, 2}, {UNSIGNED, 4},
+             {SIGNED, 4},   {REAL, 4},   {BOOLEAN, 1},  {STRING, 8}, {ARRAY, 12},
+             {UNSIGNED, 8}, {SIGNED, 8}, {REAL, 8}};
 
 struct gguf_entry {
     uint64_t key_at; /* the type and the value follow the key */
@@ -145,7 +145,9 @@ static void print_whole(struct bytes *text, bool has_minus, uint64_t magnitude) 
 
 static void print_real(struct bytes *text, double number) {
     if (!isfinite(number)) {
-        bytes_add_text(text, isnan(number) ? "\"NaN\"" : number < 0 ? "\"-Infinity\"" : "\"Infinity\"");
+        bytes_add_text(text, isnan(number) ? "\"NaN\""
+                             : number < 0  ? "\"-Infinity\""
+                                           : "\"Infinity\"");
     } else if (number == floor(number) && fabs(number) < 1e17) {
         print_whole(text, signbit(number), (uint64_t)fabs(number));
         bytes_add_text(text, ".0");
@@ -153,7 +155,8 @@ static void print_real(struct bytes *text, double number) {
         char digits[40];
         snprintf(digits, sizeof digits, "%.17g", number);
         /* The program's locale may have another decimal point. */
-        size_t whole = strspn(digits, "-0123456789"), point = strcspn(digits + whole, "0123456789e");
+        size_t whole = strspn(digits, "-0123456789"),
+               point = strcspn(digits + whole, "0123456789e");
         bytes_add(text, digits, whole);
         bytes_add(text, ".", point > 0);
         bytes_add_text(text, digits + whole + point);
@@ -183,7 +186,8 @@ static void print_value(struct bytes *text, struct gguf_cursor *cursor, struct t
     } else if (type.kind == ARRAY) {
         struct type inner = take_type(cursor);
         bytes_add(text, "[", 1);
-        for (uint64_t index = 0, count = gguf_number(cursor, sizeof count); index < count; index++) {
+        for (uint64_t index = 0, count = gguf_number(cursor, sizeof count); index < count;
+             index++) {
             bytes_add(text, ",", index > 0);
             print_value(text, cursor, inner);
         }

@@ -27,7 +27,8 @@ duct_status npy_header_length(const char *start, size_t length, uint64_t *header
         return FAIL(error, DUCT_ERROR_FORMAT, "it is truncated: it ends within its header");
     unsigned char major = (unsigned char)start[VERSION_AT];
     if (major < 1 || major > 3)
-        return FAIL(error, DUCT_ERROR_FORMAT, "its npy version is %u, but must be 1, 2 or 3", major);
+        return FAIL(error, DUCT_ERROR_FORMAT, "its npy version is %u, but must be 1, 2 or 3",
+                    major);
     *header_bytes =
         LENGTH_AT + length_width(start) + number_at(start + LENGTH_AT, length_width(start));
     return DUCT_OK;

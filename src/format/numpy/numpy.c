@@ -90,9 +90,9 @@ static bool place(const struct array *array, const struct arrangement *arrangeme
                                    member->contents.offset + array->header_bytes, nbytes};
     if (is_plain)
         return true;
-    struct scratch *scratch =
-        member->deflated ? member->deflated
-                         : scratch_create(&catalog->arena, array->file, tensor->info.offset, nbytes);
+    struct scratch *scratch = member->deflated ? member->deflated
+                                               : scratch_create(&catalog->arena, array->file,
+                                                                tensor->info.offset, nbytes);
     tensor->chunk.offset = 0;
     tensor->chunk.object = view_of_scratch(&catalog->arena, scratch,
                                            member->deflated ? array->header_bytes : 0, arrangement);
@@ -201,7 +201,8 @@ duct_status npz_read(struct store_object *file, const struct zip *zip, struct ca
             arrays[index].file = file;
             arrays[index].member = &zip->members[first + index];
         }
-        status = thread_for_each(count, zip_reading_threads(file, count), read_header, arrays, error);
+        status =
+            thread_for_each(count, zip_reading_threads(file, count), read_header, arrays, error);
         for (size_t index = 0; !status && index < count; index++)
             status = add_member(&arrays[index], catalog, error);
     }

@@ -70,7 +70,8 @@ static void append(struct machine *machine, struct pickle_list *list, struct pic
 
 static const char *take(struct machine *machine, uint64_t length) {
     if (!machine->status && length > (uint64_t)(machine->end - machine->at)) {
-        machine->pickle->is_cut_short = true;
+        machine->pickle->needed_bytes =
+            smaller(length, INT64_MAX) + (uint64_t)(machine->at - machine->start);
         fail(machine, "it ends too soon");
     }
     if (machine->status)
@@ -92,7 +93,8 @@ static struct pickle_value take_text(struct machine *machine, uint64_t length) {
 static struct pickle_value take_line(struct machine *machine) {
     const char *newline = memchr(machine->at, '\n', (size_t)(machine->end - machine->at));
     struct pickle_value line =
-        take_text(machine, newline ? (uint64_t)(newline - machine->at) : UINT64_MAX);
+        take_text(machine, newline ? (uint64_t)(newline - machine->at)
+                                   : (uint64_t)(machine->end - machine->at) + 1);
     take(machine, 1);
     return line;
 }

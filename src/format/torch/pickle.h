@@ -50,7 +50,7 @@ struct pickle_object {
 struct pickle {
     struct pickle_value root;
     size_t length;
-    bool is_cut_short;              /* it failed only for want of more input */
+    uint64_t needed_bytes;          /* at least, if it failed only for want of more input; or 0 */
     struct pickle_list persistents; /* every persistent identifier */
 };
 

@@ -139,8 +139,8 @@ static duct_status read_members(struct archive *archive, struct zipped *zipped) 
         status = storages_collect(&archive->storages, &archive->pickle, archive->error);
     if (!status)
         status = place_zipped(archive, zipped);
-    static const duct_node frozen = {.name = "constants",
-                                     .problem = "they are TorchScript's; load it with torch.jit.load"};
+    static const duct_node frozen = {
+        .name = "constants", .problem = "they are TorchScript's; load it with torch.jit.load"};
     bool is_listed = status || !find_member(zipped, "constants/", "0") ||
                      catalog_add_node(archive->storages.catalog, &frozen);
     if (!is_listed || zipped->name.has_failed)
@@ -175,15 +175,16 @@ static duct_status read_pickles(struct archive *archive, struct pickle *pickles,
         if (status)
             return status;
         struct pickle *next = pickles;
-        for (*used = 0; !status && next < pickles + LEGACY_PICKLES; *used += next++->length)
-            status = pickle_read(archive->text + *used, length - *used, &archive->values, next,
-                                 archive->error);
-        if (!status || !next[-1].is_cut_short)
+        for (*used = 0; next < pickles + LEGACY_PICKLES; *used += next++->length)
+            if ((status = pickle_read(archive->text + *used, length - *used, &archive->values, next,
+                                      archive->error)))
+                break;
+        if (!status || !next->needed_bytes)
             return name_file(archive, status);
-        if (length == archive->range.length)
+        if (*used + next->needed_bytes > archive->range.length)
             return name_file(archive, FAIL(archive->error, DUCT_ERROR_FORMAT,
                                            "the file is truncated: it ends within its pickles"));
-        if (length == most)
+        if (*used + next->needed_bytes > most)
             return fail_too_long(archive, "the pickle", LIMIT_PICKLE_BYTES);
     }
 }

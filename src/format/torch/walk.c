@@ -82,7 +82,7 @@ static duct_status make_name(struct walk *walk, struct step *step, const char **
                     "the tensors are over the limit of %d, or their names over %d bytes",
                     LIMIT_TENSORS, LIMIT_PICKLE_MEMORY);
     *name = arena_copy_text(&catalog->arena, walk->name.length ? walk->name.data : "",
-                                       walk->name.length);
+                            walk->name.length);
     if (!*name || walk->name.has_failed)
         return FAIL(walk->error, DUCT_ERROR_MEMORY, "out of host memory");
     return DUCT_OK;

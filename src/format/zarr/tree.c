@@ -64,7 +64,8 @@ static bool is_fit_name(const char *name, size_t length) {
             return false;
     static const char lock[] = ".__lock"; /* tensorstore's */
     size_t stem = length - smaller(length, strlen(lock));
-    return length && strncmp(name + stem, lock, strlen(lock)) != 0 && length <= MOST_NAME_BYTES && *name != '.' && strncmp(name, "__", 2) != 0 &&
+    return length && strncmp(name + stem, lock, strlen(lock)) != 0 && length <= MOST_NAME_BYTES &&
+           *name != '.' && strncmp(name, "__", 2) != 0 &&
            !(length == strlen("zarr.json") && strncmp(name, "zarr.json", length) == 0) &&
            !(length == strlen("lost+found") && strncmp(name, "lost+found", length) == 0);
 }

@@ -230,7 +230,8 @@ duct_status zarr_open(const char *path, struct catalog *catalog, bool *is_found,
     duct_status status = store_open_folder(catalog->remote, path, &catalog->folder, error);
     if (!status)
         status = find_root(catalog, is_found, error);
-    *is_found |= status != DUCT_ERROR_NO_FILE && status != DUCT_ERROR_PERMISSION;
+    *is_found |=
+        status != DUCT_ERROR_NO_FILE && (status != DUCT_ERROR_PERMISSION || !store_is_url(path));
     if (!status)
         status = finish(catalog, error);
     if (status)

@@ -265,8 +265,8 @@ duct_status zip_open(struct chunk archive, struct catalog *catalog, struct zip *
     if (!status)
         status = read_directory(&reader);
     if (!status)
-        status = thread_for_each(zip->count, zip_reading_threads(archive.object, zip->count), locate,
-                                 &reader, error);
+        status = thread_for_each(zip->count, zip_reading_threads(archive.object, zip->count),
+                                 locate, &reader, error);
     return status ? status : arrange(&reader);
 }
 

@@ -45,7 +45,8 @@ static void add_endpoint(struct bytes *url, const char *endpoint) {
     size_t length = strlen(endpoint);
     while (length && endpoint[length - 1] == '/')
         length--;
-    bytes_print(url, "%s%.*s", memmem(endpoint, length, "://", 3) ? "" : "https://", (int)length, endpoint);
+    bytes_print(url, "%s%.*s", memmem(endpoint, length, "://", 3) ? "" : "https://", (int)length,
+                endpoint);
 }
 
 static void add_bucket(struct bytes *url, struct url_part bucket) {
@@ -79,13 +80,15 @@ static void add_s3_bucket(const struct draft *draft, struct bytes *url) {
     bytes_free(&endpoint);
 }
 
-/* A whole host may be in another of Azure's clouds, where the same account name is somebody else. */
+/* A whole host may be in another of Azure's clouds, where the same account name is somebody else.
+ */
 static void add_account(struct bytes *url, const char *name) {
     int length = (int)strcspn(name, "/?#@"), account = (int)strcspn(name, "./?#@:");
     if (name[account] != '.')
         bytes_print(url, "https://%.*s" AZURE_BLOB_HOST, account, name);
     else if (strncasecmp(name + account, ".dfs.", 5) == 0)
-        bytes_print(url, "https://%.*s.blob.%.*s", account, name, length - account - 5, name + account + 5);
+        bytes_print(url, "https://%.*s.blob.%.*s", account, name, length - account - 5,
+                    name + account + 5);
     else
         bytes_print(url, "https://%.*s", length, name);
 }
@@ -113,8 +116,8 @@ static duct_status add_container(const struct draft *draft, struct bytes *url, d
 static duct_status add_base(struct draft *draft, struct bytes *url, duct_error *error) {
     const struct url *parts = &draft->url;
     if (url_is_web(parts)) {
-        bytes_print(url, "%.*s://%.*s", parts->scheme.length, parts->scheme.text, parts->host.length,
-                    parts->host.text);
+        bytes_print(url, "%.*s://%.*s", parts->scheme.length, parts->scheme.text,
+                    parts->host.length, parts->host.text);
     } else if (draft->service == SERVICE_S3) {
         add_s3_bucket(draft, url);
     } else if (draft->service == SERVICE_GOOGLE) {
@@ -184,7 +187,8 @@ static bool looks_secret(const char *query) {
 
 /* A token among the options may be a renewal of the URL's own. */
 static void add_queries(const struct draft *draft, struct address *address) {
-    const char *own = draft->given->query, *token = may_get_token(draft) ? draft->options->sas_token : NULL;
+    const char *own = draft->given->query,
+               *token = may_get_token(draft) ? draft->options->sas_token : NULL;
     if (draft->service == SERVICE_S3 || draft->service == SERVICE_GOOGLE)
         return;
     if (!token && !*own && draft->service == SERVICE_AZURE && !draft->options->is_anonymous)

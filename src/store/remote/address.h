@@ -12,9 +12,9 @@ enum service address_service(const struct url *url);
 /* Free its texts also after a failure. They are terminated. */
 struct address {
     struct bytes url;
-    struct bytes headers;     /* lines, each ended by a line feed; for this URL's host only */
+    struct bytes headers;      /* lines, each ended by a line feed; for this URL's host only */
     char region[REGION_BYTES]; /* S3's, which a server may correct; or empty */
-    const char *secret_query; /* what the URL's query has of credentials; or NULL */
+    const char *secret_query;  /* what the URL's query has of credentials; or NULL */
 };
 
 /* With a `page`, which is "" for the first, it lists the folder `path`. */

@@ -11,7 +11,17 @@
 #include <string.h>
 #include <strings.h>
 
-enum setting { KEY, SECRET, TOKEN, REGION, ENDPOINT, CA_BUNDLE, ADDRESSING, SERVICES, SETTING_COUNT };
+enum setting {
+    KEY,
+    SECRET,
+    TOKEN,
+    REGION,
+    ENDPOINT,
+    CA_BUNDLE,
+    ADDRESSING,
+    SERVICES,
+    SETTING_COUNT
+};
 
 static const struct {
     const char *in_file, *variables[2];
@@ -35,7 +45,8 @@ struct profile {
 
 /* Only its first line, since another would start a header. */
 static const char *keep(struct profile *profile, const char *text) {
-    const char *copy = text && *text ? arena_copy_text(profile->arena, text, strcspn(text, "\r\n")) : NULL;
+    const char *copy =
+        text && *text ? arena_copy_text(profile->arena, text, strcspn(text, "\r\n")) : NULL;
     profile->lacks_memory |= text && *text && !copy;
     return copy;
 }
@@ -47,11 +58,13 @@ static char *trimmed(char *text) {
     return text;
 }
 
-/* The config file writes "[profile name]" or "[services name]", and the credentials file "[name]". */
+/* The config file writes "[profile name]" or "[services name]", and the credentials file "[name]".
+ */
 static bool is_section_of(char *line, const char *kind, const char *name) {
     line[strcspn(line, "]")] = '\0';
     line = trimmed(line + 1);
-    bool has_kind = strncmp(line, kind, strlen(kind)) == 0 && isspace((unsigned char)line[strlen(kind)]);
+    bool has_kind =
+        strncmp(line, kind, strlen(kind)) == 0 && isspace((unsigned char)line[strlen(kind)]);
     return (has_kind || strcmp(kind, "profile") == 0) &&
            strcmp(has_kind ? trimmed(line + strlen(kind)) : line, name) == 0;
 }
@@ -90,7 +103,8 @@ static void read_file(struct profile *profile, struct section *section, const ch
     char *line = NULL;
     bool is_inside = false;
     for (size_t capacity = 0; file && getline(&line, &capacity, file) > 0;) {
-        char *start = line + (strncmp(line, "\xef\xbb\xbf", 3) == 0 ? 3 : 0), *text = trimmed(start);
+        char *start = line + (strncmp(line, "\xef\xbb\xbf", 3) == 0 ? 3 : 0),
+             *text = trimmed(start);
         if (*text == '[') {
             profile->is_found |= is_inside = is_section_of(text, section->kind, section->name);
             section->group = IN_NONE;

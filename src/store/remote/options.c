@@ -148,7 +148,8 @@ static duct_status take_all(struct storage_options *options, json_object *object
         if (key == keys + COUNT_OF(keys))
             return FAIL(error, DUCT_ERROR_ARGUMENT,
                         "'%.40s' is no storage option; there are key, secret, token, profile, "
-                        "region, endpoint_url, addressing_style, anon, requester_pays, account_name, sas_token, "
+                        "region, endpoint_url, addressing_style, anon, requester_pays, "
+                        "account_name, sas_token, "
                         "headers, ca_bundle, proxy, timeout and retries",
                         entry.key);
         duct_status status = take(options, key, entry.val, error);

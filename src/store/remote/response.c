@@ -69,7 +69,9 @@ void response_take_line(struct response *response, const char *bytes, size_t len
     } else if ((value = value_of(line, "last-modified"))) {
         response->modified = hash_of(value);
     } else if ((value = value_of(line, "retry-after"))) {
-        response->retry_seconds = isdigit((unsigned char)*value) ? (double)number_or(value, 0) : difftime(curl_getdate(value, NULL), time(NULL));
+        response->retry_seconds = isdigit((unsigned char)*value)
+                                      ? (double)number_or(value, 0)
+                                      : difftime(curl_getdate(value, NULL), time(NULL));
     } else if ((value = value_of(line, "x-amz-bucket-region"))) {
         take_word(response->region, sizeof response->region, value);
     } else if ((value = value_of(line, "x-ms-error-code"))) {

@@ -7,6 +7,7 @@
 
 #include <time.h>
 
-/* Adds header lines, those of the options too. The URL must be encoded as S3 does it, with its query in order. */
+/* Adds header lines, those of the options too. The URL must be encoded as S3 does it, with its
+ * query in order. */
 void signature_add(const struct storage_options *options, const char *region, const char *url,
                    time_t now, struct bytes *headers);
