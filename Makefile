@@ -39,7 +39,7 @@ test-c: packages
 test-aarch64:
 	@$(NEED) g++-aarch64-linux-gnu qemu-user
 	scripts/fetch-aarch64 $(BUILD)/aarch64/root
-	@$(MAKE) test-c BUILD=$(BUILD)/aarch64 \
+	@AARCH64_ROOT=$(abspath $(BUILD))/aarch64/root $(MAKE) test-c BUILD=$(BUILD)/aarch64 \
 		CMAKE_FLAGS="$(CMAKE_FLAGS) -DCMAKE_TOOLCHAIN_FILE=$(abspath cmake/aarch64.cmake)"
 
 $(VENV)/pyvenv.cfg:

@@ -28,6 +28,7 @@ _TIMED = """
 import sys, time, numpy, ml_dtypes, tensorduct
 def peak():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+tensorduct.load(sys.argv[2], framework="numpy")  # which imports what it needs
 before, start = peak(), time.perf_counter()
 try:
     tensorduct.load(sys.argv[1], framework="numpy")
@@ -38,8 +39,9 @@ print(outcome, time.perf_counter() - start, peak() - before)
 """
 
 _INTERRUPTED = """
-import os, signal, sys, threading, time, numpy, tensorduct
+import os, signal, sys, threading, time, numpy, ml_dtypes, tensorduct
 signal.signal(signal.SIGINT, signal.default_int_handler)
+tensorduct.load(sys.argv[1], names=[], framework="numpy")  # which imports what it needs
 sent = []
 def interrupt():
     sent.append(time.perf_counter())
@@ -90,14 +92,15 @@ def _evict(path: Path) -> None:
 
 class Benchmark:
     def __init__(self, folder: Path, arguments: argparse.Namespace) -> None:
-        self.folder, self.arguments = folder, arguments
+        self.folder, self.arguments, self.tiny = folder, arguments, folder / "tiny.npy"
+        numpy.save(self.tiny, numpy.ones(1))
 
     def describe(self) -> None:
         print(f"- {len(os.sched_getaffinity(0))} CPUs")
 
     def cost(self, path: Path, outcome: str) -> tuple[float, float]:
         """The median seconds, and the most MiB."""
-        runs = [_output(_TIMED, path) for _ in range(self.arguments.rounds)]
+        runs = [_output(_TIMED, path, self.tiny) for _ in range(self.arguments.rounds)]
         assert {run[0] for run in runs} == {outcome}
         _remove(path)
         return statistics.median(float(run[1]) for run in runs), max(float(run[2]) for run in runs)

@@ -45,9 +45,8 @@ static const struct flag {
 enum { FLAG_COUNT = sizeof flags / sizeof *flags };
 
 static const char path_help[] =
-    "PATH is a safetensors, torch.save, GGUF or NumPy file, an index file, a model folder, a Zarr "
-    "array "
-    "or\ngroup, or the URL of one: http(s)://, s3://, gs://, az:// or abfs://.";
+    "PATH is a safetensors, torch.save, GGUF or NumPy file, an index file, a model folder,\n"
+    "a Zarr array or group, or the URL of one: http(s)://, s3://, gs://, az:// or abfs://.";
 
 static const struct command {
     const char *name, *operands;

@@ -110,6 +110,25 @@ static bool stage(struct chunk_delivery *delivery, const struct grid_selection *
     return true;
 }
 
+/* Neighbouring tiles share huge pages, and threads that touch a fresh one together each clear a
+ * page of their own, of which one is kept. So each tile starts at another plane. */
+static void copy_staggered(const struct grid_overlap *overlap, size_t item_bytes, unsigned char *to,
+                           const unsigned char *from) {
+    const struct box *whole = &overlap->box;
+    if (whole->rank < 3 || overlap->nbytes < MIB) {
+        box_copy(whole, item_bytes, to, from);
+        return;
+    }
+    struct box part = *whole;
+    uint64_t first = ((uintptr_t)to * 0x9e3779b97f4a7c15 >> 40) % whole->shape[0];
+    part.shape[0] -= first;
+    box_copy(&part, item_bytes, to + (int64_t)first * whole->to_strides[0],
+             from + (int64_t)first * whole->from_strides[0]);
+    part.shape[0] = first;
+    if (first)
+        box_copy(&part, item_bytes, to, from);
+}
+
 duct_status chunk_delivery_take(void *context, const struct grid_selection *selection,
                                 const struct grid_overlap *overlap, const unsigned char *from,
                                 duct_error *error) {
@@ -120,7 +139,7 @@ duct_status chunk_delivery_take(void *context, const struct grid_selection *sele
         (!goes_straight(delivery, selection) && !stage(delivery, selection, overlap, from)))
         return FAIL(error, DUCT_ERROR_CANCELLED, "the load has stopped");
     if (goes_straight(delivery, selection) && from != selection->data + overlap->to)
-        box_copy(&overlap->box, selection->grid->item_bytes, selection->data + overlap->to, from);
+        copy_staggered(overlap, selection->grid->item_bytes, selection->data + overlap->to, from);
     let_go_if_local(delivery->task);
     return DUCT_OK;
 }

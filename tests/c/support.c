@@ -287,21 +287,39 @@ size_t count_entries(const char *folder) {
     return count;
 }
 
+enum { SKIPPED = 77 };
+static bool is_child;
+
+void need_real_kernel(void) {
+    if (!getenv("TENSORDUCT_TEST_EMULATED"))
+        return;
+    if (is_child)
+        _exit(SKIPPED);
+    skip();
+}
+
 void assert_in_child(void (*body)(void *context), void *context) {
+    enum { ENTRIES_OF_ONE_THREAD = 4 }; /* with ".", ".." and qemu's own */
+    if (count_entries("/proc/self/task") > ENTRIES_OF_ONE_THREAD)
+        need_real_kernel();
     fflush(NULL);
     pid_t child = fork();
     if (!child) {
         setenv("CMOCKA_TEST_ABORT", "1", 1);
+        is_child = true;
         alarm(60);
         body(context);
         _exit(0);
     }
     int status = -1;
     waitpid(child, &status, 0);
+    if (WIFEXITED(status) && WEXITSTATUS(status) == SKIPPED)
+        need_real_kernel();
     assert_int_equal(status, 0);
 }
 
 void block_system_call(unsigned number, unsigned flags, unsigned failure) {
+    need_real_kernel();
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 4),

@@ -101,6 +101,10 @@ void need_isal(void);
 
 size_t count_entries(const char *folder);
 
+/* Skips the test under qemu, which has no seccomp or io_uring, and crashes when the child of a
+ * threaded process starts a thread. */
+void need_real_kernel(void);
+
 /* Runs `body` in a forked child, where a failed assertion aborts, and demands success. */
 void assert_in_child(void (*body)(void *context), void *context);
 

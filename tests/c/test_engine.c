@@ -224,6 +224,7 @@ static void a_child_forked_during_a_load_can_load(void **state) {
 #ifdef __SANITIZE_THREAD__
     skip(); /* ThreadSanitizer cannot start threads in the child of a threaded process */
 #endif
+    need_real_kernel();
     duct_future *future = start_braked();
     assert_in_child(load_in_child, future);
     sem_post(&brake.released);

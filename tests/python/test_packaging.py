@@ -182,6 +182,14 @@ def test_the_chunk_benchmark_runs_and_cleans_up(tmp_path, need_server):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
+def test_the_limits_benchmark_runs_and_cleans_up(tmp_path):
+    sizes = ["--tensors", 200, "--gigabytes", 0.01, "--rounds", 1, "--dir", tmp_path]
+    script = ROOT / "bench" / "limits.py"
+    said = run(sys.executable, script, "--cases", "growth", "interrupts", *sizes).stdout
+    assert (said.count("| gguf |"), list(tmp_path.iterdir())) == (2, [])
+
+
 def test_the_benchmarks_bare_loop_reads_through_the_real_libcufile(model):
     code = """
 import os, sys

@@ -492,3 +492,11 @@ def test_an_extension_that_we_do_not_know_is_not_passed_over(tmp_path, change):
     edit(tmp_path / "zarr.json", **change)
     with pytest.raises(tensorduct.UnsupportedError, match=r"'packbits' is not|extension 'shift'"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+def test_large_tiles(tmp_path, order):
+    array = write(
+        tmp_path, values((20, 500, 700)), (9, 200, 200), [transposed(*order), BYTES, ZSTD]
+    )
+    assert_same(read(tmp_path), array)
