@@ -1,5 +1,6 @@
 /* `cat`: passes a tensor of any size through one window of host memory. */
 #include "cli.h"
+#include "output.h"
 
 #include <errno.h>
 #include <stdio.h>

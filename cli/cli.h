@@ -29,9 +29,3 @@ duct_status command_verify(const struct invocation *invocation, duct_error *erro
 duct_status command_convert(const struct invocation *invocation, duct_error *error);
 duct_status command_doctor(const struct invocation *invocation, duct_error *error);
 duct_status command_bench(const struct invocation *invocation, duct_error *error);
-
-/* Puts the path before the message, and returns the status. */
-duct_status fail_for(const char *path, duct_status status, const char *message, duct_error *error);
-
-/* Names, on standard error, the arrays of a Zarr group that cannot be read. */
-void warn_of_omitted(const duct_checkpoint *checkpoint);

@@ -26,7 +26,7 @@ static duct_status wait_until_interrupted(duct_future *future, duct_error *error
 static void print_outcome(const char *path, size_t count, const duct_report *report) {
     print_text(path, SIZE_MAX);
     printf(": wrote %zu tensor%s, %s, in %.3f s\n", count, count == 1 ? "" : "s",
-           human_bytes((double)report->nbytes).text, report->seconds);
+           human_bytes((double)report->bytes).text, report->seconds);
 }
 
 duct_status command_convert(const struct invocation *invocation, duct_error *error) {

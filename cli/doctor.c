@@ -1,5 +1,6 @@
 #include "cli.h"
 #include "findings.h"
+#include "output.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -79,12 +79,12 @@ static duct_status submit(struct load *load, duct_error *error) {
 static void print_as_json(const struct load *load, const duct_report *report, double seconds) {
     printf("{\"bytes\": %" PRIu64
            ", \"seconds\": %.6f, \"device\": \"%s\", \"pinned_bytes\": %" PRIu64 ", \"routes\": {",
-           report->nbytes, seconds, load->device_name, report->pinned_bytes);
+           report->bytes, seconds, load->device_name, report->pinned_bytes);
     const char *separator = "";
     for (duct_route route = DUCT_ROUTE_CACHED; duct_route_name(route); route++) {
         uint64_t nbytes = 0;
         for (size_t index = 0; index < report->reason_count; index++)
-            nbytes += report->reasons[index]->route == route ? report->reasons[index]->nbytes : 0;
+            nbytes += report->reasons[index]->route == route ? report->reasons[index]->bytes : 0;
         if (nbytes) {
             printf("%s\"%s\": %" PRIu64, separator, duct_route_name(route), nbytes);
             separator = ", ";
@@ -95,7 +95,7 @@ static void print_as_json(const struct load *load, const duct_report *report, do
         const duct_reason *reason = report->reasons[index];
         printf("%s{\"route\": \"%s\", \"bytes\": %" PRIu64
                ", \"dma\": \"%s\", \"via\": \"%s\", \"code\": \"%s\", \"text\": ",
-               index ? ", " : "", duct_route_name(reason->route), reason->nbytes,
+               index ? ", " : "", duct_route_name(reason->route), reason->bytes,
                duct_dma_name(reason->dma), reason->via, reason->code);
         print_json_string(reason->text);
         putchar('}');
@@ -106,13 +106,13 @@ static void print_as_json(const struct load *load, const duct_report *report, do
 static void print_as_text(const struct load *load, const duct_report *report, double seconds) {
     size_t count = duct_checkpoint_count(load->checkpoint);
     printf("loaded %zu tensor%s, %s, into %s (%s) in %.3f s: %s/s\n", count, count == 1 ? "" : "s",
-           human_bytes((double)report->nbytes).text, load->device_name,
+           human_bytes((double)report->bytes).text, load->device_name,
            load->device == DEVICE_HOST ? "host memory" : load->gpu_name, seconds,
-           human_bytes((double)report->nbytes / seconds).text);
+           human_bytes((double)report->bytes / seconds).text);
     for (size_t index = 0; index < report->reason_count; index++) {
         const duct_reason *reason = report->reasons[index];
         printf("  %9s  %-8s  %s (via: %s, storage-to-GPU DMA: %s)\n",
-               human_bytes((double)reason->nbytes).text, duct_route_name(reason->route),
+               human_bytes((double)reason->bytes).text, duct_route_name(reason->route),
                reason->text, reason->via, duct_dma_name(reason->dma));
     }
 }

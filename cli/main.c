@@ -1,5 +1,6 @@
 /* The command line: which command, with what. */
 #include "cli.h"
+#include "output.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -73,23 +74,6 @@ static const struct command {
      "DIR is a folder with room for the test file, which is removed.", command_bench},
 };
 enum { COMMAND_COUNT = sizeof commands / sizeof *commands };
-
-duct_status fail_for(const char *path, duct_status status, const char *message, duct_error *error) {
-    duct_error named = {.status = status};
-    snprintf(named.message, sizeof named.message, "%.500s: %.500s", path, message);
-    *error = named;
-    return status;
-}
-
-void warn_of_omitted(const duct_checkpoint *checkpoint) {
-    const duct_node *node;
-    for (size_t index = 0; (node = duct_checkpoint_node(checkpoint, index)); index++) {
-        const duct_tensor *none;
-        duct_error error;
-        if (node->problem && duct_checkpoint_find(checkpoint, node->name, &none, &error))
-            fprintf(stderr, "tensorduct: %s; it is left out\n", error.message);
-    }
-}
 
 static void print_help(FILE *out) {
     fputs("tensorduct moves tensors between storage and GPU memory.\n\n"

@@ -115,3 +115,20 @@ duct_status wait_with_bar(duct_future *future, duct_error *error) {
     progress_end(&bar);
     return duct_future_wait(future, error);
 }
+
+duct_status fail_for(const char *path, duct_status status, const char *message, duct_error *error) {
+    duct_error named = {.status = status};
+    snprintf(named.message, sizeof named.message, "%.500s: %.500s", path, message);
+    *error = named;
+    return status;
+}
+
+void warn_of_omitted(const duct_checkpoint *checkpoint) {
+    const duct_node *node;
+    for (size_t index = 0; (node = duct_checkpoint_node(checkpoint, index)); index++) {
+        const duct_tensor *none;
+        duct_error error;
+        if (node->problem && duct_checkpoint_find(checkpoint, node->name, &none, &error))
+            fprintf(stderr, "tensorduct: %s; it is left out\n", error.message);
+    }
+}

@@ -34,3 +34,9 @@ void progress_end(struct progress_bar *bar);
 
 /* duct_future_wait, with such a bar. */
 duct_status wait_with_bar(duct_future *future, duct_error *error);
+
+/* Puts the path before the message, and returns the status. */
+duct_status fail_for(const char *path, duct_status status, const char *message, duct_error *error);
+
+/* Names, on standard error, the arrays that cannot be read. */
+void warn_of_omitted(const duct_checkpoint *checkpoint);

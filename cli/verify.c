@@ -28,7 +28,7 @@ duct_status command_verify(const struct invocation *invocation, duct_error *erro
     if (!status)
         status = wait_with_bar(future, error);
     if (!status)
-        print_verdict(checkpoint, duct_future_report(future)->nbytes);
+        print_verdict(checkpoint, duct_future_report(future)->bytes);
     duct_future_release(future);
     duct_checkpoint_close(checkpoint);
     return status;

@@ -75,8 +75,7 @@ std::map<std::string, CUdeviceptr> load_weights(const char *path, CUstream strea
         load.add(request);
     }
     const duct_report &report = load.wait();
-    std::printf("%zu tensors, %lu bytes in %.3f s\n", weights.size(), report.nbytes,
-                report.seconds);
+    std::printf("%zu tensors, %lu bytes in %.3f s\n", weights.size(), report.bytes, report.seconds);
     return weights;
 }
 

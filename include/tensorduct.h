@@ -9,8 +9,10 @@
  *    destroy, finish, release) must not race with another on the same handle. Those that return
  *    nothing accept NULL.
  *  - Arguments are copied. Only the memory being moved, and callbacks, must outlive a call.
- *  - A struct that you fill starts with its own size: begin from its _INIT macro. NULL options
- *    mean the defaults. Structs that the library hands out may grow at their end.
+ *  - A struct that you fill starts with its own size, and 0 in any other field means the default:
+ *    begin from its _INIT macro. NULL options mean the defaults too.
+ *  - Later versions only add: functions, values of enums, and fields at the end of structs. So do
+ *    not copy the structs that the library hands out, or rely on their size.
  *  - After fork(), the child may move host memory, also with checkpoints and files that the parent
  *    opened. The parent's unresolved futures fail in the child.
  */
@@ -28,6 +30,19 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 #define DUCT_VERSION "0.1.0"
+
+#ifdef __cplusplus
+#define DUCT_INIT(type)                                                                            \
+    [] {                                                                                           \
+        type sized = type();                                                                       \
+        sized.size = sizeof sized;                                                                 \
+        return sized;                                                                              \
+    }()
+#else
+#define DUCT_INIT(type) {.size = sizeof(type)}
+#endif
+
+typedef enum duct_switch { DUCT_SWITCH_DEFAULT = 0, DUCT_OFF = 1, DUCT_ON = 2 } duct_switch;
 
 /* The version of the library that is running, which may be newer than DUCT_VERSION. */
 const char *duct_version(void);
@@ -143,8 +158,6 @@ duct_status duct_size_parse(const char *text, uint64_t *nbytes, duct_error *erro
  * asked for, NULL means the process's default one. */
 typedef struct duct_engine duct_engine;
 
-typedef enum duct_switch { DUCT_SWITCH_DEFAULT = 0, DUCT_OFF = 1, DUCT_ON = 2 } duct_switch;
-
 typedef enum duct_log_level {
     DUCT_LOG_DEFAULT = 0,
     DUCT_LOG_OFF = 1,
@@ -159,42 +172,23 @@ typedef void duct_log_callback(void *user, duct_log_level level, const char *mes
  * that the default in docs/settings.md. */
 typedef struct duct_engine_options {
     size_t size;
-    uint64_t staging_bytes; /* the most pinned memory that the engine may hold */
-    uint64_t block_bytes;   /* the size of one request: a power of two, 128 KiB to 1 GiB */
-    uint32_t threads;       /* workers that copy; others only wait for the disk */
-    uint32_t
-        queue_depth; /* blocks asked of the disk at once, or as many bytes in smaller requests */
     duct_route route;
     duct_cache cache;
-    duct_switch io_uring; /* when off, or blocked, threads take its place */
+    duct_gds gds;
+    duct_switch io_uring;         /* when off, or blocked, threads take its place */
+    uint64_t gds_threshold_bytes; /* the work that makes DUCT_ROUTE_AUTO open that driver */
+    uint64_t staging_bytes;       /* the most pinned memory that the engine may hold */
+    uint64_t block_bytes;         /* the size of one request: a power of two, 128 KiB to 1 GiB */
+    uint64_t chunk_cache_bytes;   /* the process has one; the engine that used it last bounds it */
+    uint32_t queue_depth;         /* blocks asked of the disk at once */
+    uint32_t threads;             /* workers that copy; others only wait for the disk */
+    uint32_t local_ranks;         /* processes among which the default `threads` is divided */
     duct_log_level log;
     duct_log_callback *on_log; /* NULL: standard error */
     void *user;
-    duct_gds gds;
-    uint64_t gds_threshold_bytes; /* the work that makes DUCT_ROUTE_AUTO open that driver */
-    uint32_t
-        local_ranks; /* processes that load at once here; the default `threads` is their share */
-    /* For decoded Zarr chunks. The process has one cache; the engine that used it last bounds it.
-     */
-    uint64_t chunk_cache_bytes;
 } duct_engine_options;
 
-#define DUCT_ENGINE_OPTIONS_INIT                                                                   \
-    {sizeof(duct_engine_options),                                                                  \
-     0,                                                                                            \
-     0,                                                                                            \
-     0,                                                                                            \
-     0,                                                                                            \
-     DUCT_ROUTE_DEFAULT,                                                                           \
-     DUCT_CACHE_DEFAULT,                                                                           \
-     DUCT_SWITCH_DEFAULT,                                                                          \
-     DUCT_LOG_DEFAULT,                                                                             \
-     NULL,                                                                                         \
-     NULL,                                                                                         \
-     DUCT_GDS_DEFAULT,                                                                             \
-     0,                                                                                            \
-     0,                                                                                            \
-     0}
+#define DUCT_ENGINE_OPTIONS_INIT DUCT_INIT(duct_engine_options)
 
 duct_status duct_engine_create(const duct_engine_options *options, duct_engine **engine,
                                duct_error *error);
@@ -278,10 +272,10 @@ typedef struct duct_tensor {
     const char *stored_dtype;
     uint32_t stored_rank;
     const uint64_t *stored_shape;
-    const char *file;   /* the file that holds it */
-    uint64_t offset;    /* where in that file its bytes start */
-    bool is_plain;      /* they lie there as delivered: not strided, compressed or byte-swapped */
-    const char *device; /* what it was saved from, such as "cuda:0"; NULL if that is not stored */
+    const char *stored_device; /* what it was saved from, such as "cuda:0"; or NULL */
+    const char *file;          /* the file that holds it */
+    uint64_t offset;           /* where in that file its bytes start */
+    bool is_plain; /* they lie there as delivered: not strided, compressed or byte-swapped */
 
     /* The rest are Zarr's, and NULL where there are none. Its `file` is the array's folder. */
     const uint64_t *chunk_shape;        /* of what is decoded at once, within any shards */
@@ -290,7 +284,7 @@ typedef struct duct_tensor {
     const char *attributes;             /* the text of a JSON object */
 } duct_tensor;
 
-/* What a checkpoint holds besides tensors: Zarr's groups, and the arrays that cannot be read. */
+/* What a checkpoint holds besides tensors: Zarr's groups, and any arrays that cannot be read. */
 typedef struct duct_node {
     const char *name;       /* "" for the root */
     const char *attributes; /* as a tensor's */
@@ -311,13 +305,13 @@ typedef struct duct_open_options {
     /* For URLs: the text of a JSON object, whose keys docs/cloud.md lists. NULL takes it from
      * TENSORDUCT_STORAGE_OPTIONS. */
     const char *storage_options;
-    duct_credentials_callback
-        *on_expired; /* until the checkpoint is closed and its loads have ended */
-    void *user;
+    /* May run until the checkpoint is closed and its loads have ended. */
+    duct_credentials_callback *on_expired;
     duct_stop_callback *should_stop; /* while a checkpoint is being opened */
+    void *user;
 } duct_open_options;
 
-#define DUCT_OPEN_OPTIONS_INIT {sizeof(duct_open_options), NULL, NULL, NULL, NULL, NULL}
+#define DUCT_OPEN_OPTIONS_INIT DUCT_INIT(duct_open_options)
 
 /* Opens a file, an index file, a model folder, or a Zarr array or group, by its path or its URL,
  * and checks all its metadata. Content decides the format, not the ending. Nothing in a pickle is
@@ -337,13 +331,14 @@ typedef struct duct_part {
     size_t size;
     const char *path;
     uint64_t offset;
-    uint64_t nbytes; /* 0: to the end of the file */
-    /* The first part of its tensors' names, and a lone tensor's whole name. NULL lists its storages
-     * in their place, as bytes named by their keys, for a caller that reads the pickle itself. */
-    const char *name;
+    uint64_t nbytes;  /* 0: to the end of the file */
+    const char *name; /* how its tensors' names start, and a lone tensor's whole name */
+    /* ON: lists its storages in place of its tensors, as bytes named by their keys, for a caller
+     * that reads the pickle itself. */
+    duct_switch storages;
 } duct_part;
 
-#define DUCT_PART_INIT {sizeof(duct_part), NULL, 0, 0, ""}
+#define DUCT_PART_INIT DUCT_INIT(duct_part)
 
 /* Opens one or more parts as one checkpoint. Put those of one file side by side. */
 duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
@@ -391,19 +386,19 @@ typedef struct duct_future duct_future;
 typedef struct duct_reason {
     duct_route route;
     duct_dma dma;
-    uint64_t nbytes;
+    uint64_t bytes;
     const char *code; /* stable, for scripts: see docs/settings.md */
     const char *text; /* for people */
     const char *via;  /* who asked the storage: "worker", "io_uring", "threads" or "gpu_ring" */
 } duct_reason;
 
 typedef struct duct_report {
-    uint64_t nbytes; /* delivered; a load's are counted as stored, before any cast */
+    uint64_t bytes; /* delivered; a load's are counted as stored, before any cast */
     double seconds;
-    uint64_t pinned_bytes; /* staging memory that the engine held pinned at the end */
+    uint64_t pinned_bytes;   /* staging memory that the engine held pinned at the end */
+    uint64_t snapshot_bytes; /* of a save; the rest was written from the caller's memory */
     size_t reason_count;
     const duct_reason *const *reasons;
-    uint64_t snapshot_bytes; /* of a save; the rest was written from the caller's memory */
 } duct_report;
 
 /* Waits until the future resolves, and returns the outcome. May be called again. */
@@ -465,8 +460,7 @@ typedef struct duct_request {
     const int64_t *strides;
 } duct_request;
 
-#define DUCT_REQUEST_INIT                                                                          \
-    {sizeof(duct_request), NULL, NULL, 0, DUCT_MEMORY_AUTO, NULL, NULL, 0, DUCT_AS_STORED, NULL}
+#define DUCT_REQUEST_INIT DUCT_INIT(duct_request)
 
 /* Says that the load's request number `index` has arrived and is ready on every stream. Runs on
  * the engine's threads, perhaps on several at once, before the future resolves; for an empty
@@ -476,16 +470,14 @@ typedef void duct_tensor_callback(void *user, size_t index, const duct_tensor *t
 
 typedef struct duct_load_options {
     size_t size;
-    duct_route route; /* DEFAULT: the engine's */
-    duct_cache cache; /* DEFAULT: the engine's */
+    duct_route route; /* DEFAULT: the engine's, as for the next two */
+    duct_cache cache;
+    duct_gds gds;
     duct_tensor_callback *on_tensor;
     void *user;
-    duct_gds gds; /* DEFAULT: the engine's */
 } duct_load_options;
 
-#define DUCT_LOAD_OPTIONS_INIT                                                                     \
-    {sizeof(duct_load_options), DUCT_ROUTE_DEFAULT, DUCT_CACHE_DEFAULT, NULL, NULL,                \
-     DUCT_GDS_DEFAULT}
+#define DUCT_LOAD_OPTIONS_INIT DUCT_INIT(duct_load_options)
 
 /* Loads a batch, in any order, to any mix of host memory and GPUs. Every request is checked before
  * a byte is written. Destinations must not overlap. GPU memory is written in the context that owns
@@ -540,8 +532,7 @@ typedef struct duct_source {
     void *stream;
 } duct_source;
 
-#define DUCT_SOURCE_INIT                                                                           \
-    {sizeof(duct_source), NULL, DUCT_UINT8, 0, NULL, NULL, NULL, DUCT_MEMORY_AUTO, NULL}
+#define DUCT_SOURCE_INIT DUCT_INIT(duct_source)
 
 typedef struct duct_save_options {
     size_t size;
@@ -555,6 +546,8 @@ typedef struct duct_save_options {
     duct_switch durable;      /* OFF: do not wait for the disk, so that a power cut may lose both */
     duct_switch follow_link;  /* ON: replace what a symbolic link leads to, and not the link */
     duct_switch replace_set;  /* OFF: the path is one file, and a set of its name is left alone */
+    duct_switch compress;     /* ON, for Zarr: without loss, by blosc with its shuffle and zstd */
+    duct_dtype dtype;         /* for duct_convert_async(): casts the floating-point tensors */
 
     /* For "torch": your own data.pkl. The sources are then its storages, named by their keys. */
     const void *pickle;
@@ -562,9 +555,9 @@ typedef struct duct_save_options {
 
     /* The rest are for duct_save_async(). */
     duct_switch snapshot; /* OFF: return at once, and read the sources until the future resolves */
-    /* The most that the engine's pending saves hold in host memory together. Whatever this is, a
-     * snapshot takes no more than half of what is free. */
-    uint64_t snapshot_bytes;
+    /* The most that the engine's pending saves hold in host memory together; 0: no limit,
+     * 1: none. Whatever this is, a snapshot takes no more than half of what is free. */
+    uint64_t budget_bytes;
     /* GPU memory that you lend until the future resolves. It takes the snapshot of the sources on
      * its GPU first, and is written only after the work queued on `spare_stream`. */
     void *spare;
@@ -572,37 +565,9 @@ typedef struct duct_save_options {
     void *spare_stream;
     duct_stop_callback *should_stop;
     void *user;
-
-    /* For duct_convert_async(): casts the floating-point tensors, after
-     * duct_checkpoint_check_cast(). */
-    duct_dtype dtype;
-
-    duct_switch compress; /* ON, for Zarr only: without loss, by blosc with its shuffle and zstd */
 } duct_save_options;
 
-#define DUCT_SAVE_OPTIONS_INIT                                                                     \
-    {sizeof(duct_save_options),                                                                    \
-     NULL,                                                                                         \
-     DUCT_ROUTE_DEFAULT,                                                                           \
-     DUCT_CACHE_DEFAULT,                                                                           \
-     NULL,                                                                                         \
-     NULL,                                                                                         \
-     0,                                                                                            \
-     DUCT_SWITCH_DEFAULT,                                                                          \
-     DUCT_SWITCH_DEFAULT,                                                                          \
-     DUCT_SWITCH_DEFAULT,                                                                          \
-     DUCT_SWITCH_DEFAULT,                                                                          \
-     NULL,                                                                                         \
-     0,                                                                                            \
-     DUCT_SWITCH_DEFAULT,                                                                          \
-     UINT64_MAX,                                                                                   \
-     NULL,                                                                                         \
-     0,                                                                                            \
-     NULL,                                                                                         \
-     NULL,                                                                                         \
-     NULL,                                                                                         \
-     DUCT_AS_STORED,                                                                               \
-     DUCT_SWITCH_DEFAULT}
+#define DUCT_SAVE_OPTIONS_INIT DUCT_INIT(duct_save_options)
 
 /* The format that a save to this path takes by its ending, or by the Zarr folder there; or NULL. */
 const char *duct_format_of_path(const char *path);
@@ -624,7 +589,8 @@ duct_status duct_save_parts_async(const char *path, const duct_source *sources, 
                                   duct_future **future, duct_error *error);
 
 /* Saves a checkpoint's tensors, from file to file through the staging memory. With no metadata in
- * the options it keeps the checkpoint's. The path may be the checkpoint's own. */
+ * the options it keeps the checkpoint's. The path may be the checkpoint's own. A cast must pass
+ * duct_checkpoint_check_cast(). */
 duct_status duct_convert_async(duct_checkpoint *checkpoint, const char *path,
                                const duct_save_options *options, duct_future **future,
                                duct_error *error);
@@ -675,7 +641,7 @@ typedef struct duct_range {
     void *stream;
 } duct_range;
 
-#define DUCT_RANGE_INIT {sizeof(duct_range), 0, NULL, 0, DUCT_MEMORY_AUTO, NULL}
+#define DUCT_RANGE_INIT DUCT_INIT(duct_range)
 
 typedef struct duct_transfer_options {
     size_t size;
@@ -684,8 +650,7 @@ typedef struct duct_transfer_options {
     duct_switch durable; /* ON: a write ends with duct_file_sync() */
 } duct_transfer_options;
 
-#define DUCT_TRANSFER_OPTIONS_INIT                                                                 \
-    {sizeof(duct_transfer_options), DUCT_ROUTE_DEFAULT, DUCT_CACHE_DEFAULT, DUCT_SWITCH_DEFAULT}
+#define DUCT_TRANSFER_OPTIONS_INIT DUCT_INIT(duct_transfer_options)
 
 /* Reads a batch, in any order, to any mix of memories. Destinations must not overlap. If `lengths`
  * is NULL, a range that passes the end of the file is an error. Otherwise it is cut there, and by
@@ -750,7 +715,7 @@ typedef struct duct_doctor_options {
     double timeout_seconds; /* for each trial; 0 means 30 */
 } duct_doctor_options;
 
-#define DUCT_DOCTOR_OPTIONS_INIT {sizeof(duct_doctor_options), 0}
+#define DUCT_DOCTOR_OPTIONS_INIT DUCT_INIT(duct_doctor_options)
 
 /* Says which routes work at `path`, and what to change. It is a folder, or a file that is only
  * read. A route that does not work is an answer, not a failure. */
@@ -771,8 +736,7 @@ typedef struct duct_bench_options {
     void *user;
 } duct_bench_options;
 
-#define DUCT_BENCH_OPTIONS_INIT                                                                    \
-    {sizeof(duct_bench_options), 0, 0, DUCT_MEMORY_AUTO, 0, DUCT_SWITCH_DEFAULT, NULL, NULL}
+#define DUCT_BENCH_OPTIONS_INIT DUCT_INIT(duct_bench_options)
 
 /* Measures the disk under `folder`, the GPU's link, and every route that works against them. */
 duct_status duct_bench(const char *folder, const duct_bench_options *options, char **json,

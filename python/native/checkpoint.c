@@ -65,6 +65,7 @@ static PyObject *open_parts(PyObject *Py_UNUSED(module), PyObject *arguments) {
         *part = (duct_part)DUCT_PART_INIT;
         parsed = PyArg_ParseTuple(PyTuple_GetItem(rows, part - parts), "ykkz", &part->path,
                                   &part->offset, &part->nbytes, &part->name);
+        part->storages = part->name ? DUCT_OFF : DUCT_ON;
     }
     duct_checkpoint *checkpoint = NULL;
     duct_open_options options = {sizeof options, .should_stop = has_signal_raised};
@@ -138,7 +139,7 @@ static PyObject *storage(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return Py_BuildValue("sNNkNzNNy#z", tensor->stored_dtype,
                          tuple_of_numbers(tensor->stored_shape, tensor->stored_rank),
                          PyUnicode_DecodeFSDefault(tensor->file), tensor->offset,
-                         PyBool_FromLong(tensor->is_plain), tensor->device,
+                         PyBool_FromLong(tensor->is_plain), tensor->stored_device,
                          tensor->chunk_shape ? tuple_of_numbers(tensor->chunk_shape, tensor->rank)
                                              : Py_NewRef(Py_None),
                          dimension_names_of(tensor), tensor->fill_value,

@@ -171,13 +171,13 @@ static PyObject *job_report(PyObject *Py_UNUSED(module), PyObject *capsule) {
         const duct_reason *reason = report->reasons[index];
         PyObject *text = PyUnicode_DecodeUTF8(reason->text, (Py_ssize_t)strlen(reason->text),
                                               "backslashreplace"); /* it may name a file */
-        PyObject *row = Py_BuildValue("sksssN", duct_route_name(reason->route), reason->nbytes,
+        PyObject *row = Py_BuildValue("sksssN", duct_route_name(reason->route), reason->bytes,
                                       duct_dma_name(reason->dma), reason->via, reason->code, text);
         if (!row || PyList_Append(reasons, row) != 0)
             Py_CLEAR(reasons);
         Py_XDECREF(row);
     }
-    return Py_BuildValue("kdkNk", report->nbytes, report->seconds, report->pinned_bytes, reasons,
+    return Py_BuildValue("kdkNk", report->bytes, report->seconds, report->pinned_bytes, reasons,
                          report->snapshot_bytes);
 }
 

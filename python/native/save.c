@@ -17,7 +17,7 @@ static bool parse_options(PyObject *row, duct_save_options *options) {
     if (!PyArg_ParseTuple(row, "zzzzkppppz#pk(kkIkO)p", &route, &cache, &options->format,
                           &options->metadata, &options->max_shard_bytes, &atomic, &durable,
                           &follow_link, &replace_set, &options->pickle, &pickle_bytes, &snapshot,
-                          &options->snapshot_bytes, &spare, &options->spare_bytes, &spare_memory,
+                          &options->budget_bytes, &spare, &options->spare_bytes, &spare_memory,
                           &spare_stream, &spare_owner, &compress))
         return false;
     options->atomic = switch_of(atomic);

@@ -5,7 +5,7 @@ from types import ModuleType
 
 from . import _native, safetensors
 from ._buffers import pinned_buffer, register_buffer, unregister_buffer
-from ._checkpoint import Checkpoint, StoredTensor, open
+from ._checkpoint import Checkpoint, open
 from ._errors import (
     AccessError,
     ArgumentError,
@@ -29,6 +29,7 @@ from ._load_into import UnmatchedNames, load_into, load_into_async
 from ._report import Reason, Report, last_report
 from ._save import convert, save, save_async
 from ._settings import Settings, configure, settings, trim
+from ._stored_tensor import StoredTensor
 
 __version__ = _native.version
 
@@ -75,12 +76,15 @@ __all__ = [
 ]
 
 
+# On first use, since they import their frameworks.
+_LAZY_MODULES = "dcp", "deepspeed", "fastsafetensors", "torch", "transformers", "vllm", "xarray"
+
+
 def __getattr__(name: str) -> ModuleType:
-    if name in (
-        "dcp",
-        "fastsafetensors",
-        "torch",
-        "transformers",
-    ):  # on first use, since they import PyTorch
+    if name in _LAZY_MODULES:
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

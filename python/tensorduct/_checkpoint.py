@@ -1,4 +1,4 @@
-"""An open checkpoint, and its tensors before they are read."""
+"""An open checkpoint."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from . import _batch, _fresh, _native, _rules, _storage_options, _wanted
+from . import _batch, _native, _storage_options
 from ._collector import collector_paused
 from ._errors import ArgumentError, Error, MissingTensorError, UnsupportedError
 from ._fresh import Way
@@ -17,6 +17,7 @@ from ._future import Future
 from ._job import Progress
 from ._selection import Shape
 from ._storage_options import StorageOptions
+from ._stored_tensor import StoredTensor
 from ._stream import DEFAULT_BUDGET, Pairs
 from ._wanted import Names
 
@@ -33,126 +34,11 @@ def _from_anywhere(path: str) -> str:
     return path if "://" in path or os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-class StoredTensor:
-    """A tensor in an open checkpoint. Nothing is read until `read` or indexing."""
-
-    name: str
-    dtype: str
-    """PyTorch's name for it, such as "bfloat16"."""
-    shape: Shape
-    nbytes: int
-    stored_dtype: str
-    """With `stored_shape`, the format's own terms, which count values narrower than a byte."""
-    stored_shape: Shape
-    file: str
-    offset: int
-    """Where in `file` its bytes start."""
-    is_plain: bool
-    """Whether they lie there as delivered: not strided, compressed or byte-swapped."""
-    device: str | None
-    """What it was saved from, if the format stores that."""
-    chunk_shape: Shape | None
-    """Of what Zarr decodes at once, within any shards."""
-    dimension_names: tuple[str | None, ...] | None
-
-    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
-        self._checkpoint = checkpoint
-        self.name, self.dtype, self.shape, self.nbytes = checkpoint._entry(name)
-        stored = _native.storage(checkpoint._open_handle(), name)
-        self.stored_dtype, self.stored_shape, self.file, self.offset = stored[:4]
-        self.is_plain, self.device = stored[4:6]
-        self.chunk_shape, self.dimension_names, self._fill, self._attributes = stored[6:]
-
-    @property
-    def attributes(self) -> dict[str, Any]:
-        """A Zarr array's. Empty if it has none."""
-        stored: dict[str, Any] = json.loads(self._attributes or "{}")
-        return stored
-
-    @property
-    def fill_value(self) -> Any:
-        """What a Zarr array holds where no chunk is stored, as a NumPy scalar; or None."""
-        import numpy
-
-        from ._frameworks.numpy_adapter import numpy_dtype
-
-        return self._fill and numpy.frombuffer(self._fill, numpy_dtype(self.dtype))[0]
-
-    def read(
-        self,
-        index: Any = ...,
-        device: Any = None,
-        dtype: Any = None,
-        *,
-        framework: str | None = None,
-        stream: Any = None,
-        route: str | None = None,
-        cache: str | None = None,
-        progress: Progress = None,
-    ) -> Any:
-        """Read `tensor[index]` into a new contiguous tensor.
-
-        The index holds integers, slices with positive steps, None and Ellipsis. `device` and
-        `framework` default to those given to `open`. `dtype` casts it on the way.
-        """
-        checkpoint = self._checkpoint
-        device = _rules.by_name(checkpoint._device if device is None else device)(self.name)
-        wanted = _wanted.narrowed(checkpoint, self.name, index, dtype, device)
-        way = Way(framework, stream, route, cache)
-        allocators = _fresh.Allocators(checkpoint, way, device)
-        return _fresh.start(checkpoint, [wanted], way, allocators, progress).wait()[self.name]
-
-    def read_batch(
-        self,
-        indices: Iterable[Any],
-        device: Any = None,
-        dtype: Any = None,
-        *,
-        framework: str | None = None,
-        stream: Any = None,
-        route: str | None = None,
-        cache: str | None = None,
-        progress: Progress = None,
-    ) -> Any:
-        """Read `tensor[index]` for each index, stacked along a new first axis, as `read` does."""
-        way = Way(framework, stream, route, cache)
-        return _batch.start_stacked(
-            self._checkpoint, self.name, indices, device, dtype, way, progress
-        ).wait()
-
-    def read_batch_async(
-        self,
-        indices: Iterable[Any],
-        device: Any = None,
-        dtype: Any = None,
-        *,
-        framework: str | None = None,
-        stream: Any = None,
-        route: str | None = None,
-        cache: str | None = None,
-        progress: Progress = None,
-    ) -> Future[Any]:
-        """Like `read_batch`, but return once the batch is allocated."""
-        way = Way(framework, stream, route, cache)
-        return Future(
-            _batch.start_stacked(self._checkpoint, self.name, indices, device, dtype, way, progress)
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StoredTensor, (self._checkpoint, self.name)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.read(index)
-
-    def __repr__(self) -> str:
-        return f"<StoredTensor {self.name!r} {self.dtype} {list(self.shape)}>"
-
-
 class Checkpoint(Mapping[str, StoredTensor]):
     """Maps names to stored tensors, in storage order.
 
     Threads and forked children may share one. A pickle holds its paths and storage options, secrets
-    included, and opens them anew.
+    included, and opens them anew. It is for sending to a worker, and not for storing.
     """
 
     path: str
@@ -206,7 +92,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     @property
     def omitted(self) -> dict[str, str]:
-        """The arrays of a Zarr group that cannot be read, such as strings, each with the reason."""
+        """The stored arrays that cannot be read, such as strings, each with the reason."""
         return {name: why.decode(errors="replace") for name, _, why in self._nodes if why}
 
     def _warn_of_omitted(self) -> None:
@@ -240,7 +126,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         way = Way(framework, stream, route, cache)
         return start_stream(self, device, names, dtype, slices, budget, group, way, progress)
 
-    def read_many(
+    def read_batch(
         self,
         selections: Iterable[tuple[str, Any]],
         device: Any = None,
@@ -256,7 +142,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         way = Way(framework, stream, route, cache)
         return _batch.start_many(self, selections, device, dtype, way, progress).wait()
 
-    def read_many_async(
+    def read_batch_async(
         self,
         selections: Iterable[tuple[str, Any]],
         device: Any = None,
@@ -268,7 +154,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         cache: str | None = None,
         progress: Progress = None,
     ) -> Future[list[Any]]:
-        """Like `read_many`, but return once the tensors are allocated."""
+        """Like `read_batch`, but return once the tensors are allocated."""
         way = Way(framework, stream, route, cache)
         return Future(_batch.start_many(self, selections, device, dtype, way, progress))
 
@@ -336,7 +222,10 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
 
 class Parts(Checkpoint):
-    """torch.save archives within files, each given as in duct_part: path, offset, bytes, name."""
+    """torch.save archives within files, each a path, an offset, bytes and a name.
+
+    With None for a name, its storages are listed in place of its tensors.
+    """
 
     def __init__(self, parts: Sequence[tuple[str, int, int, str | None]]) -> None:
         self._parts = parts

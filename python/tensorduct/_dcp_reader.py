@@ -11,12 +11,13 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.futures import Future
 
 from . import _fills, _frameworks, _rules
-from ._checkpoint import Checkpoint, Parts, StoredTensor
+from ._checkpoint import Checkpoint, Parts
 from ._errors import FormatError, UnsupportedError
 from ._fills import Fill
 from ._fresh import Way
 from ._job import Tally
 from ._selection import select
+from ._stored_tensor import StoredTensor
 
 
 def _resolves_in_place(planner: LoadPlanner) -> bool:

@@ -7,6 +7,13 @@ import errno
 class Error(Exception):
     """The base of tensorduct's errors. The message names the file and the cause."""
 
+    __module__ = "tensorduct"
+
+    def __init_subclass__(cls) -> None:
+        # Tracebacks and pickles then give the public name.
+        if cls.__module__ == __name__:
+            cls.__module__ = "tensorduct"
+
     def __str__(self) -> str:
         # KeyError would quote the message, and OSError would put a number before it.
         return str(self.args[-1]) if self.args else ""

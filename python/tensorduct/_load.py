@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from . import _fresh, _saving, _stream, _wanted
+from . import _fresh, _stream, _wanted
 from ._checkpoint import Checkpoint, Source, opened
 from ._collector import collector_paused
 from ._fresh import Allocators, Way
 from ._future import Future
 from ._job import Job, Progress
+from ._sizes import size_in_bytes
 from ._storage_options import StorageOptions
 from ._stream import DEFAULT_BUDGET, Order, Pairs
 from ._wanted import Names
@@ -36,7 +37,7 @@ def start_stream(
         with opened(path, way.storage_options) as source, collector_paused():
             checkpoint = source._kept_open()
             wanted = _wanted.choose(checkpoint, names, device, dtype, slices)
-        nbytes = _saving.size_in_bytes(checkpoint.path, "budget", budget, 1)
+        nbytes = size_in_bytes(f"{checkpoint.path}: budget", budget, 1)
         return Order(checkpoint, wanted, Allocators(checkpoint, way, device), nbytes)
 
     if group is None:

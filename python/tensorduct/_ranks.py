@@ -46,7 +46,7 @@ def _carrier(group: Any, device: Any) -> torch.device:
 def _describe(failure: BaseException) -> dict[str, Any]:
     if isinstance(failure, GeneratorExit):
         return {"kind": CancelledError.__name__, "text": "it left the stream early"}
-    kinds = (kind.__name__ for kind in type(failure).__mro__ if kind.__module__ == _errors.__name__)
+    kinds = (kind.__name__ for kind in type(failure).__mro__ if kind.__module__ == Error.__module__)
     text = str(failure) if isinstance(failure, Error) else f"{type(failure).__name__}: {failure}"
     return {"kind": next(kinds, Error.__name__), "text": text}
 

@@ -13,7 +13,8 @@ from ._collector import collector_paused
 from ._errors import ArgumentError, UnsupportedError
 from ._future import Future, in_background
 from ._job import Job, Progress
-from ._saving import Named, Options, Size
+from ._saving import Named, Options
+from ._sizes import Size, size_in_bytes
 from ._storage_options import StorageOptions
 
 Metadata = Mapping[str, Any] | None
@@ -54,9 +55,7 @@ def _options(
     cache: str | None,
 ) -> Options:
     limit = (
-        0
-        if max_shard_size is None
-        else _saving.size_in_bytes(path, "max_shard_size", max_shard_size, 1)
+        0 if max_shard_size is None else size_in_bytes(f"{path}: max_shard_size", max_shard_size, 1)
     )
     text = metadata_text(path, metadata, _format_of(path, format) == "zarr")
     return Options(route, cache, format, text, limit, atomic, durable, compress=compress)

@@ -1,6 +1,5 @@
 """Handing tensors to the engine to be saved, for every way of saving."""
 
-import operator
 import os
 import struct
 from collections.abc import Iterable
@@ -11,9 +10,7 @@ from ._errors import ArgumentError, Error, UnsupportedError
 from ._frameworks.base import CUDA_MEMORY, Source, Span
 from ._job import Job, Progress
 from ._rules import ITEM_BYTES
-
-Size = int | str | None
-"""Bytes, or text such as "5GB", in powers of 1024."""
+from ._sizes import Size, size_in_bytes
 
 Named = list[tuple[str, Source]]
 
@@ -36,21 +33,9 @@ class Options(NamedTuple):
     replace_set: bool = True
     pickle: bytes | None = None
     snapshot: bool = False
-    snapshot_bytes: int = _NO_LIMIT
+    budget_bytes: int = 0
     spare: Span = Span(0, 0, 0, 0, None)
     compress: bool = False
-
-
-def size_in_bytes(path: str, name: str, size: int | str, least: int) -> int:
-    try:
-        nbytes = _native.parse_size(size) if isinstance(size, str) else operator.index(size)
-    except (ArgumentError, TypeError):
-        nbytes = -1
-    if not least <= nbytes < 1 << 63:
-        raise ArgumentError(
-            f'{path}: {name} is {size!r}, but must be {least} bytes or more, or such as "5GB"'
-        )
-    return nbytes
 
 
 def _check_name(name: object) -> None:
@@ -87,9 +72,10 @@ def with_snapshot(
 ) -> Options:
     if snapshot not in ("host", "gpu"):
         raise ArgumentError(f'{path}: snapshot is {snapshot!r}, but must be "host" or "gpu"')
-    nbytes = _NO_LIMIT if budget is None else size_in_bytes(path, "budget", budget, 0)
+    nbytes = _NO_LIMIT if budget is None else size_in_bytes(f"{path}: budget", budget, 0)
     spare = _spare_for(named, nbytes) if snapshot == "gpu" else options.spare
-    return options._replace(snapshot=True, snapshot_bytes=nbytes - spare.nbytes, spare=spare)
+    host_bytes = max(nbytes - spare.nbytes, 1)  # 1 means none, and 0 no limit
+    return options._replace(snapshot=True, budget_bytes=host_bytes, spare=spare)
 
 
 def _row(name: str, source: Source) -> tuple[object, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _saving, _settings
+from . import _settings
 from ._errors import ArgumentError
 from ._file_lists import in_file_order, open_files
 from ._frameworks.torch_adapter import free_bytes
@@ -16,6 +16,7 @@ from ._job import Tally
 from ._lazy_tensor import Reader
 from ._ranks import ranks_of, together
 from ._report import last_report, latest
+from ._sizes import size_in_bytes
 from ._stream import DEFAULT_BUDGET, Pairs
 
 _ENGINE_SETTINGS = [field.name for field in dataclasses.fields(_settings.Settings)]
@@ -36,16 +37,12 @@ class ServerOptions:
         known = ["budget", "distributed", *_ENGINE_SETTINGS, *also_known]
         if unknown := [name for name in extra if name not in known]:
             raise ArgumentError(f"{_LABEL}: {unknown[0]!r} is not one of {', '.join(known)}")
-        values = {
-            name: _saving.size_in_bytes(_LABEL, name, value, 1)
-            if name == "budget" or name.endswith("_bytes")
-            else value
-            for name, value in extra.items()
-        }
+        values = dict(extra)
         budget, distributed = values.pop("budget", None), values.pop("distributed", True)
         if not isinstance(distributed, bool):
             raise ArgumentError(f"{_LABEL}: distributed is {distributed!r}, not true or false")
-        return ServerOptions(budget, distributed, values)
+        nbytes = None if budget is None else size_in_bytes(f"{_LABEL}: budget", budget, 1)
+        return ServerOptions(nbytes, distributed, values)
 
 
 def _free_bytes(device: torch.device) -> int | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _arenas, _native, _queue
 from ._errors import ArgumentError
+from ._sizes import Size, size_in_bytes
 
 # By duct_switch and duct_log_level.
 _SWITCHES = (None, False, True)
@@ -42,11 +43,15 @@ _chosen: dict[str, Any] = {}
 _lock = threading.Lock()
 
 
-def _amount(values: dict[str, Any], name: str, bits: int) -> int:
+def _size(values: dict[str, Any], name: str) -> int:
+    return 0 if values.get(name) is None else size_in_bytes(name, values[name], 1)
+
+
+def _count(values: dict[str, Any], name: str) -> int:
     if values.get(name) is None:
         return 0
     amount = operator.index(values[name])
-    if not 0 < amount < 1 << bits:
+    if not 0 < amount < 1 << 32:
         raise ArgumentError(f"{name} is {amount}, which is out of range")
     return amount
 
@@ -62,25 +67,25 @@ def engine_options(**changes: Any) -> "_native.EngineOptions":
     """What has been configured, with these changes."""
     values = _chosen | changes
     return (
-        _amount(values, "staging_bytes", 64),
-        _amount(values, "block_bytes", 64),
-        _amount(values, "threads", 32),
-        _amount(values, "queue_depth", 32),
+        _size(values, "staging_bytes"),
+        _size(values, "block_bytes"),
+        _count(values, "threads"),
+        _count(values, "queue_depth"),
         values.get("route"),
         values.get("cache"),
         _choice(values, "io_uring", _SWITCHES),
         _choice(values, "log", _LEVELS),
         values.get("gds"),
-        _amount(values, "gds_threshold_bytes", 63),
-        _amount(values, "local_ranks", 32),
-        _amount(values, "chunk_cache_bytes", 63),
+        _size(values, "gds_threshold_bytes"),
+        _count(values, "local_ranks"),
+        _size(values, "chunk_cache_bytes"),
     )
 
 
 def configure(
     *,
-    staging_bytes: int | _Keep | None = _Keep.KEEP,
-    block_bytes: int | _Keep | None = _Keep.KEEP,
+    staging_bytes: Size | _Keep = _Keep.KEEP,
+    block_bytes: Size | _Keep = _Keep.KEEP,
     threads: int | _Keep | None = _Keep.KEEP,
     queue_depth: int | _Keep | None = _Keep.KEEP,
     route: str | _Keep | None = _Keep.KEEP,
@@ -88,13 +93,14 @@ def configure(
     io_uring: bool | _Keep | None = _Keep.KEEP,
     log: str | _Keep | None = _Keep.KEEP,
     gds: str | _Keep | None = _Keep.KEEP,
-    gds_threshold_bytes: int | _Keep | None = _Keep.KEEP,
+    gds_threshold_bytes: Size | _Keep = _Keep.KEEP,
     local_ranks: int | _Keep | None = _Keep.KEEP,
-    chunk_cache_bytes: int | _Keep | None = _Keep.KEEP,
+    chunk_cache_bytes: Size | _Keep = _Keep.KEEP,
 ) -> None:
     """Change the named settings for later transfers, after waiting for those in progress.
 
-    None returns a setting to its environment variable, or else to its default.
+    None returns a setting to its environment variable, or else to its default. Sizes may be text
+    such as "512MB".
     """
     given = {name: value for name, value in locals().items() if value is not _Keep.KEEP}
     with _lock:

@@ -86,7 +86,7 @@ class _Reader:
         checkpoint = self._storages
         wanted: dict[str | None, list[str]] = {}
         for key, storage in checkpoint.items():
-            device = _device_for(storage.device, self._map_location)
+            device = _device_for(storage.stored_device, self._map_location)
             wanted.setdefault(device, []).append(key)
         # The rest go one by one, since each may be on its way to somewhere else.
         wanted.pop(None, None)

@@ -9,7 +9,8 @@ import torch
 from . import _saving
 from ._collector import collector_paused
 from ._future import Future, in_background
-from ._saving import Named, Options, Size
+from ._saving import Named, Options
+from ._sizes import Size
 from ._torch_pickle import pickled
 
 _AS_TORCH = Options(format="torch", follow_link=True, replace_set=False)

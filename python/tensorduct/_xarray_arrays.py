@@ -14,11 +14,11 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from . import _batch, _fresh, _rules
-from ._checkpoint import StoredTensor
 from ._frameworks import allocator_for
 from ._frameworks.numpy_adapter import numpy_dtype
 from ._job import Request
 from ._selection import pack_spans, select
+from ._stored_tensor import StoredTensor
 
 
 class _Stretch(NamedTuple):

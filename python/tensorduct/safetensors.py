@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _load, _saving
-from ._checkpoint import Checkpoint, Path, StoredTensor
+from ._checkpoint import Checkpoint, Path
 from ._errors import ArgumentError, Error, UnsupportedError
 from ._save import metadata_text
+from ._stored_tensor import StoredTensor
 from ._ties import tied_names, unfilled_names
 
 __all__ = ["SafetensorError", "load_file", "load_model", "safe_open", "save_file", "save_model"]

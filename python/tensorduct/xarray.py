@@ -13,10 +13,11 @@ from xarray.backends import AbstractDataStore, BackendEntrypoint, StoreBackendEn
 from xarray.core import indexing
 
 from . import _xarray_arrays
-from ._checkpoint import Checkpoint, StoredTensor
+from ._checkpoint import Checkpoint
 from ._errors import FormatError, MissingFileError
 from ._frameworks.base import gpu_number
 from ._storage_options import StorageOptions
+from ._stored_tensor import StoredTensor
 
 __all__ = ["TensorductBackendEntrypoint"]
 

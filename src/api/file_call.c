@@ -76,9 +76,8 @@ duct_status file_call_begin(duct_engine *engine, const char *path, bool is_write
         free(call);
         return status;
     }
-    struct plan *plan = is_write
-                            ? write_plan_base(call->writes = write_plan_create())
-                            : range_plan_base(call->reads = range_plan_create(count, NULL, NULL));
+    struct plan *plan = is_write ? write_plan_base(call->writes = write_plan_create())
+                                 : (struct plan *)(call->reads = range_plan_create(count));
     duct_error failure;
     status = draft_begin(&call->draft, job, plan, &failure);
     if (status) {
@@ -152,7 +151,7 @@ static duct_status seal(const struct file_call *call, duct_error *error) {
         options->before = call->reservation_count ? reserve : NULL;
         return write_plan_seal(call->writes, error);
     }
-    range_plan_seal(call->reads);
+    call->reads->seal(call->reads);
     options->is_scattered =
         call->draft.batch->plan->nbytes < SCATTERED_BYTES * range_plan_run_count(call->reads);
     return DUCT_OK;

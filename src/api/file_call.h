@@ -15,7 +15,7 @@ struct file_call {
     duct_file *file;
     uint64_t file_bytes;
     struct write_target target;
-    struct range_plan *reads; /* the batch owns the one of these that is in use */
+    struct read_plan *reads; /* the batch owns the one of these that is in use */
     struct write_plan *writes;
     size_t reservation_count;
     struct reservation {

@@ -14,9 +14,7 @@ struct duct_loader {
     duct_load_options options;
     struct job *job;
     size_t request_count;
-    /* Of the batch being added: one or the other. */
-    struct range_plan *ranges;
-    struct chunk_plan *chunks;
+    struct read_plan *plan; /* of the batch being added */
 };
 
 static void release_checkpoint(void *checkpoint) {
@@ -75,9 +73,7 @@ static duct_status add_request(duct_loader *loader, struct draft *draft, const v
         status = draft_reach(draft, request.data, request.memory, request.stream, &channel, error);
     const struct catalog_tensor *stored = (const struct catalog_tensor *)tensor;
     if (!status)
-        status = loader->chunks
-                     ? chunk_plan_add(loader->chunks, stored, &request, index, channel, error)
-                     : range_plan_add(loader->ranges, stored, &request, index, channel, error);
+        status = loader->plan->add(loader->plan, stored, &request, index, channel, error);
     if (status)
         error_prefix(error, "%s: tensor '%s'", tensor->file, tensor->name);
     return status;
@@ -85,14 +81,13 @@ static duct_status add_request(duct_loader *loader, struct draft *draft, const v
 
 static duct_status fill_draft(duct_loader *loader, struct draft *draft,
                               const duct_request *requests, size_t count, duct_error *error) {
-    const duct_load_options *options = &loader->options;
-    struct plan *plan =
-        loader->checkpoint->catalog.folder
-            ? chunk_plan_base(loader->chunks =
-                                  chunk_plan_create(count, options->on_tensor, options->user))
-            : range_plan_base(loader->ranges =
-                                  range_plan_create(count, options->on_tensor, options->user));
-    duct_status status = draft_begin(draft, loader->job, plan, error);
+    loader->plan =
+        loader->checkpoint->catalog.folder ? chunk_plan_create(count) : range_plan_create(count);
+    if (loader->plan) {
+        loader->plan->on_tensor = loader->options.on_tensor;
+        loader->plan->user = loader->options.user;
+    }
+    duct_status status = draft_begin(draft, loader->job, (struct plan *)loader->plan, error);
     if (status)
         error_prefix(error, "%s", loader->checkpoint->path);
     /* The caller's header, not ours, decides how far apart the requests lie. */
@@ -113,10 +108,7 @@ duct_status duct_loader_add(duct_loader *loader, const duct_request *requests, s
         status = fill_draft(loader, &draft, requests, count, error);
     if (!status) {
         loader->request_count += count;
-        if (loader->chunks)
-            chunk_plan_seal(loader->chunks);
-        else
-            range_plan_seal(loader->ranges);
+        loader->plan->seal(loader->plan);
     }
     draft_end(&draft, status);
     return status;

@@ -77,15 +77,15 @@ static duct_status start_job(duct_checkpoint *checkpoint, const duct_load_option
 /* Decoding a chunk checks it, and any checksum that it has. */
 static duct_status plan_chunks(struct draft *draft, const struct catalog *catalog,
                                struct channel *host, duct_error *error) {
-    struct chunk_plan *plan = chunk_plan_create(catalog->count, NULL, NULL);
-    duct_status status = draft_begin(draft, draft->job, chunk_plan_base(plan), error);
+    struct read_plan *plan = chunk_plan_create(catalog->count);
+    duct_status status = draft_begin(draft, draft->job, (struct plan *)plan, error);
     for (size_t index = 0; !status && index < catalog->count; index++) {
         const struct catalog_tensor *tensor = &catalog->tensors[index];
-        status = chunk_plan_add(plan, tensor, &(duct_request){.nbytes = tensor->info.nbytes}, index,
-                                host, error);
+        status = plan->add(plan, tensor, &(duct_request){.nbytes = tensor->info.nbytes}, index,
+                           host, error);
     }
     if (!status)
-        chunk_plan_seal(plan);
+        plan->seal(plan);
     return status;
 }
 

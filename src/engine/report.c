@@ -81,24 +81,24 @@ void report_close(struct report *report, double seconds, uint64_t pinned_bytes) 
         const char *text = reasons[way.reason].text;
         report->reasons[index] = (duct_reason){.route = way.route,
                                                .dma = way.dma,
-                                               .nbytes = report->tallies[index].nbytes,
+                                               .bytes = report->tallies[index].nbytes,
                                                .code = reasons[way.reason].code,
                                                .text = text ? text : report->refusal.message,
                                                .via = via_names[way.via]};
         report->pointers[index] = &report->reasons[index];
-        report->summary.nbytes += report->tallies[index].nbytes;
+        report->summary.bytes += report->tallies[index].nbytes;
     }
 }
 
 void report_describe(const struct report *report, char *line, size_t capacity) {
     const duct_report *summary = &report->summary;
-    double gigabytes = (double)summary->nbytes / 1e9;
+    double gigabytes = (double)summary->bytes / 1e9;
     size_t used = (size_t)snprintf(line, capacity, "%.3f GB in %.3f s (%.2f GB/s)", gigabytes,
                                    summary->seconds, gigabytes / summary->seconds);
     for (size_t index = 0; index < summary->reason_count && used < capacity; index++) {
         const duct_reason *reason = summary->reasons[index];
         used += (size_t)snprintf(line + used, capacity - used, "; %.3f GB %s (%s)",
-                                 (double)reason->nbytes / 1e9, duct_route_name(reason->route),
+                                 (double)reason->bytes / 1e9, duct_route_name(reason->route),
                                  reason->code);
     }
 }

@@ -5,31 +5,25 @@
 #include "catalog/grid.h"
 #include "plan/selection.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 
 struct item {
     struct grid_selection selection; /* first, since it is the pieces' owner */
     struct grid_cursor cursor;
-    const struct catalog_tensor *tensor;
-    size_t index;
+    struct awaited awaited;
     struct channel *channel;
-    atomic_uint_fast64_t missing_bytes;
 };
 
 struct chunk_plan {
-    struct plan base;
-    duct_tensor_callback *on_tensor;
-    void *user;
-    struct arena arena;
+    struct read_plan reads;
     size_t count, unfinished;
     struct item **heap; /* the unfinished items; the first has the earliest chunk */
     struct item items[];
 };
 
 static bool is_earlier(const struct item *first, const struct item *second) {
-    if (first->tensor != second->tensor)
-        return first->tensor < second->tensor;
+    if (first->awaited.tensor != second->awaited.tensor)
+        return first->awaited.tensor < second->awaited.tensor;
     if (first->cursor.number != second->cursor.number)
         return first->cursor.number < second->cursor.number;
     return (uintptr_t)first->channel < (uintptr_t)second->channel;
@@ -68,7 +62,8 @@ static bool can_extend(const struct chunk_plan *plan, const struct transfer *tra
     const struct item *item = plan->heap[0];
     const struct grid *grid = item->selection.grid;
     uint64_t last = memory->pieces[memory->count - 1].position;
-    if (item->tensor->chunk.object != transfer->range.object || item->channel != memory->channel)
+    if (item->awaited.tensor->chunk.object != transfer->range.object ||
+        item->channel != memory->channel)
         return false;
     if (item->cursor.number == last)
         return true;
@@ -80,7 +75,7 @@ static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer
     struct chunk_plan *plan = (struct chunk_plan *)base;
     const struct item *first = plan->heap[0];
     uint64_t room = block_bytes / first->selection.grid->chunk_bytes, staged_bytes = 0;
-    transfer->range.object = first->tensor->chunk.object;
+    transfer->range.object = first->awaited.tensor->chunk.object;
     transfer->memory.channel = first->channel;
     transfer->memory.count = 0;
     do {
@@ -94,56 +89,28 @@ static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer
     return plan->unfinished > 0;
 }
 
-static void announce(const struct chunk_plan *plan, const struct item *item) {
-    if (plan->on_tensor)
-        plan->on_tensor(plan->user, item->index, &item->tensor->info);
-}
-
 static void note_arrival(struct plan *base, const struct transfer *transfer) {
     for (size_t index = 0; index < transfer->memory.count; index++) {
         const struct piece *piece = &transfer->memory.pieces[index];
         struct item *item = piece->owner;
-        if (atomic_fetch_sub(&item->missing_bytes, piece->row_bytes) == piece->row_bytes)
-            announce((struct chunk_plan *)base, item);
+        read_plan_count((struct read_plan *)base, &item->awaited, piece->row_bytes);
     }
 }
 
 static void destroy_plan(struct plan *base) {
     struct chunk_plan *plan = (struct chunk_plan *)base;
-    arena_free(&plan->arena);
+    arena_free(&plan->reads.arena);
     free(plan->heap);
     free(plan);
 }
 
-struct chunk_plan *chunk_plan_create(size_t capacity, duct_tensor_callback *on_tensor, void *user) {
-    struct item **heap = calloc(capacity + 1, sizeof(struct item *));
-    struct chunk_plan *plan =
-        heap ? calloc(1, sizeof *plan + capacity * sizeof(struct item)) : NULL;
-    if (!plan) {
-        free(heap);
-        return NULL;
-    }
-    plan->base = (struct plan){.next = next_transfer,
-                               .arrived = note_arrival,
-                               .destroy = destroy_plan,
-                               .is_chunked = true};
-    plan->on_tensor = on_tensor;
-    plan->user = user;
-    plan->heap = heap;
-    return plan;
-}
-
-struct plan *chunk_plan_base(struct chunk_plan *plan) {
-    return (struct plan *)plan;
-}
-
 static duct_status begin_walk(struct chunk_plan *plan, struct item *item,
                               const duct_request *request, duct_error *error) {
-    const duct_tensor *info = &item->tensor->info;
+    const duct_tensor *info = &item->awaited.tensor->info;
     const struct grid *grid = item->selection.grid;
-    struct grid_span *spans = arena_allocate(&plan->arena, info->rank * sizeof *spans);
+    struct grid_span *spans = arena_allocate(&plan->reads.arena, info->rank * sizeof *spans);
     item->cursor.places =
-        arena_allocate(&plan->arena, sizeof(uint64_t) * info->rank * grid->level_count);
+        arena_allocate(&plan->reads.arena, sizeof(uint64_t) * info->rank * grid->level_count);
     if (!spans || !item->cursor.places)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
     uint64_t dense_stride = cast_bytes(item->selection.cast, grid->item_bytes);
@@ -159,33 +126,51 @@ static duct_status begin_walk(struct chunk_plan *plan, struct item *item,
     return DUCT_OK;
 }
 
-duct_status chunk_plan_add(struct chunk_plan *plan, const struct catalog_tensor *tensor,
-                           const duct_request *request, size_t index, struct channel *channel,
-                           duct_error *error) {
+static duct_status add(struct read_plan *reads, const struct catalog_tensor *tensor,
+                       const duct_request *request, size_t index, struct channel *channel,
+                       duct_error *error) {
+    struct chunk_plan *plan = (struct chunk_plan *)reads;
     struct checked_request checked;
-    duct_status status = selection_check(tensor, request, &plan->arena, &checked, error);
+    duct_status status = selection_check(tensor, request, &plan->reads.arena, &checked, error);
     if (status)
         return status;
     struct item *item = &plan->items[plan->count];
     *item = (struct item){.selection = {tensor->grid, NULL, request->data, checked.cast},
-                          .tensor = tensor,
-                          .index = index,
-                          .channel = channel,
-                          .missing_bytes = checked.nbytes};
+                          .awaited = {tensor, index, checked.nbytes},
+                          .channel = channel};
     if (checked.nbytes && (status = begin_walk(plan, item, request, error)))
         return status;
     plan->count++;
-    plan->base.nbytes += checked.nbytes;
+    reads->base.nbytes += checked.nbytes;
     return DUCT_OK;
 }
 
-void chunk_plan_seal(struct chunk_plan *plan) {
+static void seal(struct read_plan *reads) {
+    struct chunk_plan *plan = (struct chunk_plan *)reads;
     for (struct item *item = plan->items; item < plan->items + plan->count; item++) {
-        if (item->missing_bytes)
+        if (item->awaited.missing_bytes)
             plan->heap[plan->unfinished++] = item;
         else
-            announce(plan, item);
+            read_plan_count(reads, &item->awaited, 0);
     }
     for (size_t at = plan->unfinished / 2; at-- > 0;)
         sift_down(plan, at);
+}
+
+struct read_plan *chunk_plan_create(size_t capacity) {
+    struct item **heap = calloc(capacity + 1, sizeof(struct item *));
+    struct chunk_plan *plan =
+        heap ? calloc(1, sizeof *plan + capacity * sizeof(struct item)) : NULL;
+    if (!plan) {
+        free(heap);
+        return NULL;
+    }
+    plan->reads.base = (struct plan){.next = next_transfer,
+                                     .arrived = note_arrival,
+                                     .destroy = destroy_plan,
+                                     .is_chunked = true};
+    plan->reads.add = add;
+    plan->reads.seal = seal;
+    plan->heap = heap;
+    return &plan->reads;
 }

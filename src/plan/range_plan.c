@@ -4,7 +4,6 @@
 #include "plan/selection.h"
 #include "store/store.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 
 /* Reading a gap this long costs about as much as starting another transfer. */
@@ -12,21 +11,16 @@
 
 struct item {
     struct store_object *object;
-    const struct catalog_tensor *tensor; /* NULL for a raw range */
-    size_t index;
+    struct awaited awaited;
     struct selection selection;
     unsigned char *data;
     const struct arrangement *scatter; /* NULL for a dense destination */
     struct cast cast;
     struct channel *channel;
-    atomic_uint_fast64_t missing_bytes;
 };
 
 struct range_plan {
-    struct plan base;
-    duct_tensor_callback *on_tensor;
-    void *user;
-    struct arena arena;
+    struct read_plan reads;
     size_t count;
     /* The next byte to plan. */
     size_t item;
@@ -113,98 +107,90 @@ static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer
     return plan->item < plan->count;
 }
 
-static void announce(const struct range_plan *plan, const struct item *item) {
-    if (plan->on_tensor)
-        plan->on_tensor(plan->user, item->index, &item->tensor->info);
-}
-
 static void note_arrival(struct plan *base, const struct transfer *transfer) {
     for (size_t index = 0; index < transfer->memory.count; index++) {
         const struct piece *piece = &transfer->memory.pieces[index];
         struct item *item = piece->owner;
-        uint64_t nbytes = piece->rows * piece->row_bytes;
-        if (atomic_fetch_sub(&item->missing_bytes, nbytes) == nbytes)
-            announce((struct range_plan *)base, item);
+        read_plan_count((struct read_plan *)base, &item->awaited, piece->rows * piece->row_bytes);
     }
 }
 
 static void destroy_plan(struct plan *base) {
-    arena_free(&((struct range_plan *)base)->arena);
+    arena_free(&((struct read_plan *)base)->arena);
     free(base);
 }
 
-struct range_plan *range_plan_create(size_t capacity, duct_tensor_callback *on_tensor, void *user) {
-    uint64_t item_bytes;
-    if (!checked_multiply(capacity, sizeof(struct item), &item_bytes) || item_bytes > PTRDIFF_MAX)
-        return NULL;
-    struct range_plan *plan = calloc(1, sizeof *plan + item_bytes);
-    if (plan) {
-        plan->base =
-            (struct plan){.next = next_transfer, .arrived = note_arrival, .destroy = destroy_plan};
-        plan->on_tensor = on_tensor;
-        plan->user = user;
-    }
-    return plan;
-}
-
-struct plan *range_plan_base(struct range_plan *plan) {
-    return (struct plan *)plan;
-}
-
-duct_status range_plan_add(struct range_plan *plan, const struct catalog_tensor *tensor,
-                           const duct_request *request, size_t index, struct channel *channel,
-                           duct_error *error) {
+static duct_status add(struct read_plan *reads, const struct catalog_tensor *tensor,
+                       const duct_request *request, size_t index, struct channel *channel,
+                       duct_error *error) {
+    struct range_plan *plan = (struct range_plan *)reads;
     struct checked_request checked;
-    duct_status status = selection_check(tensor, request, &plan->arena, &checked, error);
+    duct_status status = selection_check(tensor, request, &reads->arena, &checked, error);
     if (status)
         return status;
     plan->items[plan->count++] = (struct item){.object = tensor->chunk.object,
-                                               .tensor = tensor,
-                                               .index = index,
+                                               .awaited = {tensor, index, checked.nbytes},
                                                .selection = checked.selection,
                                                .data = request->data,
                                                .scatter = checked.scatter,
                                                .cast = checked.cast,
-                                               .channel = channel,
-                                               .missing_bytes = checked.nbytes};
-    plan->base.nbytes += checked.nbytes;
+                                               .channel = channel};
+    reads->base.nbytes += checked.nbytes;
     return DUCT_OK;
 }
 
-void range_plan_add_raw(struct range_plan *plan, struct store_object *object, uint64_t offset,
+void range_plan_add_raw(struct read_plan *reads, struct store_object *object, uint64_t offset,
                         uint64_t nbytes, void *data, struct channel *channel) {
+    struct range_plan *plan = (struct range_plan *)reads;
     plan->items[plan->count++] =
         (struct item){.object = object,
                       .selection = {.offset = offset, .row_bytes = nbytes, .rows = 1},
                       .data = data,
                       .channel = channel,
-                      .missing_bytes = nbytes};
-    plan->base.nbytes += nbytes;
+                      .awaited.missing_bytes = nbytes};
+    reads->base.nbytes += nbytes;
 }
 
 /* A catalog's tensors lie in storage order, so their addresses sort them. */
 static int compare_items(const void *left, const void *right) {
     const struct item *first = left, *second = right;
-    int order = compare_numbers((uintptr_t)first->tensor, (uintptr_t)second->tensor);
+    int order =
+        compare_numbers((uintptr_t)first->awaited.tensor, (uintptr_t)second->awaited.tensor);
     return order ? order : compare_numbers(first->selection.offset, second->selection.offset);
 }
 
-void range_plan_seal(struct range_plan *plan) {
+static void seal(struct read_plan *reads) {
+    struct range_plan *plan = (struct range_plan *)reads;
     size_t kept = 0;
     for (size_t index = 0; index < plan->count; index++) {
-        if (plan->items[index].missing_bytes)
+        if (plan->items[index].awaited.missing_bytes)
             plan->items[kept++] = plan->items[index];
         else
-            announce(plan, &plan->items[index]);
+            read_plan_count(reads, &plan->items[index].awaited, 0);
     }
     plan->count = kept;
-    plan->base.is_all_remote = true;
+    reads->base.is_all_remote = true;
     for (size_t index = 0; index < plan->count; index++)
-        plan->base.is_all_remote &= plan->items[index].object->store->is_remote;
+        reads->base.is_all_remote &= plan->items[index].object->store->is_remote;
     qsort(plan->items, plan->count, sizeof *plan->items, compare_items);
 }
 
-uint64_t range_plan_run_count(const struct range_plan *plan) {
+struct read_plan *range_plan_create(size_t capacity) {
+    uint64_t item_bytes;
+    if (!checked_multiply(capacity, sizeof(struct item), &item_bytes) || item_bytes > PTRDIFF_MAX)
+        return NULL;
+    struct read_plan *reads = calloc(1, sizeof(struct range_plan) + item_bytes);
+    if (reads) {
+        reads->base =
+            (struct plan){.next = next_transfer, .arrived = note_arrival, .destroy = destroy_plan};
+        reads->add = add;
+        reads->seal = seal;
+    }
+    return reads;
+}
+
+uint64_t range_plan_run_count(const struct read_plan *reads) {
+    const struct range_plan *plan = (const struct range_plan *)reads;
     uint64_t count = plan->count > 0;
     for (size_t index = 1; index < plan->count; index++) {
         const struct selection *before = &plan->items[index - 1].selection;

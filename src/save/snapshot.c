@@ -83,7 +83,9 @@ static duct_status place_in_slabs(struct snapshot *snapshot, duct_error *error) 
     uint64_t left = 0;
     for (size_t index = 0; index < snapshot->count; index++)
         left += snapshot->items[index].nbytes;
-    save->snapshot = slab_lease_begin(save->job->snapshots, left, save->options.snapshot_bytes);
+    uint64_t asked = save->options.budget_bytes;
+    uint64_t budget = asked == 0 ? UINT64_MAX : asked == 1 ? 0 : asked;
+    save->snapshot = slab_lease_begin(save->job->snapshots, left, budget);
     struct room room = {0};
     duct_status status = DUCT_OK;
     for (struct write_item *item = snapshot->items;

@@ -239,7 +239,7 @@ uint64_t bytes_with(const duct_future *future, const char *word) {
     const duct_report *report = duct_future_report(future);
     uint64_t nbytes = 0;
     for (size_t index = 0; index < report->reason_count; index++)
-        nbytes += reason_has(report->reasons[index], word) ? report->reasons[index]->nbytes : 0;
+        nbytes += reason_has(report->reasons[index], word) ? report->reasons[index]->bytes : 0;
     return nbytes;
 }
 

@@ -99,7 +99,7 @@ static void one_cpu_and_no_locked_memory_will_do(void **state) {
 
 static void exit_in_mid_load(void *context) {
     (void)context;
-    sample_start(&model, NULL, duct_buffer_data(buffer), NULL);
+    duct_future_release(sample_start(&model, NULL, duct_buffer_data(buffer), NULL));
     exit(0);
 }
 

@@ -229,7 +229,7 @@ static void without_direct_io_auto_writes_through_the_cache(void **state) {
 }
 
 static void post_and_release(void *semaphore, duct_future *future) {
-    if (duct_future_report(future)->nbytes == NBYTES)
+    if (duct_future_report(future)->bytes == NBYTES)
         sem_post(semaphore);
     duct_future_release(future);
 }

@@ -49,7 +49,7 @@ static unsigned char *twin_of(const struct trial *trial, const duct_range *range
 
 static void check_report(const struct trial *trial, duct_future *future, uint64_t asked) {
     assert_ok(duct_future_wait(future, &last_error));
-    assert_int_equal(duct_future_report(future)->nbytes, asked);
+    assert_int_equal(duct_future_report(future)->bytes, asked);
     if (trial->options.route > DUCT_ROUTE_AUTO) /* only these may leave a forced route */
         assert_int_equal(bytes_with(future, duct_route_name(trial->options.route)) +
                              bytes_with(future, "partial_page") + bytes_with(future, "host_memory"),

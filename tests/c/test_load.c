@@ -148,8 +148,8 @@ static void check_on_arrival(void *user, size_t index, const duct_tensor *tensor
 
 static duct_future *start_in_batches(struct trial *trial, duct_checkpoint *checkpoint,
                                      const struct way *way) {
-    duct_load_options options = {sizeof options,   way->route, way->cache,
-                                 check_on_arrival, trial,      DUCT_GDS_DEFAULT};
+    duct_load_options options = {sizeof options, way->route, way->cache,
+                                 .on_tensor = check_on_arrival, .user = trial};
     duct_loader *loader = NULL;
     assert_ok(duct_loader_create(checkpoint, &options, &loader, &last_error));
     for (size_t first = 0, count; first < REQUESTS; first += count) {
@@ -167,7 +167,7 @@ static void check_outcome(struct trial *trial, duct_future *future, const struct
     assert_int_equal(trial->announced_early, 0);
     duct_future_progress(future, &done, &all);
     assert_true(done == asked && all == asked);
-    assert_int_equal(duct_future_report(future)->nbytes, asked);
+    assert_int_equal(duct_future_report(future)->bytes, asked);
     if (way->via)
         assert_int_equal(bytes_with(future, way->via), asked);
     assert_buffer_holds(trial->buffer, 0, trial->expected, trial->span + 64);

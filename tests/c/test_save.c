@@ -91,7 +91,7 @@ static void save_and_convert(struct trial *trial, const struct way *way) {
     options.metadata = "{\"key\": \"noted\"}";
     options.durable = random_below(8) ? DUCT_OFF : DUCT_ON;
     options.max_shard_bytes = random_below(2) * random_below(MIB / 2);
-    options.snapshot_bytes = random_below(2) ? UINT64_MAX : random_below(2) * random_below(MIB / 2);
+    options.budget_bytes = random_below(2) ? 0 : 1 + random_below(2) * random_below(MIB / 2);
     duct_buffer *spare = way->memory == DUCT_MEMORY_CUDA ? buffer_of(way->memory, MIB) : NULL;
     options.spare = spare ? duct_buffer_data(spare) : NULL;
     options.spare_bytes = spare ? random_below(2) * random_below(MIB / 4) : 0;
@@ -103,10 +103,10 @@ static void save_and_convert(struct trial *trial, const struct way *way) {
         assert_ok(duct_buffer_write(trial->holder, 0, trial->bytes + 1, SPAN, &last_error));
         assert_ok(duct_future_wait(future, &last_error));
         const duct_report *report = duct_future_report(future);
-        if (options.snapshot_bytes == UINT64_MAX)
-            assert_int_equal(report->snapshot_bytes, report->nbytes);
+        if (!options.budget_bytes)
+            assert_int_equal(report->snapshot_bytes, report->bytes);
         else
-            assert_true(report->snapshot_bytes <= options.snapshot_bytes + options.spare_bytes);
+            assert_true(report->snapshot_bytes <= options.budget_bytes + options.spare_bytes);
         duct_future_release(future);
     } else {
         assert_ok(duct_save(path, trial->sources, trial->count, &options, &last_error));

@@ -14,6 +14,7 @@ static int set_up(void **state) {
     (void)state;
     fixture_begin(1, 3 * MIB + 8, small_blocks(2, 8), DUCT_MEMORY_CUDA);
     source = (duct_source)DUCT_SOURCE_INIT;
+    source.dtype = DUCT_UINT8;
     source.name = "t";
     source.rank = 1;
     source.shape = &total;
@@ -99,7 +100,7 @@ static void any_driver_call_may_fail(void **state) {
     (void)state;
     if (!controls)
         skip();
-    options.snapshot_bytes = total - 70000;
+    options.budget_bytes = total - 70000;
     options.route = DUCT_ROUTE_UNCACHED;
     size_t failures = 0;
     for (long call = 1;; call++) {

@@ -22,6 +22,7 @@ static const int16_t values[] = {0, 1, 2, 3, 4, 5};
 
 static duct_status save_sample(void) {
     duct_source source = DUCT_SOURCE_INIT;
+    source.dtype = DUCT_UINT8;
     source.name = "0";
     source.rank = 1;
     source.shape = &(uint64_t){sizeof values};
@@ -43,7 +44,7 @@ static void a_view_arrives_in_c_order(void **state) {
     assert_int_equal(duct_checkpoint_count(checkpoint), 2);
     const duct_tensor *tensor = duct_checkpoint_tensor(checkpoint, 1);
     assert_string_equal(tensor->name, "more.0");
-    assert_string_equal(tensor->device, "cuda:1");
+    assert_string_equal(tensor->stored_device, "cuda:1");
     assert_false(tensor->is_plain);
     int16_t found[6];
     duct_request request = {.size = sizeof(duct_request),

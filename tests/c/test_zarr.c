@@ -170,7 +170,7 @@ static void saves_and_conversions_come_back(void **state) {
         duct_save_options options = DUCT_SAVE_OPTIONS_INIT;
         options.compress = round % 2 ? DUCT_ON : DUCT_OFF;
         options.max_shard_bytes = round / 2 ? 70 * KIB : 0;
-        options.snapshot_bytes = 300 * KIB;
+        options.budget_bytes = 300 * KIB;
         save_values("a.zarr", memory, options);
         assert_patches("a.zarr", memory, (uint64_t[3]){0});
         duct_checkpoint *checkpoint = open_on(engine, "a.zarr");

@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from samples import contents_of, run_python, write_random
+from samples import contents_of, write_random
 
 import tensorduct
 

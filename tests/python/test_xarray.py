@@ -142,7 +142,7 @@ def test_a_url_with_a_catalogues_arguments(store, need_server):
     ) as url:
         options = {
             "consolidated": True,
-            "storage_options": {"account_name": "a", "credential": "sig=good"},
+            "storage_options": {"account_name": "a", "credential": "sig=good", "endpoint_url": url},
         }
         assert_alike(
             xarray.open_dataset(f"{url}/weather.zarr", engine="tensorduct", **options),

@@ -258,7 +258,7 @@ def test_any_selection_of_any_layout(device, layout, dtype, data):
         )
         with tensorduct.open(folder, device) as checkpoint:
             for _ in ("from the files", "partly from the cache"):
-                found = checkpoint.read_many([("", index) for index in wanted], dtype=cast)
+                found = checkpoint.read_batch([("", index) for index in wanted], dtype=cast)
                 for tensor, index in zip(found, wanted, strict=True):
                     assert_same(tensor, expected[index].astype(cast or dtype))
             tensorduct.convert(checkpoint, f"{folder}/out.zarr", durable=False)
@@ -326,7 +326,7 @@ def test_a_batch_is_one_stacked_tensor(tmp_path, device):
 def test_batches_work_on_other_formats(model):
     with tensorduct.open(model[0]) as checkpoint:
         rows = checkpoint["w"].read_batch([5, 2, 5])
-        first, second = checkpoint.read_many_async([("b", slice(1, 3)), ("w", 1)]).result()
+        first, second = checkpoint.read_batch_async([("b", slice(1, 3)), ("w", 1)]).result()
     row = lambda number: model[1]["w"][8000 * number :][:8000]  # noqa: E731
     assert bytes_of(rows) == row(5) + row(2) + row(5)
     assert (bytes_of(first), bytes_of(second)) == (model[1]["b"][4:12], row(1))

@@ -2,7 +2,8 @@
 
 import torch
 
-from .._checkpoint import Checkpoint, StoredTensor
+from .._checkpoint import Checkpoint
+from .._stored_tensor import StoredTensor
 from .torch_adapter import torch_dtype
 
 

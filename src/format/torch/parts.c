@@ -24,7 +24,8 @@ static duct_status read_part(void *context, size_t index, struct catalog *shard,
                     " starts at %" PRIu64,
                     file->path, file->size, part->nbytes, part->offset);
     uint64_t length = part->nbytes ? part->nbytes : file->size - part->offset;
-    return torch_read((struct chunk){file, part->offset, length}, part->name, shard, error);
+    const char *prefix = part->storages == DUCT_ON ? NULL : part->name ? part->name : "";
+    return torch_read((struct chunk){file, part->offset, length}, prefix, shard, error);
 }
 
 /* Neighbouring parts of one file share its descriptor. */

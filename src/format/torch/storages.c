@@ -236,7 +236,7 @@ static duct_status add_tensor(const struct storages *storages, const char *name,
                  .stored_shape = shape,
                  .file = storages->file->path,
                  .offset = storage->file_offset + (storage->deflated ? 0 : placement->start),
-                 .device = storage->device},
+                 .stored_device = storage->device},
         .is_disguised = strcmp(placement->type.stored, duct_dtype_name(arrangement->dtype)) != 0};
     return find_chunk(storages, placement, reach, &tensor) &&
                    catalog_add(storages->catalog, &tensor)

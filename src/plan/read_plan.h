@@ -1,0 +1,34 @@
+/* What the plans of loads share: taking requests, and telling when each has arrived. */
+#pragma once
+
+#include "catalog/catalog.h"
+#include "engine/transfer.h"
+
+#include <stdatomic.h>
+
+struct read_plan {
+    struct plan base;
+    /* Checks the request against the tensor. `channel` may be NULL if the destination is empty.
+     * Messages name neither the file nor the tensor. */
+    duct_status (*add)(struct read_plan *plan, const struct catalog_tensor *tensor,
+                       const duct_request *request, size_t index, struct channel *channel,
+                       duct_error *error);
+    /* Follows the last request. Announces the empty ones, and puts the rest in order. */
+    void (*seal)(struct read_plan *plan);
+    duct_tensor_callback *on_tensor;
+    void *user;
+    struct arena arena;
+};
+
+struct awaited {
+    const struct catalog_tensor *tensor; /* NULL for a raw range */
+    size_t index;
+    atomic_uint_fast64_t missing_bytes;
+};
+
+/* Announces the request if these were its last bytes. */
+static inline void read_plan_count(const struct read_plan *plan, struct awaited *awaited,
+                                   uint64_t nbytes) {
+    if (atomic_fetch_sub(&awaited->missing_bytes, nbytes) == nbytes && plan->on_tensor)
+        plan->on_tensor(plan->user, awaited->index, &awaited->tensor->info);
+}
