@@ -15,8 +15,8 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python test-aarch64 test-models test-cufile test-vllm bench bench-chunks bench-files bench-limits bench-saves \
-	bench-serving bench-swaps fuzz wheel lint format install clean packages package test-build
+.PHONY: all demo test test-c test-python test-aarch64 test-models test-cufile test-vllm bench bench-chunks bench-files bench-limits \
+	bench-rivals bench-saves bench-serving bench-swaps fuzz wheel lint format install clean packages package test-build
 
 all:
 	@cmake -S . -B $(BUILD) --log-level=NOTICE -DCMAKE_RULE_MESSAGES=OFF $(CMAKE_FLAGS)
@@ -89,6 +89,9 @@ bench-chunks: package
 
 bench-limits: package
 	$(VENV)/bin/python bench/limits.py $(BENCH_FLAGS)
+
+bench-rivals: package $(VENV)/rivals.installed
+	$(VENV)/bin/python bench/rivals.py $(BENCH_FLAGS)
 
 bench-saves: package
 	$(VENV)/bin/python bench/saves.py $(BENCH_FLAGS)

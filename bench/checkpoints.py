@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ Shapes = dict[str, tuple[int, ...]]
 MULTIPLIER = 0x5851F42D4C957F2D
 SHARD_BYTES = 5_000_000_000
 CHUNK_WORDS = 1 << 20
+RANKS, RANK = 8, 3
 
 
 def nbytes_of(shape: tuple[int, ...]) -> int:
@@ -25,7 +27,7 @@ def nbytes_of(shape: tuple[int, ...]) -> int:
 def llama_shapes(gigabytes: float) -> Shapes:
     """Llama 3 8B at 16 GB; for other sizes, with layers and vocabulary in proportion."""
     hidden, feed_forward, key_value = 4096, 14336, 1024
-    vocabulary = max(1, round(128256 * gigabytes / 16))
+    vocabulary = RANKS * max(1, round(128256 / RANKS * gigabytes / 16))
     shapes: Shapes = {"model.embed_tokens.weight": (vocabulary, hidden)}
     for layer in range(round(2 * gigabytes)):
         for name, shape in {
@@ -67,15 +69,21 @@ class Checkpoint:
     def words(first: int, count: int, device: str | torch.device) -> torch.Tensor:
         return torch.arange(first, first + count, device=device).mul_(MULTIPLIER)
 
-    def tensors(self, device: str) -> dict[str, torch.Tensor]:
+    def each_tensor(self, device: str) -> Iterator[tuple[str, torch.Tensor]]:
         """What `check` expects, made without reading anything."""
-        made = {}
         first = 0
         for name, shape in self.shapes.items():
             words = self.words(first, nbytes_of(shape) // 8, device)
-            made[name] = words.view(torch.bfloat16).view(shape)
+            yield name, words.view(torch.bfloat16).view(shape)
             first += len(words)
-        return made
+
+    def tensors(self, device: str) -> dict[str, torch.Tensor]:
+        return dict(self.each_tensor(device))
+
+    @property
+    def share_bytes(self) -> int:
+        whole = sum(nbytes_of(shape) for shape in self.shapes.values() if len(shape) == 1)
+        return whole + (self.nbytes - whole) // RANKS
 
     def check(self, tensors: dict[str, torch.Tensor]) -> None:
         if tensors.keys() != self.shapes.keys():
@@ -92,10 +100,27 @@ class Checkpoint:
         if wrong:
             raise AssertionError(f"{int(wrong)} tensors have wrong bytes")
 
+    def check_share(self, tensors: dict[str, torch.Tensor], device: str) -> None:
+        assert tensors.keys() == self.shapes.keys()
+        for name, whole in self.each_tensor(device):
+            found, expected = tensors[name], whole[share_of(self, name)]
+            assert found.is_contiguous(), name
+            assert found.view(torch.int16).equal(expected.view(torch.int16)), name
 
-def write_shard(
-    path: Path, shapes: Shapes, first_word: int, odd_start: bool, as_float32: bool
-) -> None:
+
+def share_of(checkpoint: Checkpoint, name: str) -> tuple[slice, ...]:
+    """As tensor parallelism splits a Llama: two weights by columns, the others by rows."""
+    shape = checkpoint.shapes[name]
+    if len(shape) == 1:
+        return (slice(None),)
+    axis = int(name.endswith(("o_proj.weight", "down_proj.weight")))
+    length = shape[axis] // RANKS
+    return (slice(None),) * axis + (slice(RANK * length, (RANK + 1) * length),)
+
+
+def header_of(
+    shapes: Shapes, odd_start: bool = False, as_float32: bool = False, alignment: int = 8
+) -> bytes:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():
@@ -103,10 +128,16 @@ def write_shard(
         dtype, stored = ("F32", (*shape[:-1], shape[-1] // 2)) if as_float32 else ("BF16", shape)
         header[name] = {"dtype": dtype, "shape": stored, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8 + odd_start)
+    text += b" " * (-(8 + len(text)) % alignment + odd_start)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_shard(
+    path: Path, shapes: Shapes, first_word: int, odd_start: bool, as_float32: bool
+) -> None:
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        stop = first_word + end // 8
+        file.write(header_of(shapes, odd_start, as_float32))
+        stop = first_word + sum(map(nbytes_of, shapes.values())) // 8
         for word in range(first_word, stop, CHUNK_WORDS):
             file.write(numpy.arange(word, min(word + CHUNK_WORDS, stop)) * MULTIPLIER)
         file.flush()

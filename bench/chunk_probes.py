@@ -47,6 +47,10 @@ class Array:
     maps: int
     ratio: float
 
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.maps * SIDE**2
+
     def check(self, tensor: torch.Tensor) -> None:
         assert tensor.shape == (self.maps, SIDE, SIDE)
         for number in {0, self.maps - 1, *random.sample(range(self.maps), min(self.maps, 16))}:
@@ -91,7 +95,7 @@ def array_rates(reader: str, array: Array, device: str, calls: int) -> list[floa
         values = store.read().result() if reader == "tensorstore" else store[...]
         return torch.from_numpy(values).to(device)
 
-    return repeated_rates(read, array.check, 4 * array.maps * SIDE**2, device, calls)
+    return repeated_rates(read, array.check, array.nbytes, device, calls)
 
 
 def _batch_reader(reader: str, path: Path, device: str) -> Callable[[list[Index]], torch.Tensor]:

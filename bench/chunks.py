@@ -84,11 +84,9 @@ class Benchmark:
             shutil.rmtree(path, ignore_errors=True)
             saves.measure(row, chunk_probes.save_weights, path, shapes, self.device, compress)
         weights = chunk_probes.Weights.found(path, shapes)
-        ceilings = {"ceiling: O_DIRECT, 16 threads": True, "ceiling: buffered, 16 threads": False}
         for _ in range(self.rounds):
-            for row, is_direct in ceilings.items():
-                weights.evict()
-                table.measure(row, probes.disk_rate, weights, is_direct, 16)
+            for row, is_direct in probes.DISK_READS.items():
+                table.measure(row, probes.cold_disk_rate, weights, is_direct)
             for cache in ("auto", "bypass"):
                 weights.evict()
                 table.measure(
@@ -98,7 +96,7 @@ class Benchmark:
                     self.device,
                     cache,
                 )
-        table.print(*ceilings)
+        table.print(*probes.DISK_READS)
         print(f"\nIt shrank by {weights.nbytes / sum(map(os.path.getsize, weights.files)):.3f}.")
         saves.print("tensorduct, raw")
         shutil.rmtree(path)

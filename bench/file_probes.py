@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import bare_cufile
 import torch
@@ -121,6 +122,12 @@ def plain_rate(sample: Sample, is_write: bool, direct: bool) -> float:
     if is_write:
         os.unlink(path)
     return rate
+
+
+def new_file_rate(folder: Path, nbytes: int) -> float:
+    (folder / "disk").touch()
+    sample = Sample(str(folder / "disk"), -(-nbytes // READ_BYTES) * READ_BYTES, "cpu")
+    return plain_rate(sample, True, True)
 
 
 def our_read_rate(sample: Sample, is_warm: bool, route: str | None = None) -> list[float]:

@@ -3,29 +3,31 @@
 import importlib.util
 import json
 import shutil
+import statistics
 import subprocess
 import sys
+import tempfile
+from dataclasses import replace
 from typing import Any
 
 import command
 import file_probes as rates
 import probes
+import ring_probes
 from file_probes import Sample
-from probes import READ_BYTES, isolated
+from probes import DISK_READS, LINK, READ_BYTES, isolated
 from table import Table
 
 Rows = dict[str, tuple[Any, ...]]
 """By name, a probe and its arguments."""
 
-PLAIN = {"ceiling: O_DIRECT, 16 threads": True, "ceiling: buffered, 16 threads": False}
-
 
 class Benchmark:
-    def __init__(self, folder: str, gibibytes: float, rounds: int) -> None:
+    def __init__(self, folder: str, gibibytes: float, rounds: int, ram_folder: str) -> None:
         doctor = [sys.executable, "-m", "tensorduct", "doctor", "--json", folder]
         self.machine = json.loads(subprocess.check_output(doctor))
         self.gpu = isolated(probes.gpu_name)
-        self.rounds = rounds
+        self.rounds, self.ram_folder = rounds, ram_folder
         nbytes = max(1, round(gibibytes * 2**30 / READ_BYTES)) * READ_BYTES
         self.sample = Sample(f"{folder}/raw", nbytes, "cuda:0" if self.gpu else "cpu")
         isolated(self.sample.generate)
@@ -47,7 +49,8 @@ class Benchmark:
 
     def plain(self, is_write: bool) -> Rows:
         return {
-            row: (rates.plain_rate, self.sample, is_write, direct) for row, direct in PLAIN.items()
+            row: (rates.plain_rate, self.sample, is_write, direct)
+            for row, direct in DISK_READS.items()
         }
 
     def bare_cufile(self, is_warm: bool) -> Rows:
@@ -70,7 +73,7 @@ class Benchmark:
         )
 
     def warm(self) -> None:
-        link = {"ceiling: pinned memory to GPU": (probes.link_rates, 3)} if self.gpu else {}
+        link = {LINK: (probes.link_rates, 3)} if self.gpu else {}
         rows = {"tensorduct": (rates.our_read_rate, self.sample, True)} | self.bare_cufile(True)
         if self.gpu and importlib.util.find_spec("kvikio"):
             for threads in 4, 8, 16, 32:
@@ -97,16 +100,34 @@ class Benchmark:
             ours = {"tensorduct, route cufile": (rates.our_read_rate, self.sample, False, "cufile")}
             self.compare("Route cufile, cold", bare, ours)
 
+    def depth(self) -> None:
+        """With the file in memory no drive holds the route back. tmpfs needs Linux 6.6 for it."""
+        with tempfile.TemporaryDirectory(dir=self.ram_folder) as folder:
+            in_memory = replace(self.sample, path=f"{folder}/raw")
+            isolated(in_memory.generate)
+            ceilings = {probes.DIRECT: (rates.plain_rate, in_memory, False, True)}
+            ours = rates.our_read_rate, in_memory, True, "uncached"
+            self.compare("Route uncached, from tmpfs", ceilings, {"tensorduct": ours})
+            print("\n| | requests in flight, median | most | CPU microseconds a request |")
+            print("|---|--:|--:|--:|")
+            for row, sample in {"tmpfs": in_memory, "the disk": self.sample}.items():
+                runs = [isolated(ring_probes.ring_costs, sample) for _ in range(self.rounds)]
+                depths = [depth for found, _ in runs for depth in found] or [0]
+                cost = 1e6 * statistics.median(seconds for _, seconds in runs)
+                print(f"| {row} | {statistics.median(depths):.0f} | {max(depths)} | {cost:.0f} |")
 
-CASES = ["cold", "write", "warm", "random", "cufile"]
+
+CASES = ["cold", "write", "warm", "random", "cufile", "depth"]
 
 
 def main() -> None:
     parser = command.parser_for(__doc__, CASES, "processes for each row")
     parser.add_argument("--gibibytes", type=float, default=4, help="the file's size")
+    parser.add_argument("--ram-dir", default="/dev/shm", help="a folder on tmpfs")
     arguments = parser.parse_args()
     command.run_cases(
-        arguments, lambda folder: Benchmark(folder, arguments.gibibytes, arguments.rounds)
+        arguments,
+        lambda folder: Benchmark(folder, arguments.gibibytes, arguments.rounds, arguments.ram_dir),
     )
 
 

@@ -1,119 +1,192 @@
-"""Each contender: from a checkpoint's path to tensors that the caller may keep."""
+"""Each loader of safetensors: from a checkpoint to names and tensors that the caller may keep."""
 
-import importlib
-import importlib.util
+import json
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from checkpoints import Checkpoint
+from checkpoints import Checkpoint, share_of
+from contender import Contender
 
-Tensors = dict[str, torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Loader:
-    name: str
-    module: str
-    run: Callable[[Any, Checkpoint, str], Tensors]
-    """Takes the imported module, so that importing is not timed."""
-
-    @property
-    def package(self) -> str:
-        return self.module.partition(".")[0]
-
-    @property
-    def is_installed(self) -> bool:
-        return importlib.util.find_spec(self.package) is not None
-
-    def prepare(self) -> Callable[[Checkpoint, str], Tensors]:
-        return partial(self.run, importlib.import_module(self.module))
+Pairs = Iterable[tuple[str, torch.Tensor]]
+MIB = 1 << 20
+CPUS = len(os.sched_getaffinity(0))
+THREADS = sorted({max(CPUS // 2, 1), CPUS, 2 * CPUS})
 
 
-def with_tensorduct(module: Any, checkpoint: Checkpoint, device: str, **options: Any) -> Tensors:
-    return module.load(checkpoint.folder, device=device, **options)
+def _tensorduct(module: Any, checkpoint: Checkpoint, device: str, **options: Any) -> Pairs:
+    return module.load(checkpoint.folder, device, **options).items()
 
 
-def with_load_file(module: Any, checkpoint: Checkpoint, device: str, **options: Any) -> Tensors:
-    tensors: Tensors = {}
+def _safetensors(module: Any, checkpoint: Checkpoint, device: str, backend: str = "mmap") -> Pairs:
+    is_only_mapped = device == "cpu" and backend == "mmap"
     for file in checkpoint.files:
-        tensors |= module.load_file(file, device=device, **options)
-    return tensors
+        for name, tensor in module.load_file(file, device, backend=backend).items():
+            yield name, tensor.clone() if is_only_mapped else tensor
 
 
-def with_load_file_and_clone(module: Any, checkpoint: Checkpoint, device: str) -> Tensors:
-    mapped = with_load_file(module, checkpoint, device)
-    return {name: tensor.clone() for name, tensor in mapped.items()}
-
-
-def with_fastsafetensors(module: Any, checkpoint: Checkpoint, device: str, direct: bool) -> Tensors:
-    os.environ["FASTSAFETENSORS_ODIRECT"] = str(int(direct))
-    loader = module.SafeTensorsFileLoader(None, device, nogds=True)
+def _fastsafetensors(
+    module: Any,
+    checkpoint: Checkpoint,
+    device: str,
+    max_copy_block_size: int | None = None,
+    **options: Any,
+) -> Pairs:
+    loader = module.SafeTensorsFileLoader(None, device, **options)
     loader.add_filenames({0: checkpoint.files})
-    buffers = loader.copy_files_to_device(max_copy_block_size=64 << 20)
-    tensors = {name: buffers.get_tensor(name) for name in loader.get_keys()}
-    # The tensors are views of these buffers, which closing would free.
-    next(iter(tensors.values())).buffers = (loader, buffers)
-    return tensors
-
-
-def with_parallel_loader(module: Any, checkpoint: Checkpoint, device: str) -> Tensors:
-    os.environ["FASTSAFETENSORS_ODIRECT"] = "0"
-    loader = module.ParallelLoader(
-        None, checkpoint.files, device=device, nogds=True, use_tqdm_on_load=False
-    )
-    tensors = dict(loader.iterate_weights())
+    blocks = {"max_copy_block_size": max_copy_block_size} if max_copy_block_size else {}
+    buffers = loader.copy_files_to_device(**blocks)
+    yield from ((name, buffers.get_tensor(name)) for name in loader.get_keys())
+    buffers.close()
     loader.close()
-    return tensors
 
 
-def with_instanttensor(module: Any, checkpoint: Checkpoint, device: str, backend: str) -> Tensors:
-    chosen = getattr(module.Backend, backend) if backend else None
-    with module.safe_open(checkpoint.files, framework="pt", device=device, backend=chosen) as file:
-        return dict(file.tensors())
+def _parallel_loader(module: Any, checkpoint: Checkpoint, device: str, **options: Any) -> Pairs:
+    loader = module.ParallelLoader(
+        None, checkpoint.files, device=device, use_tqdm_on_load=False, **options
+    )
+    yield from loader.iterate_weights()
+    loader.close()
 
 
-def with_runai(module: Any, checkpoint: Checkpoint, device: str) -> Tensors:
-    os.environ.setdefault("RUNAI_STREAMER_CONCURRENCY", str(len(os.sched_getaffinity(0))))
+def _instanttensor(module: Any, checkpoint: Checkpoint, device: str, **options: Any) -> Pairs:
+    with module.safe_open(list(checkpoint.files), "pt", device, **options) as file:
+        yield from file.tensors()
+
+
+def _runai(
+    module: Any, checkpoint: Checkpoint, device: str, by_host: bool = False, **options: Any
+) -> Pairs:
     with module.SafetensorsStreamer() as streamer:
-        streamer.stream_files(checkpoint.files)
-        return {name: tensor.to(device, copy=True) for name, tensor in streamer.get_tensors()}
+        streamer.stream_files(checkpoint.files, device="cpu" if by_host else device, **options)
+        yield from ((name, tensor.to(device)) for name, tensor in streamer.get_tensors())
 
 
-OURS = Loader("tensorduct", "tensorduct", with_tensorduct)
-OURS_UNCACHED = Loader(
-    "tensorduct, route uncached", "tensorduct", partial(with_tensorduct, route="uncached")
-)
-LOAD_FILE = Loader("safetensors load_file", "safetensors.torch", with_load_file)
-LOAD_FILE_PREAD = Loader(
-    "safetensors load_file, pread", "safetensors.torch", partial(with_load_file, backend="pread")
-)
-LOAD_FILE_CLONE = Loader(
-    "safetensors load_file, clone", "safetensors.torch", with_load_file_and_clone
-)
-RUNAI = Loader("Run:ai Model Streamer", "runai_model_streamer", with_runai)
+def as_buffer(tensor: torch.Tensor) -> Any:
+    """Its bytes, as kvikio takes them."""
+    flat = tensor.view(-1).view(torch.uint8)
+    return flat if flat.is_cuda else flat.numpy()
 
-# fastsafetensors and InstantTensor bypass the page cache unless told otherwise.
-WARM_RIVALS = [
-    Loader(
-        "fastsafetensors, buffered", "fastsafetensors", partial(with_fastsafetensors, direct=False)
-    ),
-    Loader("fastsafetensors ParallelLoader, buffered", "fastsafetensors", with_parallel_loader),
-    Loader("InstantTensor, mmap", "instanttensor", partial(with_instanttensor, backend="MMAP")),
-    Loader(
-        "InstantTensor, buffered io_uring",
-        "instanttensor",
-        partial(with_instanttensor, backend="URING_BUFFERED"),
-    ),
-    RUNAI,
-]
-COLD_RIVALS = [
-    Loader(
-        "fastsafetensors, O_DIRECT", "fastsafetensors", partial(with_fastsafetensors, direct=True)
-    ),
-    Loader("InstantTensor, O_DIRECT", "instanttensor", partial(with_instanttensor, backend="")),
-    RUNAI,
+
+def _entries(path: str) -> Iterator[tuple[str, list[int], int]]:
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        for name, entry in json.loads(file.read(length)).items():
+            if name != "__metadata__":
+                yield name, entry["shape"], 8 + length + entry["data_offsets"][0]
+
+
+def _kvikio(module: Any, checkpoint: Checkpoint, device: str) -> Pairs:
+    """It knows no format, so this does the least that a user would have to."""
+    files = [module.CuFile(path, "r") for path in checkpoint.files]
+    reads = []
+    for path, file in zip(checkpoint.files, files, strict=True):
+        for name, shape, offset in _entries(path):
+            tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
+            reads.append((name, tensor, file.pread(as_buffer(tensor), file_offset=offset)))
+    for name, tensor, future in reads:
+        future.get()
+        yield name, tensor
+    for file in files:
+        file.close()
+
+
+OURS = Contender("tensorduct", "tensorduct", _tensorduct)
+SAFETENSORS = Contender(
+    "safetensors load_file", "safetensors.torch", _safetensors, {"backend": ["pread"]}
+)
+_FAST_KNOBS: dict[str, list[Any]] = {
+    "nogds": [True],
+    "FASTSAFETENSORS_ODIRECT": [0, 1],
+    "max_threads": [count for count in THREADS if count != 16],
+    "bbuf_size_kb": [64 << 10, 256 << 10],
+}
+FASTSAFETENSORS = Contender(
+    "fastsafetensors",
+    "fastsafetensors",
+    _fastsafetensors,
+    _FAST_KNOBS | {"max_copy_block_size": [16 * MIB, 64 * MIB, 256 * MIB]},
+)
+PARALLEL_LOADER = Contender(
+    "fastsafetensors ParallelLoader",
+    "fastsafetensors",
+    _parallel_loader,
+    _FAST_KNOBS | {"queue_size": [2], "max_batch_bytes": [2048 * MIB]},
+)
+INSTANTTENSOR = Contender(
+    "InstantTensor",
+    "instanttensor",
+    _instanttensor,
+    {
+        "INSTANTTENSOR_BACKEND": ["MMAP", "URING_BUFFERED", "AIO"],
+        "io_depth": [16, 32, 128],
+        "chunk_size": [MIB, 4 * MIB, 16 * MIB],
+        "concurrency": THREADS,
+    },
+    needs_gpu=True,
+)
+RUNAI = Contender(
+    "Run:ai Model Streamer",
+    "runai_model_streamer",
+    _runai,
+    {
+        "RUNAI_STREAMER_FS_STRATEGY": ["sync_buffered", "io_uring_buffered", "libaio_direct"],
+        "RUNAI_STREAMER_FS_QUEUE_DEPTH": sorted({*THREADS, 64}),
+        "RUNAI_STREAMER_FS_CHUNK_BYTESIZE": [2 * MIB, 16 * MIB],
+        "by_host": [True],
+    },
+)
+KVIKIO_KNOBS: dict[str, list[Any]] = {
+    "KVIKIO_COMPAT_MODE": ["ON"],
+    "KVIKIO_NTHREADS": THREADS,
+    "KVIKIO_TASK_SIZE": [2 * MIB, 16 * MIB],
+}
+KVIKIO = Contender(
+    "kvikio",
+    "kvikio",
+    _kvikio,
+    KVIKIO_KNOBS | {"KVIKIO_AUTO_DIRECT_IO_READ": ["OFF", "ON"]},
+    needs_gpu=True,
+)
+LOADERS = [OURS, SAFETENSORS, FASTSAFETENSORS, PARALLEL_LOADER, INSTANTTENSOR, RUNAI, KVIKIO]
+
+
+def _our_share(module: Any, checkpoint: Checkpoint, device: str) -> Pairs:
+    return _tensorduct(module, checkpoint, device, slices=partial(share_of, checkpoint))
+
+
+def _get_slices(module: Any, checkpoint: Checkpoint, device: str, by_host: bool = False) -> Pairs:
+    """Not by its `pread` backend, which reads each tensor whole."""
+    for path in checkpoint.files:
+        with module.safe_open(path, "pt", "cpu" if by_host else device) as file:
+            for name in file.keys():  # noqa: SIM118
+                part = file.get_slice(name)[share_of(checkpoint, name)]
+                yield name, part.to(device, copy=device == "cpu").contiguous()
+
+
+def _cut(load: Any, module: Any, checkpoint: Checkpoint, device: str, **options: Any) -> Pairs:
+    for name, tensor in load(module, checkpoint, device, **options):
+        yield name, tensor[share_of(checkpoint, name)].clone(memory_format=torch.contiguous_format)
+        if device != "cpu" and options.get("borrowed_tensors"):
+            torch.cuda.synchronize()
+
+
+def _cutting(loader: Contender, **knobs: list[Any]) -> Contender:
+    """One that cannot slice loads each tensor whole. It may lend those, since they are not kept."""
+    run = partial(_cut, loader.run)
+    return Contender(loader.name, loader.module, run, loader.knobs | knobs, {}, loader.needs_gpu)
+
+
+OUR_SHARE = Contender("tensorduct", "tensorduct", _our_share)
+GET_SLICE = Contender("safetensors get_slice", "safetensors", _get_slices, {"by_host": [True]})
+SLICERS = [
+    OUR_SHARE,
+    GET_SLICE,
+    _cutting(FASTSAFETENSORS),
+    _cutting(PARALLEL_LOADER, accumulate_resident=[False], borrowed_tensors=[True]),
+    _cutting(INSTANTTENSOR, copy=[False]),
+    _cutting(RUNAI, owned=[False]),
+    _cutting(KVIKIO),
 ]

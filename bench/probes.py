@@ -11,11 +11,14 @@ from typing import Any, TypeVar
 
 import torch
 from checkpoints import Checkpoint
-from loaders import Loader
+from contender import Contender
 
 Result = TypeVar("Result")
 
 READ_BYTES = 4 << 20
+LINK = "ceiling: pinned memory to GPU"
+DIRECT = "ceiling: O_DIRECT, 16 threads"
+DISK_READS = {DIRECT: True, "ceiling: buffered, 16 threads": False}
 
 # Forking a server that has imported torch, but not touched the GPU, saves seconds for each probe.
 _processes = multiprocessing.get_context("forkserver")
@@ -85,6 +88,11 @@ def disk_rate(checkpoint: Checkpoint, direct: bool, threads: int) -> float:
     return total / (time.perf_counter() - start) / 1e9
 
 
+def cold_disk_rate(checkpoint: Checkpoint, direct: bool) -> float:
+    checkpoint.evict()
+    return disk_rate(checkpoint, direct, 16)
+
+
 def warmed(checkpoint: Checkpoint) -> Checkpoint:
     """Leaves it in the page cache as a plain sequential read does, favouring no contender."""
     checkpoint.evict()
@@ -110,7 +118,7 @@ def repeated_rates(
 
 
 def load_rates(
-    loader: Loader, checkpoint: Checkpoint, device: str, calls: int, cpus: int | None = None
+    loader: Contender, checkpoint: Checkpoint, device: str, calls: int, cpus: int | None = None
 ) -> list[float]:
     """Successive loads, each from the call to usable tensors and each allocating afresh."""
     if cpus:
@@ -118,7 +126,7 @@ def load_rates(
         torch.set_num_threads(cpus)
     load = loader.prepare()
     return repeated_rates(
-        lambda: load(checkpoint, device), checkpoint.check, checkpoint.nbytes, device, calls
+        lambda: dict(load(checkpoint, device)), checkpoint.check, checkpoint.nbytes, device, calls
     )
 
 

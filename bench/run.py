@@ -1,9 +1,6 @@
 """Measure this machine's ceilings, then tensorduct and each installed rival. Prints Markdown."""
 
-import importlib.metadata
 import os
-import platform
-import re
 import shutil
 import subprocess
 import sys
@@ -14,27 +11,26 @@ from pathlib import Path
 from typing import Any
 
 import command
+import machine
 import probes
 from checkpoints import Checkpoint, generate, llama_shapes, small_shapes
-from loaders import (
-    COLD_RIVALS,
-    LOAD_FILE,
-    LOAD_FILE_CLONE,
-    LOAD_FILE_PREAD,
-    OURS,
-    OURS_UNCACHED,
-    WARM_RIVALS,
-    Loader,
-)
-from probes import isolated
+from contender import Contender
+from loaders import CPUS, FASTSAFETENSORS, INSTANTTENSOR, OURS, PARALLEL_LOADER, SAFETENSORS
+from probes import DISK_READS, LINK, isolated
 from table import Table
 
-LINK = "ceiling: pinned memory to GPU"
-DISK_READS = {
-    "ceiling: O_DIRECT, 16 threads": (True, 16),
-    "ceiling: buffered, 16 threads": (False, 16),
-}
-CPUS = len(os.sched_getaffinity(0))
+OURS_UNCACHED = OURS.at("tensorduct, route uncached", route="uncached")
+PREAD = SAFETENSORS.at("safetensors load_file, pread", backend="pread")
+CLONE = SAFETENSORS.at("safetensors load_file, clone")
+# These bypass the page cache unless told otherwise. rivals.py searches for their best settings.
+_FAST = FASTSAFETENSORS.at(nogds=True, max_copy_block_size=64 << 20)
+WARM_RIVALS = [
+    _FAST.at("fastsafetensors, buffered", FASTSAFETENSORS_ODIRECT=0),
+    PARALLEL_LOADER.at(f"{PARALLEL_LOADER.name}, buffered", nogds=True, FASTSAFETENSORS_ODIRECT=0),
+    INSTANTTENSOR.at("InstantTensor, mmap", INSTANTTENSOR_BACKEND="MMAP"),
+    INSTANTTENSOR.at("InstantTensor, buffered io_uring", INSTANTTENSOR_BACKEND="URING_BUFFERED"),
+]
+COLD_RIVALS = [_FAST.at("fastsafetensors, O_DIRECT"), INSTANTTENSOR.at("InstantTensor, O_DIRECT")]
 
 
 @contextmanager
@@ -58,9 +54,9 @@ class Benchmark:
         self.rival_rounds = rival_rounds
         self.gpu = isolated(probes.gpu_name)
         self.device = "cuda:0" if self.gpu else "cpu"
-        self.reference = LOAD_FILE if self.gpu else LOAD_FILE_CLONE
+        self.reference = SAFETENSORS if self.gpu else CLONE
 
-    def installed(self, rivals: list[Loader]) -> list[Loader]:
+    def installed(self, rivals: list[Contender]) -> list[Contender]:
         return [rival for rival in rivals if self.gpu and rival.is_installed]
 
     def generate(self, name: str, shapes: Any, odd_start: bool = False) -> Checkpoint:
@@ -71,17 +67,8 @@ class Benchmark:
         return self.generate("model", llama_shapes(self.gigabytes))
 
     def describe(self) -> None:
-        cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") / 2**30
-        disk = subprocess.check_output(["df", "--output=fstype,source", self.folder], text=True)
-        packages = dict.fromkeys(
-            each.package for each in [OURS, LOAD_FILE, *self.installed(WARM_RIVALS)]
-        )
-        versions = (f"{name} {importlib.metadata.version(name)}" for name in [*packages, "torch"])
-        print(f"- GPU: {self.gpu or 'none, so everything loads into host memory'}")
-        print(f"- Host: {CPUS} CPUs ({cpu[1] if cpu else platform.machine()}), {memory:.0f} GiB")
-        print(f"- Storage: {' on '.join(disk.split()[-2:])}, Linux {platform.release()}")
-        print(f"- Python {platform.python_version()}, {', '.join(versions)}")
+        contenders = [OURS, SAFETENSORS, *self.installed(WARM_RIVALS)]
+        machine.describe(self.gpu, self.folder, (each.package for each in contenders))
         model = self.model
         print(
             f"- Checkpoint: {model.nbytes / 1e9:.2f} GB of bfloat16, {len(model.shapes)} tensors, "
@@ -89,7 +76,12 @@ class Benchmark:
         )
 
     def compare(
-        self, title: str, checkpoint: Checkpoint, loaders: list[Loader], device: str, cpus: int = 0
+        self,
+        title: str,
+        checkpoint: Checkpoint,
+        loaders: list[Contender],
+        device: str,
+        cpus: int = 0,
     ) -> None:
         """A table of the loads after each process's first, against the second loader's."""
         table = Table(title)
@@ -104,7 +96,7 @@ class Benchmark:
 
     def warm(self) -> None:
         table = Table("Warm page cache")
-        rivals = [self.reference, LOAD_FILE_PREAD, *self.installed(WARM_RIVALS)]
+        rivals = [self.reference, PREAD, *self.installed(WARM_RIVALS)]
         for turn in range(self.rounds):
             if self.gpu:
                 table.rates[LINK] += isolated(probes.link_rates, 3)
@@ -122,10 +114,9 @@ class Benchmark:
         table = Table("Cold")
         after = Table("The load after a cold one")
         for turn in range(self.rounds):
-            for row, (direct, threads) in DISK_READS.items():
-                self.model.evict()
-                table.measure(row, probes.disk_rate, self.model, direct, threads)
-            rivals = [OURS_UNCACHED, LOAD_FILE_PREAD, *self.installed(COLD_RIVALS)]
+            for row, direct in DISK_READS.items():
+                table.measure(row, probes.cold_disk_rate, self.model, direct)
+            rivals = [OURS_UNCACHED, PREAD, *self.installed(COLD_RIVALS)]
             for loader in [*(rivals if turn == 0 else []), self.reference, OURS]:
                 self.model.evict()
                 calls = 4 if loader is OURS else 1
@@ -155,7 +146,7 @@ class Benchmark:
     def small(self) -> None:
         count = min(20000, round(self.gigabytes * 1e9 / 65536))
         checkpoint = self.generate("small", small_shapes(count))
-        loaders = [OURS, self.reference, LOAD_FILE_PREAD]
+        loaders = [OURS, self.reference, PREAD]
         self.compare(f"{count:,} tensors of 64 KiB, warm", checkpoint, loaders, self.device)
 
     def starved(self) -> None:
@@ -165,7 +156,7 @@ class Benchmark:
             self.compare("All CPUs busy, warm", self.model, loaders, self.device)
 
     def host(self) -> None:
-        self.compare("Into host memory, warm", self.model, [OURS, LOAD_FILE_CLONE], "cpu")
+        self.compare("Into host memory, warm", self.model, [OURS, CLONE], "cpu")
 
     def memory(self) -> None:
         if not self.gpu:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from checkpoints import Checkpoint
 from probes import READ_BYTES, settle
+from savers import sync
 
 import tensorduct
 import tensorduct.dcp
@@ -62,8 +63,7 @@ class Model:
 
 def then_sync(save: Callable[[Tensors, Path], None], tensors: Tensors, path: Path) -> None:
     save(tensors, path)
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+    sync(path)
 
 
 def save_dcp(writer: type, tensors: Tensors, path: Path, **options: object) -> None:

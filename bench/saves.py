@@ -9,11 +9,9 @@ import probes
 import save_probes as rates
 import torch
 from checkpoints import Checkpoint, llama_shapes
-from probes import READ_BYTES, isolated
+from probes import DIRECT, LINK, isolated
 from table import Table
 
-DISK = "ceiling: O_DIRECT, 16 threads"
-LINK = "ceiling: pinned memory to GPU"
 LINK_BACK = "ceiling: GPU to pinned memory"
 
 
@@ -31,17 +29,12 @@ class Benchmark:
         print(f"- Host: {len(os.sched_getaffinity(0))} CPUs, torch {torch.__version__}")
         print(f"- Checkpoint: {checkpoint.nbytes / 1e9:.2f} GB, {len(checkpoint.shapes)} tensors")
 
-    def measure_disk(self, table: Table) -> None:
-        self.model.path("disk").touch()
-        nbytes = -(-self.model.checkpoint.nbytes // READ_BYTES) * READ_BYTES
-        sample = file_probes.Sample(str(self.model.path("disk")), nbytes, "cpu")
-        table.measure(DISK, file_probes.plain_rate, sample, True, True)
-
     def save(self) -> None:
         table = Table("Durable save")
         ours = {"tensorduct.save, safetensors": "a.safetensors", "tensorduct.torch.save": "a.pt"}
         for turn in range(self.rounds):
-            self.measure_disk(table)
+            checkpoint = self.model.checkpoint
+            table.measure(DIRECT, file_probes.new_file_rate, checkpoint.folder, checkpoint.nbytes)
             for saver, name in ours.items():
                 table.measure(saver, rates.save_rate, self.model, saver, name)
                 if turn == 0:
@@ -54,7 +47,7 @@ class Benchmark:
             ):
                 table.measure(saver, rates.save_rate, self.model, saver, name)
             self.model.remove("a.safetensors")
-        table.print(DISK)
+        table.print(DIRECT)
 
     def load(self) -> None:
         table = Table("A file of torch.save's, warm")

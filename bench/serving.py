@@ -10,10 +10,10 @@ import command
 import probes
 import serving_probes
 from checkpoints import Checkpoint, generate, llama_shapes
-from probes import isolated
+from loaders import GET_SLICE, OUR_SHARE
+from probes import LINK, isolated
 from table import Table
 
-LINK = "ceiling: pinned memory to GPU"
 CALLS = 4
 """In each process. The first is left out."""
 
@@ -57,12 +57,12 @@ class Benchmark:
 
     def slices(self) -> None:
         table = Table("One rank's share of an 8-way split")
+        rivals = [GET_SLICE, GET_SLICE.at(f"{GET_SLICE.name}, then to the GPU", by_host=True)]
         for turn in range(self.rounds):
-            for row in serving_probes.SLICERS:
-                if row == "tensorduct" or turn == 0:
-                    call = serving_probes.slice_rates, self.model, self.device, row, CALLS
-                    table.rates[row] += (table.attempt(row, *call) or [])[1:]
-        table.print(*list(serving_probes.SLICERS)[1:])
+            for each in [OUR_SHARE, *(rivals if turn == 0 else [])]:
+                call = serving_probes.slice_rates, self.model, self.device, each, CALLS
+                table.rates[each.name] += (table.attempt(each.name, *call) or [])[1:]
+        table.print(*(each.name for each in rivals))
 
     def strided(self) -> None:
         table = Table("Into strided destinations")

@@ -3,25 +3,18 @@
 import functools
 import math
 import os
-from collections.abc import Callable
 from typing import Any
 
 import safetensors.torch
 import torch
 from checkpoints import Checkpoint
+from contender import Contender
 from probes import repeated_rates, settle
 
 import tensorduct
 
 Tensors = dict[str, torch.Tensor]
-RANKS, RANK = 8, 3
 BUDGET = 2 << 30
-
-
-def _check_equal(found: Tensors, expected: Tensors) -> None:
-    assert found.keys() == expected.keys()
-    for name, each in expected.items():
-        assert found[name].view(torch.int16).equal(each.view(torch.int16)), name
 
 
 def stream_rates(
@@ -61,46 +54,12 @@ def stream_rates(
     return repeated_rates(work, check, checkpoint.nbytes, device, calls), peaks
 
 
-def share_of(checkpoint: Checkpoint, name: str) -> tuple[slice, ...]:
-    """As tensor parallelism splits a Llama: two weights by columns, the others by rows."""
-    shape = checkpoint.shapes[name]
-    if len(shape) == 1:
-        return (slice(None),)
-    axis = int(name.endswith(("o_proj.weight", "down_proj.weight")))
-    length = shape[axis] // RANKS
-    return (slice(None),) * axis + (slice(RANK * length, (RANK + 1) * length),)
-
-
-def _get_slices(checkpoint: Checkpoint, device: str, on: str) -> Tensors:
-    """Not by its `pread` backend, which reads each tensor whole."""
-    found = {}
-    for path in checkpoint.files:
-        with safetensors.safe_open(path, "pt", on) as file:
-            for name in file.keys():  # noqa: SIM118
-                part = file.get_slice(name)[share_of(checkpoint, name)]
-                found[name] = part.to(device, copy=device == "cpu").contiguous()
-    return found
-
-
-SLICERS: dict[str, Callable[[Checkpoint, str], Tensors]] = {
-    "tensorduct": lambda checkpoint, device: tensorduct.load(
-        checkpoint.folder, device, slices=functools.partial(share_of, checkpoint)
-    ),
-    "safetensors get_slice": lambda each, device: _get_slices(each, device, device),
-    "safetensors get_slice, then to the GPU": lambda each, device: _get_slices(each, device, "cpu"),
-}
-
-
-def slice_rates(checkpoint: Checkpoint, device: str, slicer: str, calls: int) -> list[float]:
+def slice_rates(checkpoint: Checkpoint, device: str, slicer: Contender, calls: int) -> list[float]:
     """Of the share's own bytes."""
-    expected = {
-        name: each[share_of(checkpoint, name)].clone(memory_format=torch.contiguous_format)
-        for name, each in checkpoint.tensors(device).items()
-    }
-    torch.cuda.empty_cache()
-    nbytes = sum(each.nbytes for each in expected.values())
-    work = functools.partial(SLICERS[slicer], checkpoint, device)
-    return repeated_rates(work, lambda found: _check_equal(found, expected), nbytes, device, calls)
+    load, check = slicer.prepare(), functools.partial(checkpoint.check_share, device=device)
+    return repeated_rates(
+        lambda: dict(load(checkpoint, device)), check, checkpoint.share_bytes, device, calls
+    )
 
 
 def fused_rates(checkpoint: Checkpoint, device: str, calls: int) -> list[float]:

@@ -13,6 +13,8 @@ from probes import isolated
 class Table:
     """Rates by row, gathered in turns so that a drifting machine treats all rows alike."""
 
+    more_columns: tuple[str, ...] = ()
+
     def __init__(self, title: str) -> None:
         self.title = title
         self.rates: dict[str, list[float]] = defaultdict(list)
@@ -38,18 +40,23 @@ class Table:
     def median(self, row: str) -> float:
         return statistics.median(self.rates[row])
 
+    def more_cells(self, row: str) -> list[str]:
+        return []
+
     def print(self, *baselines: str) -> None:
         """Each row is compared with the best of `baselines`."""
         measured = [row for row in baselines if self.rates[row]]
         baseline = max(measured, key=self.median, default=None)
-        print(
-            f"\n### {self.title}\n\n| | median GB/s | range | runs | ratio |\n|---|--:|--:|--:|--:|"
-        )
+        columns = "median GB/s", "range", "runs", "ratio", *self.more_columns
+        print(f"\n### {self.title}\n\n| | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
         for row, rates in self.rates.items():
             if rates:
                 ratio = self.median(row) / self.median(baseline) if baseline else math.nan
                 spread = f"{min(rates):.2f} to {max(rates):.2f}"
-                print(f"| {row} | {self.median(row):.2f} | {spread} | {len(rates)} | {ratio:.2f} |")
+                cells = [f"{self.median(row):.2f}", spread, str(len(rates)), f"{ratio:.2f}"]
+                print(
+                    f"| {row} | {' | '.join(cells + self.more_cells(row))} |".replace("  |", " |")
+                )
         for row, failure in self.failures.items():
-            print(f"| {row} | failed: {failure} | | | |")
+            print(f"| {row} | failed: {failure} |{' |' * (len(columns) - 1)}")
         sys.stdout.flush()

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "memory/pages.h"
 
 /* A request to a server holds on: it may call back for credentials, and it heeds a cancel. */
 static void let_go_if_local(struct task *task) {
@@ -48,11 +49,13 @@ unsigned char *chunk_delivery_offer(void *context, const struct grid_selection *
     struct chunk_delivery *delivery = context;
     if (!selection->data)
         return NULL;
-    if (goes_straight(delivery, selection))
-        return box_is_dense(&overlap->box, overlap->box.to_strides, selection->grid->item_bytes) &&
-                       task_hold(delivery->task)
-                   ? selection->data + overlap->to
-                   : NULL;
+    if (goes_straight(delivery, selection)) {
+        if (!box_is_dense(&overlap->box, overlap->box.to_strides, selection->grid->item_bytes) ||
+            !task_hold(delivery->task))
+            return NULL;
+        pages_prepare_block(selection->data + overlap->to, overlap->nbytes);
+        return selection->data + overlap->to;
+    }
     if (overlap->nbytes * cast_growth(selection->cast) > delivery->task->berth.nbytes)
         return NULL;
     return overlap->nbytes <= room_for(delivery, selection) || empty_berth(delivery)
@@ -110,8 +113,8 @@ static bool stage(struct chunk_delivery *delivery, const struct grid_selection *
     return true;
 }
 
-/* Neighbouring tiles share huge pages, and threads that touch a fresh one together each clear a
- * page of their own, of which one is kept. So each tile starts at another plane. */
+/* Neighbouring tiles share all their huge pages, so each starts at another plane. memory/pages.c
+ * says why. */
 static void copy_staggered(const struct grid_overlap *overlap, size_t item_bytes, unsigned char *to,
                            const unsigned char *from) {
     const struct box *whole = &overlap->box;

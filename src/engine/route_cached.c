@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "engine/sparse_read.h"
+#include "memory/pages.h"
 #include "store/local_io.h"
 #include "store/page_cache.h"
 
@@ -21,6 +22,8 @@ static void move_now(struct task *task) {
     parts[0] = (struct iovec){task_staged(task), range->length};
     for (size_t index = 0; task->in_place && index < count; index++)
         parts[index] = (struct iovec){pieces[index].data, pieces[index].row_bytes};
+    if (task->in_place && !task_is_write(task))
+        pages_prepare_block(parts[count - 1].iov_base, parts[count - 1].iov_len);
     duct_error error;
     const struct store *store = range->object->store;
     if (task_is_write(task) && store == &local_store

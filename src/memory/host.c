@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "codec/strided.h"
 #include "memory/memory.h"
+#include "memory/pages.h"
 #include "memory/staging.h"
 
 #include <stdlib.h>
@@ -38,8 +39,11 @@ static duct_status host_copy(const struct place *place, const struct copy *copy,
 static duct_status host_send(struct channel *channel, const struct copy *copies, size_t count,
                              bool pinned, struct fence **fence, duct_error *error) {
     (void)channel, (void)pinned, (void)error;
-    for (const struct copy *copy = copies; copy < copies + count; copy++)
+    for (const struct copy *copy = copies; copy < copies + count; copy++) {
+        if (!copy->more_rows)
+            pages_prepare_block(copy->to, copy->length);
         strided_scatter(copy->to, copy->from, copy->length, copy->more_rows + 1, copy->to_stride);
+    }
     *fence = NULL;
     return DUCT_OK;
 }

@@ -1,13 +1,9 @@
 #include "memory/slab_pool.h"
 
 #include "base/machine.h"
+#include "memory/pages.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
-
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
-#endif
 
 /* A copy may not span two slabs, and at this size the link's pause between copies is lost. */
 #define SLAB_BYTES (32 * MIB)
@@ -86,6 +82,6 @@ void slab_lease_end(struct slab_lease *lease) {
 /* The driver would fault the pages in under its own lock, one slab at a time. */
 bool slab_pin(struct pool_slab *slab, struct channel *channel, duct_error *error) {
     if (!atomic_exchange(&slab->is_touched, true))
-        madvise(slab->data, slab->nbytes, MADV_POPULATE_WRITE);
+        pages_populate(slab->data, slab->nbytes);
     return staging_pin(slab->staging, 0, channel, error);
 }
