@@ -16,7 +16,7 @@ MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
 .PHONY: all demo test test-c test-python test-aarch64 test-models test-cufile test-vllm bench bench-chunks bench-files bench-limits \
-	bench-rivals bench-saves bench-serving bench-swaps fuzz wheel lint format install clean packages package test-build
+	bench-rivals bench-saves bench-serving bench-swaps fuzz wheel chart freeze lint format install clean packages package test-build
 
 all:
 	@cmake -S . -B $(BUILD) --log-level=NOTICE -DCMAKE_RULE_MESSAGES=OFF $(CMAKE_FLAGS)
@@ -24,7 +24,8 @@ all:
 
 packages:
 	@$(NEED) build-essential cmake pkg-config libjson-c-dev liburing-dev libisal-dev \
-		libblosc-dev libbz2-dev liblz4-dev liblzma-dev libzstd-dev libcurl4-openssl-dev libssl-dev
+		libblosc-dev libbz2-dev liblz4-dev liblzma-dev libzstd-dev libcurl4-openssl-dev libssl-dev \
+		python3-dev python3-venv
 
 demo: packages all
 	@$(BUILD)/examples/demo $(BUILD)/demo.safetensors
@@ -106,10 +107,17 @@ bench-swaps: package
 bench: package
 	$(VENV)/bin/python bench/run.py $(BENCH_FLAGS)
 
+chart: $(VENV)/test.installed
+	$(VENV)/bin/python bench/chart.py docs/benchmarks.md "Warm page cache" docs/speed.svg \
+		--caption "GB/s: 16 GB of safetensors, page cache to an H200"
+
 wheel: packages $(VENV)/tools.installed
 	rm -rf $(BUILD)/wheel dist/tensorduct-*.whl
 	$(VENV)/bin/python -m pip wheel --quiet --no-deps --wheel-dir $(BUILD)/wheel .
 	PATH="$(VENV)/bin:$$PATH" auditwheel repair --wheel-dir dist $(BUILD)/wheel/*.whl
+
+freeze: package all
+	$(VENV)/bin/python tests/interface/frozen.py $(BUILD)
 
 lint: packages $(VENV)/test.installed $(VENV)/tools.installed
 	@$(NEED) libcmocka-dev git

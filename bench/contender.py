@@ -23,6 +23,8 @@ class Contender:
     settings: dict[str, Any] = field(default_factory=dict)
     """Those in capitals are environment variables, and the others keywords of `run`."""
     needs_gpu: bool = False
+    presets: tuple[dict[str, Any], ...] = ()
+    """Settings that are known to gain together, which turning one knob at a time could miss."""
 
     @property
     def package(self) -> str:
@@ -43,11 +45,11 @@ class Contender:
         return partial(self.run, importlib.import_module(self.module), **keywords)
 
     def tuned(self, rate_of: Callable[["Contender"], float]) -> "Contender":
-        """Turns one knob at a time, and keeps what gains."""
-        best, best_rate = self, rate_of(self) if self.knobs else 0.0
-        for knob, values in self.knobs.items():
-            for value in values:
-                trial = best.at(**{knob: value})
-                if (rate := rate_of(trial)) > best_rate * _LEAST_GAIN:
-                    best, best_rate = trial, rate
+        """Tries the presets, then turns one knob at a time, and keeps what gains."""
+        turns = [{knob: value} for knob, values in self.knobs.items() for value in values]
+        best, best_rate = self, rate_of(self) if turns else 0.0
+        for change in (*self.presets, *turns):
+            trial = best.at(**change)
+            if trial != best and (rate := rate_of(trial)) > best_rate * _LEAST_GAIN:
+                best, best_rate = trial, rate
         return best

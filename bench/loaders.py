@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -108,6 +109,7 @@ FASTSAFETENSORS = Contender(
     "fastsafetensors",
     _fastsafetensors,
     _FAST_KNOBS | {"max_copy_block_size": [16 * MIB, 64 * MIB, 256 * MIB]},
+    presets=({"nogds": True, "FASTSAFETENSORS_ODIRECT": 0, "max_copy_block_size": 64 * MIB},),
 )
 PARALLEL_LOADER = Contender(
     "fastsafetensors ParallelLoader",
@@ -137,6 +139,12 @@ RUNAI = Contender(
         "RUNAI_STREAMER_FS_CHUNK_BYTESIZE": [2 * MIB, 16 * MIB],
         "by_host": [True],
     },
+    presets=(
+        {
+            "RUNAI_STREAMER_FS_STRATEGY": "sync_buffered",
+            "RUNAI_STREAMER_FS_CHUNK_BYTESIZE": 2 * MIB,
+        },
+    ),
 )
 KVIKIO_KNOBS: dict[str, list[Any]] = {
     "KVIKIO_COMPAT_MODE": ["ON"],
@@ -175,8 +183,7 @@ def _cut(load: Any, module: Any, checkpoint: Checkpoint, device: str, **options:
 
 def _cutting(loader: Contender, **knobs: list[Any]) -> Contender:
     """One that cannot slice loads each tensor whole. It may lend those, since they are not kept."""
-    run = partial(_cut, loader.run)
-    return Contender(loader.name, loader.module, run, loader.knobs | knobs, {}, loader.needs_gpu)
+    return replace(loader, run=partial(_cut, loader.run), knobs=loader.knobs | knobs)
 
 
 OUR_SHARE = Contender("tensorduct", "tensorduct", _our_share)

@@ -5,6 +5,8 @@ install(TARGETS tensorduct_shared tensorduct_static EXPORT tensorduct)
 install(TARGETS program)
 install(FILES include/tensorduct.h TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)
+install(DIRECTORY docs/ TYPE DOC PATTERN "*.1" EXCLUDE)
+install(FILES docs/tensorduct.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(EXPORT tensorduct NAMESPACE tensorduct:: FILE tensorduct-targets.cmake
         DESTINATION ${package_dir})
 

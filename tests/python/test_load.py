@@ -298,3 +298,11 @@ def test_the_collector_stays_on_if_another_thread_resumes_it_meanwhile(model, mo
         patched.setattr(gc, "isenabled", resumed_just_after_the_look)
         tensorduct.load_async(model[0], framework="numpy").result()
     assert gc.isenabled()
+
+
+def test_a_size_among_the_settings_may_be_text(configure):
+    configure(staging_bytes="64MB", block_bytes="512K")
+    with pytest.raises(tensorduct.ArgumentError, match="staging_bytes is 'plenty'"):
+        configure(staging_bytes="plenty")
+    settings = tensorduct.settings()
+    assert (settings.staging_bytes, settings.block_bytes) == (64 << 20, 512 << 10)

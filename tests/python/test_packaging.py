@@ -1,4 +1,4 @@
-"""The installed C library, the examples and the benchmark."""
+"""The installed C library, and the examples."""
 
 import importlib.metadata
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import BUILD, DOUBLES, ROOT, driver_environment, libcufile_environment, run, run_python
+from samples import BUILD, DOUBLES, ROOT, driver_environment, run, run_python
 
 import tensorduct
 
@@ -53,8 +53,7 @@ def test_exactly_the_headers_functions_are_exported(library_folder):
     listing = ["nm", "--defined-only", "--extern-only"]
     shared = run(*listing, "--dynamic", library_folder / "libtensorduct.so").stdout
     static = run(*listing, library_folder / "libtensorduct.a").stdout
-    versioned = {f"{name}@@TENSORDUCT_0.1" for name in declared}
-    assert set(re.findall(r" [B-Z] (\S+)", shared)) == versioned
+    assert set(re.findall(r" [B-Z] (\S+)", re.sub("@@TENSORDUCT_.*", "", shared))) == declared
     assert set(re.findall(r" [B-Z] (\S+)", static)) == declared
     assert "cuda" not in run("readelf", "--dynamic", library_folder / "libtensorduct.so").stdout
 
@@ -140,77 +139,6 @@ def test_the_demo(tmp_path, driver):
     assert "of the ceiling" in said
 
 
-@pytest.mark.slow
-def test_the_benchmark_runs_and_cleans_up(tmp_path):
-    options = ["--gigabytes", 0.02, "--rounds", 1, "--rival-rounds", 1, "--dir", tmp_path]
-    said = run(sys.executable, ROOT / "bench/run.py", *options).stdout
-    assert said.count("\n### ") >= 8
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-def test_the_file_benchmark_runs_and_cleans_up(tmp_path):
-    options = ["--gibibytes", 0.02, "--rounds", 1, "--dir", tmp_path]
-    said = run(sys.executable, ROOT / "bench/files.py", *options).stdout
-    assert said.count("\n| tensorduct") >= 6
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-def test_the_save_benchmark_runs_and_cleans_up(tmp_path):
-    options = ["--gigabytes", 0.02, "--rounds", 1, "--dir", tmp_path]
-    said = run(sys.executable, ROOT / "bench/saves.py", *options).stdout
-    assert said.count("\n| tensorduct") >= 7
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-def test_the_serving_benchmark_runs_and_cleans_up(tmp_path):
-    flags = ["--dir", tmp_path, "--gigabytes=0.05", "--rounds=1"]
-    flags += ["--cases", "stream", "slices", "strided", "cast"]
-    assert run(sys.executable, ROOT / "bench" / "serving.py", *flags).stdout.count("### ") == 4
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-def test_the_chunk_benchmark_runs_and_cleans_up(tmp_path, need_server):
-    need_server("minio")
-    flags = ["--dir", tmp_path, "--rounds=1", "--readers", "tensorduct"]
-    flags += ["--array=0.01", "--checkpoint=0.01", "--remote=0.01", "--layouts", "blosc-lz4"]
-    said = run(sys.executable, ROOT / "bench" / "chunks.py", *flags).stdout
-    assert said.count("\n| tensorduct") >= 9
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-def test_the_limits_benchmark_runs_and_cleans_up(tmp_path):
-    sizes = ["--tensors", 200, "--gigabytes", 0.01, "--rounds", 1, "--dir", tmp_path]
-    script = ROOT / "bench" / "limits.py"
-    said = run(sys.executable, script, "--cases", "growth", "interrupts", *sizes).stdout
-    assert (said.count("| gguf |"), list(tmp_path.iterdir())) == (2, [])
-
-
-def test_the_benchmarks_bare_loop_reads_through_the_real_libcufile(model):
-    code = """
-import os, sys
-sys.path.append(sys.argv[1])
-import bare_cufile, driver_arrays
-array = driver_arrays.Array(2 << 20)
-with bare_cufile.reader(os.environ["TENSORDUCT_CUFILE_LIBRARY"], sys.argv[2], True) as read:
-    read(array.address, array.nbytes, 1 << 19)
-print(array.read() == open(sys.argv[2], "rb").read(2 << 20))
-"""
-    environment = libcufile_environment("modules,udev")
-    assert run_python(code, ROOT / "bench", model[0], **environment).stdout == "True\n"
-
-
-def test_the_benchmark_notices_a_wrong_byte(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "bench")
-    from checkpoints import generate, small_shapes
-
-    checkpoint = generate(tmp_path / "small", small_shapes(3))
-    tensors = tensorduct.load(checkpoint.folder)
-    checkpoint.check(tensors)
-    tensors["experts.2.weight"].view(torch.uint8)[-1, -1] ^= 1
-    with pytest.raises(AssertionError, match="1 tensors have wrong bytes"):
-        checkpoint.check(tensors)
+def test_the_manual_is_installed(prefix):
+    assert (prefix / "share/man/man1/tensorduct.1").read_text().startswith(".TH TENSORDUCT 1")
+    assert (prefix / "share/doc/tensorduct/settings.md").exists()

@@ -1,0 +1,53 @@
+"""The files and names that the manual's snippets take for granted, in the current folder."""
+
+import shutil
+import types
+from pathlib import Path
+
+import numpy
+import torch
+import transformers
+import xarray
+
+import tensorduct
+
+
+def write_files():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    model.save_pretrained("Llama-3-8B")
+    shutil.copy("Llama-3-8B/model.safetensors", ".")
+    torch.save(model.state_dict(), "pytorch_model.bin")
+    parts = {f"{name}.weight": torch.rand(1024, 8) for name in "qkv"}
+    tensorduct.save(parts, "attention.safetensors")
+    maps = numpy.random.default_rng(0).random((48, 128, 128), "float32")
+    xarray.Dataset({"t2m": (("time", "y", "x"), maps)}).to_zarr("era5.zarr", zarr_format=2)
+    for name in "state.bin", "1.swp":
+        Path(name).write_bytes(bytes(1 << 16))
+    return model
+
+
+def names(model):
+    credentials = types.SimpleNamespace(access_key="a", secret_key="b", token=None)
+    boto_credentials = types.SimpleNamespace(get_frozen_credentials=lambda: credentials)
+    return {
+        "tensorduct": tensorduct,
+        "xarray": xarray,
+        "AutoModelForCausalLM": transformers.AutoModelForCausalLM,
+        "path": "Llama-3-8B",
+        "url": "era5.zarr",
+        "model": model,
+        "tensors": model.state_dict(),
+        "parameters": model.state_dict(),
+        "state": {"model": model.state_dict(), "step": 1000},
+        "train_on": lambda: None,
+        "rank": 1,
+        "fused": torch.empty(3 * 512, 8),
+        "starts": [(0, 0, 0), (5, 0, 0)],
+        "options": {},
+        "session": types.SimpleNamespace(get_credentials=lambda: boto_credentials),
+        "rows": torch.empty(2, 8),
+        "offsets": [0, 100],
+        **{name: torch.zeros(100) for name in ("tensor", "other", "old_state", "next_state")},
+    }
