@@ -83,10 +83,10 @@ static duct_status fill_draft(duct_loader *loader, struct draft *draft,
                               const duct_request *requests, size_t count, duct_error *error) {
     loader->plan =
         loader->checkpoint->catalog.folder ? chunk_plan_create(count) : range_plan_create(count);
-    if (loader->plan) {
-        loader->plan->on_tensor = loader->options.on_tensor;
-        loader->plan->user = loader->options.user;
-    }
+    if (!loader->plan)
+        return FAIL_MEMORY(error, loader->checkpoint->path);
+    loader->plan->on_tensor = loader->options.on_tensor;
+    loader->plan->user = loader->options.user;
     duct_status status = draft_begin(draft, loader->job, (struct plan *)loader->plan, error);
     if (status)
         error_prefix(error, "%s", loader->checkpoint->path);

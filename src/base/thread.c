@@ -39,7 +39,7 @@ void brief_mutex_init(pthread_mutex_t *mutex) {
 
 #define ASKING_SECONDS 0.02
 
-static _Thread_local struct {
+static _Thread_local struct heed {
     atomic_bool *stopping;
     duct_stop_callback *should_stop;
     void *user;
@@ -52,13 +52,13 @@ void thread_heed(atomic_bool *stopping) {
 }
 
 void thread_heed_callback(atomic_bool *stopping, duct_stop_callback *should_stop, void *user) {
-    heeded = (__typeof__(heeded)){stopping, should_stop, user, clock_now() + ASKING_SECONDS};
+    heeded = (struct heed){stopping, should_stop, user, clock_now() + ASKING_SECONDS};
 }
 
 /* The callback may itself open a checkpoint, as a Python signal handler can. */
 bool thread_should_stop(void) {
     if (heeded.should_stop && !*heeded.stopping && clock_now() >= heeded.next_time) {
-        __typeof__(heeded) asking = heeded;
+        struct heed asking = heeded;
         *asking.stopping = asking.should_stop(asking.user);
         thread_heed_callback(asking.stopping, asking.should_stop, asking.user);
     }

@@ -154,10 +154,12 @@ duct_status format_sample_load(const struct format_sample *sample, const char *p
                                duct_error *error) {
     duct_checkpoint *checkpoint = NULL;
     duct_request requests[MOST_TENSORS];
-    for (size_t index = 0; index < sample->count; index++)
-        requests[index] =
-            (duct_request){sizeof *requests, sample->count == 1 ? "" : names[index],
-                           to + index * FORMAT_SAMPLE_BYTES, .nbytes = FORMAT_SAMPLE_BYTES};
+    for (size_t index = 0; index < sample->count; index++) {
+        requests[index] = (duct_request)DUCT_REQUEST_INIT;
+        requests[index].name = sample->count == 1 ? "" : names[index];
+        requests[index].data = to + index * FORMAT_SAMPLE_BYTES;
+        requests[index].nbytes = FORMAT_SAMPLE_BYTES;
+    }
     duct_status status = duct_checkpoint_open(path, options, &checkpoint, error);
     if (!status)
         status = duct_load(checkpoint, requests, sample->count, NULL, error);

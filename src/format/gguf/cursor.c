@@ -26,22 +26,26 @@ void gguf_fail(struct gguf_cursor *cursor, duct_status status, const char *forma
 
 static void read_up_to(struct gguf_cursor *cursor, uint64_t end) {
     uint64_t most = smaller(cursor->file->size, LIMIT_HEADER_BYTES);
-    uint64_t length = smaller(most, larger(end, larger(FIRST_BYTES, GROWTH * cursor->length)));
-    char *bytes = end <= most ? realloc(cursor->bytes, length) : NULL;
     if (end > cursor->file->size) {
         gguf_fail(cursor, DUCT_ERROR_FORMAT,
                   "the file is truncated or damaged: its header passes its end");
-    } else if (end > most) {
+        return;
+    }
+    if (end > most) {
         gguf_fail(cursor, DUCT_ERROR_LIMIT, "the header is over the limit of %d bytes",
                   LIMIT_HEADER_BYTES);
-    } else if (!bytes) {
-        gguf_fail(cursor, DUCT_ERROR_MEMORY, "out of host memory");
-    } else {
-        cursor->bytes = bytes;
-        cursor->status = store_read(cursor->file, cursor->length, bytes + cursor->length,
-                                    length - cursor->length, cursor->error);
-        cursor->length = length;
+        return;
     }
+    uint64_t length = smaller(most, larger(end, larger(FIRST_BYTES, GROWTH * cursor->length)));
+    char *bytes = realloc(cursor->bytes, length);
+    if (!bytes) {
+        gguf_fail(cursor, DUCT_ERROR_MEMORY, "out of host memory");
+        return;
+    }
+    cursor->bytes = bytes;
+    cursor->status = store_read(cursor->file, cursor->length, bytes + cursor->length,
+                                length - cursor->length, cursor->error);
+    cursor->length = length;
 }
 
 uint64_t gguf_skip(struct gguf_cursor *cursor, uint64_t count, size_t width) {
