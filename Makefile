@@ -128,8 +128,13 @@ format: $(VENV)/tools.installed
 	$(VENV)/bin/clang-format -i $$(git ls-files -co --exclude-standard '*.[ch]' '*.cpp')
 	$(VENV)/bin/ruff format --quiet
 
-install: all
+# Under sudo the user builds, or the next `make` would meet root's files.
+install:
+	@$(if $(filter $(shell stat -c %U .),$(SUDO_USER)),sudo -u $(SUDO_USER)) \
+		$(MAKE) all BUILD=$(BUILD) CMAKE_FLAGS="$(CMAKE_FLAGS)"
 	cmake --install $(BUILD) --prefix $(PREFIX)
+	@rm $(BUILD)/install_manifest.txt
+	@if [ "$$(id -u)" = 0 ] && [ -z "$(DESTDIR)" ]; then ldconfig; fi
 
 clean:
 	rm -rf $(BUILD) dist
