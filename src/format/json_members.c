@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/utf8.h"
+#include "format/json_value.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -19,7 +20,6 @@ duct_status json_reader_begin(struct json_reader *reader, struct json_span input
         (struct json_reader){json_tokener_new_ex(LIMIT_JSON_DEPTH + 1), input.start, input_offset};
     if (!reader->tokener)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
-    json_tokener_set_flags(reader->tokener, JSON_TOKENER_STRICT);
     const char *end =
         input.start + utf8_valid_length(input.start, (size_t)(input.end - input.start));
     return end < input.end ? fail_at(reader, end, "the text is not UTF-8", error) : DUCT_OK;
@@ -154,13 +154,9 @@ duct_status json_each_member(struct json_reader *reader, struct json_span object
 
 static duct_status parse(struct json_reader *reader, struct json_span value, json_object **parsed,
                          duct_error *error) {
-    json_tokener *tokener = reader->tokener;
-    json_tokener_reset(tokener);
-    *parsed = json_tokener_parse_ex(tokener, value.start, (int)(value.end - value.start));
-    const char *stop = value.start + json_tokener_get_parse_end(tokener);
-    if (json_tokener_get_error(tokener) == json_tokener_continue) /* a bare number needs an end */
-        *parsed = json_tokener_parse_ex(tokener, "", 1);
-    enum json_tokener_error outcome = json_tokener_get_error(tokener);
+    const char *stop;
+    enum json_tokener_error outcome =
+        json_value_parse(reader->tokener, value.start, value.end, parsed, &stop);
     return outcome ? fail_at(reader, stop, json_tokener_error_desc(outcome), error) : DUCT_OK;
 }
 

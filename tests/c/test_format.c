@@ -2,6 +2,8 @@
  * refusal is tested from Python. */
 #include "support.h"
 
+#include "format/json_value.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -94,10 +96,41 @@ static void random_damage_is_refused_or_harmless(void **state) {
     try_damaged("index", index_text, sizeof index_text - 1, sizeof index_text - 1);
 }
 
+/* `expected` is the value as json-c prints it, or NULL for a refusal. */
+static void assert_parsed(const char *text, const char *expected) {
+    json_tokener *tokener = json_tokener_new();
+    json_object *value;
+    const char *stop;
+    enum json_tokener_error outcome =
+        json_value_parse(tokener, text, text + strlen(text), &value, &stop);
+    assert_string_equal(outcome ? "refused" : json_object_to_json_string_ext(value, 0),
+                        expected ? expected : "refused");
+    json_object_put(value);
+    json_tokener_free(tokener);
+}
+
+static void every_version_of_json_c_reads_a_value_alike(void **state) {
+    (void)state;
+    assert_parsed("\"°C\"", "\"°C\"");
+    assert_parsed("\"\\u00e9é\\\"é\" ", "\"éé\\\"é\"");
+    assert_parsed("{\"µ\": [\"a\", \"é\", null], \"b\": \"\\\\\", \"c\": \"水\"}",
+                  "{\"µ\":[\"a\",\"é\",null],\"b\":\"\\\\\",\"c\":\"水\"}");
+    assert_parsed("18446744073709551615", "18446744073709551615");
+    assert_parsed("18446744073709551616", "18446744073709551616.0");
+    assert_parsed("[-9223372036854775808,-9223372036854775809,100000000000000000000.5]",
+                  "[-9223372036854775808,-9223372036854775809.0,100000000000000000000.5]");
+    assert_parsed("\"100000000000000000000\"", "\"100000000000000000000\"");
+    const char *const wrong[] = {"é",        "\"é",       "\"\\é\"",      "1\"é\"",      "\"é\"1",
+                                 "[\"é\",]", "[1 \"é\"]", "[\"é\",TRUE]", "[\"é\"/**/]", ""};
+    for (size_t index = 0; index < sizeof wrong / sizeof *wrong; index++)
+        assert_parsed(wrong[index], NULL);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_truncation_is_refused),
         cmocka_unit_test(random_damage_is_refused_or_harmless),
+        cmocka_unit_test(every_version_of_json_c_reads_a_value_alike),
     };
     return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

@@ -20,6 +20,7 @@ HANDED_OUT = {
     "Settings",
     "StoredTensor",
 }
+SET_BY_XARRAY = "open_dataset_parameters"
 PROTOCOLS = {
     f"__{name}__"
     for name in ("enter", "exit", "getitem", "iter", "len", "contains", "array", "reduce")
@@ -70,6 +71,7 @@ def members_of(kind):
         assigned = assigned_attributes(vars(base).get("__init__"))
         attributes = [*inspect.get_annotations(base), *assigned]
         members |= dict.fromkeys(attributes) | dict(vars(base))
+    members.pop(SET_BY_XARRAY, None)
     constructor = set() if kind.__name__ in HANDED_OUT else {"__init__"}
     for name, member in members.items():
         if not name.startswith("_") or name in PROTOCOLS | constructor:

@@ -118,6 +118,7 @@ def test_ctrl_c_ends_the_wait_for_a_stream(tmp_path, driver):
 import os, signal, sys, threading, pytest, tensorduct
 from driver_arrays import Array, HeldStream
 array, stream = Array(1 << 20), HeldStream()
+signal.signal(signal.SIGINT, signal.default_int_handler)
 threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
 with pytest.raises(KeyboardInterrupt):
     tensorduct.save_async({"a": array}, sys.argv[1], stream=stream)

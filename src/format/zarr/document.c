@@ -5,8 +5,8 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "format/format.h"
+#include "format/json_value.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -50,54 +50,17 @@ duct_status zarr_find_member(struct json_span text, const char *key, struct json
     return zarr_each_member(text, visit_searched, &(struct search){key, value}, error);
 }
 
-static bool is_huge_whole(const char *text, size_t length) {
-    char *end;
-    errno = 0;
-    if (*text == '-')
-        strtoll(text, &end, 10);
-    else
-        strtoull(text, &end, 10);
-    return errno == ERANGE && end == text + length;
-}
-
-static size_t token_length(const char *text) {
-    if (*text != '"')
-        return larger(strspn(text, "+-.0123456789eE"), 1);
-    size_t length = 1;
-    while (text[length] && text[length] != '"')
-        length += text[length] == '\\' && text[length + 1] ? 2 : 1;
-    return length + (text[length] != '\0');
-}
-
-/* json-c would clamp a whole number beyond 64 bits, so each gets a fraction. */
-static void copy_for_parser(struct json_span text, struct bytes *copy) {
-    char *whole = strndup(text.start, (size_t)(text.end - text.start));
-    copy->has_failed = !whole;
-    for (size_t at = 0, length; whole && whole[at]; at += length) {
-        length = token_length(whole + at);
-        bytes_add(copy, whole + at, length);
-        if (length >= sizeof "-9223372036854775808" - 1 && is_huge_whole(whole + at, length))
-            bytes_add_text(copy, ".0");
-    }
-    free(whole);
-}
-
 duct_status zarr_parse_value(struct json_span text, json_object **value, duct_error *error) {
-    struct bytes copy = {0};
-    copy_for_parser(text, &copy);
-    json_tokener *tokener = bytes_text(&copy) ? json_tokener_new_ex(LIMIT_JSON_DEPTH + 1) : NULL;
-    duct_status status = tokener ? DUCT_OK : FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
-    if (tokener) {
-        json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
-        *value = json_tokener_parse_ex(tokener, copy.data, (int)copy.length + 1);
-        enum json_tokener_error problem = json_tokener_get_error(tokener);
-        if (problem)
-            status = FAIL(error, DUCT_ERROR_FORMAT, "invalid JSON (%s) in %.60s",
-                          json_tokener_error_desc(problem), copy.data);
-        json_tokener_free(tokener);
-    }
-    bytes_free(&copy);
-    return status;
+    json_tokener *tokener = json_tokener_new_ex(LIMIT_JSON_DEPTH + 1);
+    if (!tokener)
+        return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    const char *stop;
+    enum json_tokener_error problem = json_value_parse(tokener, text.start, text.end, value, &stop);
+    json_tokener_free(tokener);
+    return problem ? FAIL(error, DUCT_ERROR_FORMAT, "invalid JSON (%s) in %.*s",
+                          json_tokener_error_desc(problem),
+                          (int)smaller((size_t)(text.end - text.start), 60), text.start)
+                   : DUCT_OK;
 }
 
 static duct_status count_values(void *count, const struct json_member *member, duct_error *error) {
