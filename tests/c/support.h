@@ -96,6 +96,9 @@ uint64_t bytes_with(const duct_future *future, const char *word);
 void evict(const char *path);
 double cached_share(const char *path);
 
+/* The kernel may drop pages at any time, so a file that was kept need not be whole. */
+#define KEPT_SHARE 0.9
+
 /* Skips the test in a build without ISA-L. */
 void need_isal(void);
 

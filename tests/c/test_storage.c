@@ -41,7 +41,7 @@ static void auto_keeps_what_fits(void **state) {
     (void)state;
     evict("model");
     assert_true(load_counting(0, 0, "fits_in_memory") > 0);
-    assert_true(cached_share("model") == 1);
+    assert_true(cached_share("model") > KEPT_SHARE);
     assert_int_equal(load_counting(0, 0, "resident"), total);
 }
 
@@ -66,8 +66,8 @@ static void become_nobody(void) {
 static void expect_cold_as_nobody(void *context) {
     (void)context;
     become_nobody();
-    assert_true(cached_share("model") == 1); /* the lie that the engine must see through */
-    for (int round = 0; round < 2; round++)  /* its own trial reads must not fool it either */
+    assert_true(cached_share("model") > KEPT_SHARE); /* the lie that the engine must see through */
+    for (int round = 0; round < 2; round++) /* its own trial reads must not fool it either */
         assert_true(load_counting(0, DUCT_CACHE_BYPASS, "bypass_requested") >= total * 9 / 10);
 }
 
@@ -89,6 +89,7 @@ static void the_rule_holds_for_a_user_who_does_not_own_the_file(void **state) {
     (void)state;
     if (geteuid() != 0)
         skip();
+    need_real_kernel(); /* the trials count context switches, to which an emulator adds */
     assert_in_child(expect_warm_as_nobody, NULL);
     evict("model");
     assert_in_child(expect_cold_as_nobody, NULL);
@@ -143,7 +144,7 @@ static void load_without_populate(void *context) {
     (void)context;
     block_system_call(SYS_madvise, 22, EINVAL); /* MADV_POPULATE_READ */
     assert_true(load_counting(0, DUCT_CACHE_KEEP, "threads") > 0);
-    assert_true(cached_share("model") == 1);
+    assert_true(cached_share("model") > KEPT_SHARE);
 }
 
 /* There a fault would read one page, and a load would make a request of the disk for each. */
@@ -154,7 +155,7 @@ static void load_on_an_older_kernel(void *context) {
     assert_ok(store_open(NULL, "model", &file, &last_error));
     assert_false(page_cache_fill(local_file_of(file), 0, MIB));
     assert_true(load_counting(0, DUCT_CACHE_KEEP, "threads") > 0);
-    assert_true(cached_share("model") == 1);
+    assert_true(cached_share("model") > KEPT_SHARE);
 }
 
 static void cold_data_is_read_plainly_before_linux_5_18(void **state) {
