@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/thread.h"
+#include "format/gguf/gguf.h"
 #include "format/metadata.h"
 #include "store/fetch.h"
 
@@ -46,10 +47,41 @@ static duct_status merge_metadata(const struct opening *opening, char **text, du
     return status;
 }
 
+static bool is_gguf(const struct catalog *shard) {
+    return shard->format == gguf_format.name;
+}
+
+/* Its objects also include views of itself, under its own path. */
+static bool list_later_parts(const struct catalog *first, struct store_listing *paths) {
+    for (size_t index = 1; index < first->object_count; index++) {
+        const char *path = first->objects[index]->path;
+        if (strcmp(path, first->objects[0]->path) != 0 && !store_listing_add(paths, path))
+            return false;
+    }
+    return true;
+}
+
+/* The first part of a GGUF set has brought the others, which a glob lists too. */
+static bool drop_parts_held_twice(struct opening *opening) {
+    struct catalog *shards = opening->shards, *stop = shards + opening->count;
+    struct store_listing brought = {0};
+    bool has_memory = true;
+    for (const struct catalog *shard = shards; has_memory && shard < stop; shard++)
+        has_memory = !is_gguf(shard) || list_later_parts(shard, &brought);
+    store_listing_sort(&brought);
+    for (struct catalog *shard = shards; shard < stop; shard++)
+        if (is_gguf(shard) && store_listing_has(&brought, shard->objects[0]->path))
+            format_close(shard);
+    store_listing_free(&brought);
+    return has_memory;
+}
+
 static duct_status join_shards(struct opening *opening, struct catalog *catalog,
                                duct_error *error) {
     catalog->format = opening->shards[0].format;
-    duct_status status = merge_metadata(opening, &catalog->metadata, error);
+    duct_status status = drop_parts_held_twice(opening)
+                             ? merge_metadata(opening, &catalog->metadata, error)
+                             : FAIL_MEMORY(error, opening->name);
     for (size_t index = 0; !status && index < opening->count; index++)
         if (!catalog_adopt(catalog, &opening->shards[index]))
             status = FAIL_MEMORY(error, opening->name);

@@ -84,7 +84,8 @@ def test_any_layout_byte_order_and_split(tmp_path_factory, layout, order, alignm
     # The reference states the alignment only in a set's first part, and then cannot read the rest.
     entries = {} if split else {"general.alignment": (alignment, Value.UINT32)}
     write_gguf(folder / "m.gguf", arrays, entries, endianess=order, split_max_tensors=split)
-    assert described(tensorduct.load(folder, framework="numpy")) == described(arrays)
+    for path in folder, sorted(folder.iterdir()):
+        assert described(tensorduct.load(path, framework="numpy")) == described(arrays)
 
 
 ENTRIES = {
@@ -150,9 +151,11 @@ def test_a_set(tmp_path):
     arrays = {name: numpy.full(3, ord(name), "f4") for name in "abc"}
     write_gguf(tmp_path / "m.gguf", arrays, split_max_tensors=1, small_first_shard=True)
     parts = sorted(tmp_path.iterdir())
-    for path in tmp_path, parts[0]:
+    for path in tmp_path, parts[0], parts, parts[::-1], parts[:2]:
         assert contents_of(tensorduct.load(path)) == contents_of(arrays)
+        assert tensorduct.open(path).metadata == tensorduct.open(parts[0]).metadata
     assert tensorduct.open(tmp_path).metadata["general.architecture"] == "test"
+    assert list(tensorduct.open(parts[2:])) == ["b", "c"]
     assert list(tensorduct.open(parts[2])) == ["b"]
 
     write_gguf(tmp_path / "mmproj.gguf", arrays)
