@@ -12,11 +12,15 @@ void chunk_file_begin(struct chunk_file *file, struct chunked_array *array, uint
     const struct grid *grid = &array->grid;
     uint64_t origin[LIMIT_RANK];
     grid_origin(grid, number, origin);
+    char separator = array->separator;
+    file->is_key_a_guess = separator == SEPARATOR_UNKNOWN;
+    if (file->is_key_a_guess)
+        separator = '.';
     char *start = stpcpy(file->key, array->prefix);
     char *end = stpcpy(start, array->has_key_letter ? "c" : grid->rank ? "" : "0");
     for (uint32_t axis = 0; axis < grid->rank; axis++) {
         if (end > start)
-            *end++ = array->separator;
+            *end++ = separator;
         end += sprintf(end, "%" PRIu64, origin[axis] / grid->cells[0][axis]);
     }
     file->array = array;
@@ -42,11 +46,29 @@ duct_status chunk_file_blame(const struct chunk_file *file, uint64_t number, duc
     return status;
 }
 
+static duct_status fetch_by_either_key(struct chunk_file *file, struct store_fetch *fetch,
+                                       duct_error *error) {
+    struct chunked_array *array = file->array;
+    char separator = '.';
+    file->is_key_a_guess = false;
+    duct_status status = store_fetch(array->folder, fetch, error);
+    if (status == DUCT_ERROR_NO_FILE) {
+        separator = '/';
+        for (char *dot = file->key + strlen(array->prefix); (dot = strchr(dot, '.'));)
+            *dot = separator;
+        status = store_fetch(array->folder, fetch, error);
+    }
+    if (!status)
+        array->separator = separator;
+    return status;
+}
+
 duct_status chunk_file_fetch(struct chunk_file *file, struct store_fetch *fetch,
                              duct_error *error) {
     fetch->key = file->key;
     fetch->version = file->version;
-    duct_status status = store_fetch(file->array->folder, fetch, error);
+    duct_status status = file->is_key_a_guess ? fetch_by_either_key(file, fetch, error)
+                                              : store_fetch(file->array->folder, fetch, error);
     if (status == DUCT_ERROR_NO_FILE && !file->version.is_known) {
         file->is_absent = true;
         return DUCT_OK;

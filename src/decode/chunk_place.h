@@ -11,6 +11,7 @@
 struct chunk_file {
     struct chunked_array *array;
     char key[PATH_MAX];
+    bool is_key_a_guess; /* it has dots, and may need slashes */
     struct store_version version;
     bool is_absent; /* the file, or that shard */
     struct shard_entry shard;

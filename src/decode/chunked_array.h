@@ -7,6 +7,9 @@
 
 #include <stdatomic.h>
 
+/* A dot or a slash, as the first chunk that is found will show. */
+enum { SEPARATOR_UNKNOWN = 0 };
+
 struct chunked_array {
     /* Gives the values in C order, for a conversion. Loads go chunk by chunk. */
     struct store_object object;
@@ -17,7 +20,7 @@ struct chunked_array {
     const char *prefix;          /* of its keys: empty, or ending in a slash */
     const char *witness;         /* the key of its metadata */
     bool has_key_letter;         /* keys start with "c" */
-    char separator;
+    atomic_char separator;
     atomic_bool has_cached;
 };
 

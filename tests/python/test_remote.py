@@ -22,7 +22,16 @@ from samples import (
     write_random,
 )
 from stand_in_servers import Answer, Azure, forward, serving
-from zarr_samples import BYTES, ZSTD, assert_same, make_group, sharded, values, write
+from zarr_samples import (
+    BYTES,
+    ZSTD,
+    assert_same,
+    make_group,
+    sharded,
+    values,
+    write,
+    write_without_separator,
+)
 
 import tensorduct
 
@@ -188,6 +197,14 @@ def test_only_what_is_needed_is_asked_for_on_kept_connections(web, log):
     assert len(later) == 20
     assert len({row[0] for row in later}) <= 2  # nginx closes one after 1,000 requests
     assert len(requests_of(log, web, lambda: tensorduct.open(f"{web}/data/v3.zarr"))) == 1
+
+
+@pytest.mark.parametrize(("name", "separator"), [("nested.zarr", "/"), ("flat.zarr", ".")])
+def test_an_old_store_is_searched_both_ways_until_a_chunk_is_found(web, root, log, name, separator):
+    held = write_without_separator(root / name, values((6, 4)), separator, unwritten_rows=2)
+    stored = tensorduct.open(f"{web}/{name}")[""]
+    assert_same(stored[...], held)
+    assert len(requests_of(log, web, lambda: stored[:2, :2])) == 2  # the chunk, and the metadata
 
 
 def test_a_server_that_ignores_ranges_sends_the_file_once(web, log, configure):

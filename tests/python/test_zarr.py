@@ -33,6 +33,7 @@ from zarr_samples import (
     transposed,
     values,
     write,
+    write_without_separator,
 )
 
 import tensorduct
@@ -451,12 +452,12 @@ def test_metadata_as_people_have_it(tmp_path):
     assert_same(read(tmp_path), array)
 
 
-def test_old_nested_stores_that_do_not_say_so(tmp_path):
-    array = write_v2(
-        tmp_path, values((4, 4)), (2, 2), chunk_key_encoding={"name": "v2", "separator": "/"}
-    )
-    edit(tmp_path / ".zarray", dimension_separator=None)
-    assert_same(read(tmp_path), array)
+@pytest.mark.parametrize("separator", "/.")
+@pytest.mark.parametrize("unwritten_rows", [0, 2, 4])
+def test_old_stores_that_do_not_say_whether_they_nest(tmp_path, separator, unwritten_rows):
+    zarr.open_group(tmp_path, mode="w", zarr_format=2)
+    held = write_without_separator(tmp_path / "a.b", values((4, 4, 4)), separator, unwritten_rows)
+    assert_same(tensorduct.load(tmp_path)["a.b"], held)
 
 
 def test_a_folder_is_walked_since_its_consolidated_metadata_may_be_stale(tmp_path):

@@ -4,6 +4,7 @@ import json
 
 import numpy
 import tensorstore
+import zarr
 
 BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 BIG = {"name": "bytes", "configuration": {"endian": "big"}}
@@ -59,6 +60,26 @@ def make_group(path, **attributes):
 
 def edit(document, **changes):
     document.write_text(json.dumps(json.loads(document.read_text()) | changes))
+
+
+def write_without_separator(path, array, separator, unwritten_rows):
+    """A version 2 array as zarr-python wrote them before 2.8. Returns what it holds."""
+    keys = {"name": "v2", "separator": separator}
+    stored = zarr.create_array(
+        path,
+        shape=array.shape,
+        dtype=array.dtype,
+        chunks=(2,) * array.ndim,
+        zarr_format=2,
+        chunk_key_encoding=keys,
+        fill_value=-1,
+    )
+    stored[unwritten_rows:] = array[unwritten_rows:]
+    held = stored[...]
+    document = json.loads((path / ".zarray").read_text())
+    del document["dimension_separator"]
+    (path / ".zarray").write_text(json.dumps(document))
+    return held
 
 
 def assert_same(found, expected):

@@ -84,7 +84,7 @@ static duct_status read_shapes(struct reading *reading, duct_tensor *info,
                : FAIL(reading->error, DUCT_ERROR_LIMIT, "the size of its shape overflows 64 bits");
 }
 
-static duct_status read_keys(struct reading *reading, struct chunked_array *array) {
+static duct_status read_keys(struct reading *reading, uint32_t rank, struct chunked_array *array) {
     json_object *encoding = zarr_field(reading->fields, "chunk_key_encoding"),
                 *transformers = zarr_field(reading->fields, "storage_transformers");
     const char *style = is_v3(reading) ? zarr_extension_name(encoding) : "v2";
@@ -101,24 +101,13 @@ static duct_status read_keys(struct reading *reading, struct chunked_array *arra
         return FAIL(reading->error, DUCT_ERROR_UNSUPPORTED, "it has storage transformers");
     array->separator =
         (separator ? zarr_text_is(separator, "/") : array->has_key_letter) ? '/' : '.';
+    /* Before version 2 had a word for it, zarr-python nested some stores without saying so. */
+    if (!separator && !is_v3(reading) && rank > 1)
+        array->separator = SEPARATOR_UNKNOWN;
     array->folder = reading->catalog->folder;
     array->prefix = keep_made(reading, store_path_inside(reading->node->name, ""));
     array->witness = keep(reading, reading->node->witness);
     return DUCT_OK;
-}
-
-/* Before version 2 had a word for it, zarr-python nested some stores without saying so. Taking
- * their chunks for missing would give nothing but fill values. */
-static void notice_nesting(struct reading *reading, struct chunked_array *array) {
-    if (is_v3(reading) || array->grid.rank < 2 || array->folder->store->is_remote ||
-        zarr_field(reading->fields, "dimension_separator"))
-        return;
-    char *first = NULL;
-    if (asprintf(&first, "%s/%s0", array->folder->path, array->prefix) < 0)
-        return;
-    if (store_is_folder(first))
-        array->separator = '/';
-    free(first);
 }
 
 /* Version 2 has none of its own: xarray and netCDF each add theirs. */
@@ -166,12 +155,10 @@ static duct_status read_array(struct reading *reading, struct catalog_tensor *te
         status = (is_v3(reading) ? zarr_coding_v3 : zarr_coding_v2)(&form, fields, array->codings,
                                                                     reading->error);
     if (!status)
-        status = read_keys(reading, array);
+        status = read_keys(reading, info->rank, array);
     array->grid = (struct grid){.rank = info->rank, .shape = info->shape};
     if (status || (status = chunked_array_finish(array, info->file, info->nbytes, reading->error)))
         return status;
-    if (array->prefix)
-        notice_nesting(reading, array);
     info->stored_dtype = keep(reading, form.type.name);
     info->chunk_shape = chunked_array_coding(array)->shape;
     info->fill_value = fill_value ? fill : NULL;
