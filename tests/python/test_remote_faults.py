@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import email.utils
+import gzip
 import itertools
 import os
 import random
@@ -175,6 +176,25 @@ def test_no_ranges_and_no_lengths(proxy, upstream, name):
 
     proxy.fault = send_all
     proxy.assert_right(name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_answers_that_are_compressed_on_the_way(proxy, name):
+    def compress(_, answer):
+        body = gzip.compress(answer.body, compresslevel=0)  # as long as the range, and more
+        return Answer(answer.status, body, answer.headers | {"content-encoding": "identity, GZIP"})
+
+    checkpoint = proxy.open(name)
+    proxy.fault = compress
+    with pytest.raises(tensorduct.StorageError, match=f"{name}.*: .* with Content-Encoding gzip"):
+        tensorduct.load(checkpoint)
+
+
+@pytest.mark.parametrize("word", ["identity", "aws-chunked", "UTF-8"])
+def test_an_encoding_that_changes_no_byte(proxy, word):
+    labelled = {"content-encoding": word}
+    proxy.fault = lambda _, answer: dataclasses.replace(answer, headers=answer.headers | labelled)
+    proxy.assert_right("model.safetensors")
 
 
 def test_retries_back_off_and_heed_the_server(proxy):

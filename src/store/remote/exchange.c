@@ -34,11 +34,18 @@ static size_t on_header(char *line, size_t one, size_t length, void *context) {
 
 static void begin(struct progress *progress) {
     struct receiver *receiver = progress->exchange->receiver;
+    const struct response *response = &progress->exchange->response;
     if (progress->has_begun)
         return;
     progress->has_begun = true;
     receiver->has_enough = receiver->wants_more = false;
-    progress->status = receiver->begin(receiver, &progress->exchange->response, progress->error);
+    if (response->compression && response->status != 416) /* whose body is no data */
+        progress->status = FAIL(progress->error, DUCT_ERROR_IO,
+                                "the server sends it with Content-Encoding %s, though asked not "
+                                "to; store and serve it without that",
+                                response->compression);
+    else
+        progress->status = receiver->begin(receiver, response, progress->error);
 }
 
 /* A short one is read to its end, which keeps the connection. */

@@ -52,6 +52,15 @@ static void take_range(struct response *response, const char *text) {
     response->total = slash ? number_or(slash + 1, SIZE_UNKNOWN) : SIZE_UNKNOWN;
 }
 
+/* Uploaders leave other words there that change no byte, such as "aws-chunked" and "utf-8". */
+static const char *compression_in(const char *encodings) {
+    static const char *const names[] = {"gzip", "deflate", "br", "zstd", "compress"};
+    for (size_t index = 0; index < COUNT_OF(names); index++)
+        if (strcasestr(encodings, names[index]))
+            return names[index];
+    return NULL;
+}
+
 void response_take_line(struct response *response, const char *bytes, size_t length) {
     char line[MOST_LINE_BYTES + 1] = "";
     memcpy(line, bytes, smaller(length, MOST_LINE_BYTES));
@@ -64,6 +73,8 @@ void response_take_line(struct response *response, const char *bytes, size_t len
         response->length = number_or(value, SIZE_UNKNOWN);
     } else if ((value = value_of(line, "content-range"))) {
         take_range(response, value);
+    } else if ((value = value_of(line, "content-encoding")) && !response->compression) {
+        response->compression = compression_in(value);
     } else if ((value = value_of(line, "etag"))) {
         response->tag = hash_of(value + (strncmp(value, "W/", 2) == 0 ? 2 : 0));
     } else if ((value = value_of(line, "last-modified"))) {

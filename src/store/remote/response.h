@@ -11,6 +11,7 @@ struct response {
     uint64_t start, total;  /* of Content-Range */
     uint64_t tag, modified; /* hashes of ETag and Last-Modified; 0 without them */
     double retry_seconds;
+    const char *compression; /* of Content-Encoding; NULL without any */
     char region[REGION_BYTES];
     char code[48]; /* the service's word for its error; only letters and digits */
 };
