@@ -4,6 +4,7 @@
 #include "support_gpu.h"
 
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
@@ -11,6 +12,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { THREADS = 16, ROUNDS = 8 };
@@ -74,7 +76,15 @@ static void sixteen_threads_load_and_save_at_once(void **state) {
     run_guests(state);
 }
 
-/* Root's own limit on locked memory is not enforced. */
+/* Root is otherwise above the limit. Another user might not reach the checkout. */
+static void give_up_unlimited_locking(void) {
+    struct __user_cap_header_struct self = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct rights[_LINUX_CAPABILITY_U32S_3];
+    assert_int_equal(syscall(SYS_capget, &self, rights), 0);
+    rights[CAP_TO_INDEX(CAP_IPC_LOCK)].effective &= ~(uint32_t)CAP_TO_MASK(CAP_IPC_LOCK);
+    assert_int_equal(syscall(SYS_capset, &self, rights), 0);
+}
+
 static void run_guests_on_little(void *context) {
     cpu_set_t one;
     CPU_ZERO(&one);
@@ -82,8 +92,9 @@ static void run_guests_on_little(void *context) {
     assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
     assert_int_equal(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){0, 0}), 0);
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256}), 0);
-    assert_true(mkdir("poor", 0777) == 0 && chmod("poor", 0777) == 0 && chdir("poor") == 0);
-    assert_true(geteuid() || setuid(65534) == 0);
+    give_up_unlimited_locking();
+    assert_int_not_equal(syscall(SYS_mlock, data, 1), 0); /* sanitizers stub the function */
+    assert_true(mkdir("poor", 0777) == 0 && chdir("poor") == 0);
     duct_engine_options options = {sizeof options, .cache = DUCT_CACHE_BYPASS};
     assert_ok(duct_engine_configure(NULL, &options, &last_error));
     for (const struct format_sample *sample = format_samples; sample->path; sample++)

@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+import tempfile
 import zipfile
 
 import numpy
@@ -186,9 +187,10 @@ def test_paths_that_cannot_be_saved_to(tmp_path):
     assert read_back(longest) == described(ONE)
 
 
-def test_a_protected_file_is_not_replaced(tmp_path):
-    run_python(
-        """
+def test_a_protected_file_is_not_replaced():
+    with tempfile.TemporaryDirectory() as anyones:  # another user might not reach the checkout
+        run_python(
+            """
 import os, sys, numpy, pytest, tensorduct
 os.chdir(sys.argv[1])
 os.chmod(".", 0o777)
@@ -196,12 +198,12 @@ tensorduct.save({"old": numpy.ones(1)}, "model.pt")
 os.chmod("model.pt", 0o444)
 if os.geteuid() == 0:
     os.seteuid(65534)
-with pytest.raises(PermissionError, match="model.pt: cannot"):
+with pytest.raises(PermissionError, match="model.pt: cannot replace it"):
     tensorduct.save({"new": numpy.ones(1)}, "model.pt")
 """,
-        tmp_path,
-    )
-    assert list(tensorduct.open(tmp_path / "model.pt")) == ["old"]
+            anyones,
+        )
+        assert list(tensorduct.open(f"{anyones}/model.pt")) == ["old"]
 
 
 def test_permissions_follow_the_umask(tmp_path):
