@@ -357,7 +357,12 @@ static void *run_worker(void *argument) {
     pthread_mutex_lock(&scheduler->mutex);
     while (!scheduler->stopping) {
         double next_look = INFINITY;
-        if (end_a_job(scheduler) || resume_a_task(worker) || serve_a_job(worker, &next_look))
+        if (end_a_job(scheduler))
+            continue;
+        /* One of each in turn. A disk may return all its blocks at once, and would stand idle if
+         * they were all delivered before it was asked for more. */
+        bool has_resumed = resume_a_task(worker);
+        if (scheduler->ending.first || serve_a_job(worker, &next_look) || has_resumed)
             continue;
         if (worker->copying)
             run_task(worker, NULL);

@@ -92,6 +92,27 @@ static void a_small_job_does_not_wait_for_a_large_one(void **state) {
     sample_free(&small);
 }
 
+static void new_blocks_start_between_those_back_from_the_disk(void **state) {
+    (void)state;
+    struct sample small = sample_of_bytes("small", 1, KIB);
+    duct_buffer *other = buffer_of(DUCT_MEMORY_HOST, sample_bytes(&small));
+    int cold_tensors_by_then = -1;
+    duct_load_options options = {sizeof options, DUCT_ROUTE_CACHED,
+                                 .on_tensor = note_progress_of_large,
+                                 .user = &cold_tensors_by_then};
+    evict("model");
+    duct_future *cold = start_braked();
+    duct_future *future = sample_start(&small, engine, duct_buffer_data(other), &options);
+    assert_false(duct_future_poll(future, 0.1)); /* meanwhile the disk returns the other blocks */
+    sem_post(&brake.released);
+    assert_ok(finish(future));
+    assert_ok(finish(cold));
+    assert_in_range(cold_tensors_by_then, 1,
+                    8); /* two turns for each job, of two tensors a block */
+    duct_buffer_destroy(other);
+    sample_free(&small);
+}
+
 static void a_wrong_request_writes_nothing(void **state) {
     (void)state;
     duct_checkpoint *checkpoint = open_on(engine, "model");
@@ -310,6 +331,7 @@ int main(void) {
         TEST(cancel_stops_the_load_and_the_next_works),
         TEST(a_released_future_goes_on),
         TEST(a_small_job_does_not_wait_for_a_large_one),
+        TEST(new_blocks_start_between_those_back_from_the_disk),
         TEST(a_wrong_request_writes_nothing),
         TEST(a_wrong_cast_or_stride_is_refused),
         TEST(structs_of_other_header_versions_work),
