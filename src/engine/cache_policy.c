@@ -4,7 +4,7 @@
 #include "base/machine.h"
 
 /* Enough to see past start-up, and over in a moment on a disk fast enough to matter. */
-#define PACE_SAMPLE_BYTES (512 * MIB)
+#define PACE_SAMPLE_BYTES (256 * MIB)
 /* Readers that leave CPUs idle are waiting for the disk, so O_DIRECT would be no faster. Readers
  * this busy are the limit themselves. */
 #define SATURATED_SHARE 0.75
@@ -32,7 +32,7 @@ static struct cache_verdict judge_automatically(struct cache_policy *policy, boo
     if (!policy->has_measured_memory) {
         policy->has_measured_memory = true;
         policy->free_bytes = policy->free_memory();
-        policy->first_keep_time = now;
+        policy->sample.start_time = now;
     }
     if (policy->stored_bytes > policy->free_bytes / (is_host ? 2 : 1))
         return (struct cache_verdict){false, REASON_TOO_LARGE};
@@ -64,11 +64,14 @@ struct cache_verdict cache_policy_judge(struct cache_policy *policy, struct cach
 void cache_policy_observe(struct cache_policy *policy, uint64_t nbytes, double cpu_seconds,
                           double now) {
     pthread_mutex_lock(&policy->mutex);
-    policy->kept_bytes += nbytes;
-    policy->keep_cpu_seconds += cpu_seconds;
-    double available_seconds = (now - policy->first_keep_time) * policy->cpus;
-    if (policy->kept_bytes >= PACE_SAMPLE_BYTES &&
-        policy->keep_cpu_seconds > SATURATED_SHARE * available_seconds)
-        policy->too_slow = true;
+    struct pace_sample *sample = &policy->sample;
+    sample->kept_bytes += nbytes;
+    sample->cpu_seconds += cpu_seconds;
+    /* Each sample stands alone, or a quick start would hide a slow rest. */
+    if (sample->kept_bytes >= PACE_SAMPLE_BYTES) {
+        double available_seconds = (now - sample->start_time) * policy->cpus;
+        policy->too_slow |= sample->cpu_seconds > SATURATED_SHARE * available_seconds;
+        *sample = (struct pace_sample){.start_time = now};
+    }
     pthread_mutex_unlock(&policy->mutex);
 }

@@ -5,6 +5,11 @@
 
 #include <pthread.h>
 
+struct pace_sample {
+    uint64_t kept_bytes;
+    double start_time, cpu_seconds;
+};
+
 struct cache_policy {
     duct_cache cache;
     uint64_t stored_bytes;
@@ -13,8 +18,8 @@ struct cache_policy {
 
     pthread_mutex_t mutex;
     bool has_measured_memory, too_slow;
-    uint64_t free_bytes, kept_bytes;
-    double first_keep_time, keep_cpu_seconds;
+    uint64_t free_bytes;
+    struct pace_sample sample;
 };
 
 struct cache_verdict {

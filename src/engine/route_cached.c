@@ -46,9 +46,7 @@ static void charge_cpu(struct task *task, uint64_t nbytes, double cpu_start) {
 static void read_and_charge(struct task *task, void (*read)(struct task *task)) {
     double start = clock_thread_cpu();
     read(task);
-    /* A host destination would cost its copy and its page faults on the other route too. */
-    if (!task->in_place)
-        charge_cpu(task, 0, start);
+    charge_cpu(task, 0, start);
 }
 
 static enum task_state read_filled(struct task *task) {

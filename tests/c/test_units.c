@@ -89,6 +89,23 @@ static void cold_data_is_kept_if_it_fits_and_the_disk_is_the_limit(void **state)
     assert_int_equal(verdict_for(DUCT_CACHE_BYPASS, GIB, false, 1), REASON_BYPASS_REQUESTED);
 }
 
+static void a_quick_start_does_not_hide_a_slow_cache(void **state) {
+    (void)state;
+    struct cache_policy policy;
+    cache_policy_init(&policy, DUCT_CACHE_AUTO, 8 * GIB, 2);
+    policy.free_memory = ten_gigabytes;
+    struct cache_question question = {0};
+    cache_policy_judge(&policy, question, 0);
+    cache_policy_observe(&policy, 4 * GIB, 1, 10);
+    cache_policy_observe(&policy, 128 * MIB, 1.9, 11);
+    assert_true(cache_policy_judge(&policy, question, 11).keep); /* too little to go by */
+    cache_policy_observe(&policy, 128 * MIB, 1.9, 12);
+    assert_int_equal(cache_policy_judge(&policy, question, 12).reason, REASON_CACHE_TOO_SLOW);
+    cache_policy_observe(&policy, GIB, 0, 20); /* what was still in flight changes nothing */
+    assert_int_equal(cache_policy_judge(&policy, question, 20).reason, REASON_CACHE_TOO_SLOW);
+    cache_policy_destroy(&policy);
+}
+
 static void messages_are_safe_to_print_and_keep_both_ends(void **state) {
     (void)state;
     duct_error error;
@@ -113,6 +130,7 @@ int main(void) {
         cmocka_unit_test(free_memory_counts_the_page_cache_as_free),
         cmocka_unit_test(a_gpu_leads_to_the_cpus_of_its_node),
         cmocka_unit_test(cold_data_is_kept_if_it_fits_and_the_disk_is_the_limit),
+        cmocka_unit_test(a_quick_start_does_not_hide_a_slow_cache),
         cmocka_unit_test(messages_are_safe_to_print_and_keep_both_ends),
     };
     return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
