@@ -1,5 +1,6 @@
 """What one call costs in time and memory, and a table of that."""
 
+import mmap
 import re
 import statistics
 import threading
@@ -24,10 +25,24 @@ class Cost:
     gpu_bytes: int = 0
 
 
-def _resident(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+def _bytes_in(table: str, field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path(table).read_text())
     assert found
     return int(found[1]) << 10
+
+
+def _resident(field: str) -> int:
+    return _bytes_in("/proc/self/status", field)
+
+
+def touch_free_memory(nbytes: int) -> None:
+    """A virtual machine may hand idle pages back to its host, after which their first use costs
+    ten times as much. A contender's rate would then depend on who ran before it."""
+    nbytes = min(nbytes, _bytes_in("/proc/meminfo", "MemFree") * 3 // 4)
+    with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) as pages:
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, nbytes, mmap.PAGESIZE):
+            pages[offset] = 1
 
 
 @contextmanager

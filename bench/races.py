@@ -14,7 +14,7 @@ import torch
 from checkpoints import Checkpoint
 from chunk_probes import Array
 from contender import Contender
-from costs import Cost, timed, watched
+from costs import Cost, timed, touch_free_memory, watched
 
 import tensorduct
 
@@ -108,13 +108,16 @@ def enter(race: Race, contender: Contender, device: str, warm_calls: int) -> lis
     costs: list[Cost] = []
     for _ in range(1 + warm_calls * race.is_warm):
         cost = replace(costs[0]) if costs else Cost()
-        outcome = (timed if costs else watched)(race.work(run, device), device, cost)
+        work = race.work(run, device)
+        if device == "cpu":
+            touch_free_memory(3 * race.nbytes)  # the tensors, the page cache, a rival's copy
+        outcome = (timed if costs else watched)(work, device, cost)
         if not costs and race.keeps_tensors:
             cost.host_bytes -= race.nbytes * (device == "cpu")
             cost.gpu_bytes -= race.nbytes * (device != "cpu")
         costs.append(cost)
         race.check(outcome, device)
-        del outcome
+        del work, outcome
         gc.collect()
         torch.cuda.empty_cache()
     return costs[race.is_warm :]
