@@ -330,15 +330,16 @@ static void any_driver_call_may_fail(void **state) {
     }
     duct_engine_options options = small_blocks(3, 8);
     options.route = DUCT_ROUTE_AUTO;
-    int failures = 0;
-    for (long nth = 1, reached = 1; reached; nth++) {
+    uint64_t failures = 0;
+    /* A load makes fewer calls when fewer workers take part, so one miss does not end the sweep. */
+    for (long nth = 1, misses = 0; misses < 5; nth += !misses) {
         assert_ok(duct_engine_configure(engine, &options, &last_error));
         duct_buffer *fresh = buffer_of(DUCT_MEMORY_CUDA, total);
         enter_primary(0); /* keeps the stream busy, so that the load must mark it */
         assert_cuda(caller.fill_async((uintptr_t)duct_buffer_data(fresh), 1, total, NULL));
         controls->failing_call = controls->calls + nth;
         duct_status status = load_on(duct_buffer_data(fresh), NULL);
-        reached = controls->calls >= controls->failing_call;
+        misses = controls->calls >= controls->failing_call ? 0 : misses + 1;
         controls->failing_call = 0;
         assert_cuda(cuda.stream_synchronize(NULL));
         cuda_leave();
@@ -350,7 +351,7 @@ static void any_driver_call_may_fail(void **state) {
         duct_buffer_destroy(fresh); /* the double aborts if a copy is still on its way there */
         assert_true(!controls->streams && !controls->events);
     }
-    assert_true(failures > 50);
+    assert_true(failures > total / options.block_bytes); /* each block takes a copy, at least */
 }
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
