@@ -85,7 +85,8 @@ def test_read_only_and_somebody_elses(found):
         copy = shutil.copy(BUILD / "tensorduct", home)
         stranger = {"user": 65534} if os.geteuid() == 0 else {}
         for name, data in expected.items():
-            command = [copy, "cat", path.name, name, "--cache", "bypass"]
+            # A forced route's library may lie where the stranger cannot reach it.
+            command = [copy, "cat", path.name, name, "--cache", "bypass", "--route", "auto"]
             done = subprocess.run(command, cwd=path.parent, capture_output=True, **stranger)
             assert (done.stderr, done.stdout) == (b"", data)
 
