@@ -70,7 +70,16 @@ static FILE *create(const char *path) {
     return file;
 }
 
-UNWATCHED unsigned char *random_bytes(size_t nbytes) {
+UNWATCHED bool sweep_goes_on(const struct sweep *sweep) {
+    return sweep->misses < 5;
+}
+
+void sweep_note(struct sweep *sweep, bool was_reached) {
+    sweep->nth += was_reached;
+    sweep->misses = was_reached ? 0 : sweep->misses + 1;
+}
+
+unsigned char *random_bytes(size_t nbytes) {
     uint32_t *words = allocate(nbytes / 4, 4);
     for (size_t index = 0; index <= nbytes / 4; index++)
         words[index] = (uint32_t)random_below(UINT32_MAX);

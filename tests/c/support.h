@@ -32,6 +32,14 @@ int leave_scratch(void **state);
 /* Seeded, so every run is the same. */
 uint64_t random_below(uint64_t limit);
 
+/* Fails call `nth`, for every N: loop while the sweep goes on, and note each run. How many calls a
+ * run makes depends on its threads' pace, so only several misses in a row end the sweep. */
+struct sweep {
+    long nth, misses;
+};
+bool sweep_goes_on(const struct sweep *sweep);
+void sweep_note(struct sweep *sweep, bool was_reached);
+
 /* The caller frees them. */
 unsigned char *random_bytes(size_t nbytes);
 

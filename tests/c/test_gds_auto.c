@@ -159,17 +159,17 @@ static void any_call_may_fail_and_the_bytes_still_arrive(void) {
         duct_buffer *holder = buffer_of(DUCT_MEMORY_CUDA, NBYTES);
         unsigned char *data = duct_buffer_data(holder);
         /* How many bays are mapped, and so which call is the Nth, depends on the threads' pace. */
-        bool read_fell_back = false, write_fell_back = false, was_reached = true;
-        for (long nth = 1; was_reached; nth++) {
+        bool read_fell_back = false, write_fell_back = false;
+        for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
             start_with(GDS_MACHINE "xfs,nvme", gds, 1);
-            driver->failing_call = driver->calls + nth;
+            driver->failing_call = driver->calls + sweep.nth;
             assert_ok(read_range(file, range_of(0, data + 1, NBYTES - 1), 0));
             read_fell_back |= last_bytes("gds_refused") > 0;
             bool failed_earlier = driver->calls >= driver->failing_call;
             assert_ok(duct_file_truncate(file, 0, &last_error));
             assert_ok(write_range(file, range_of(0, data + 1, NBYTES - 1), 0));
             write_fell_back |= !failed_earlier && last_bytes("gds_refused") > 0;
-            was_reached = driver->calls >= driver->failing_call;
+            sweep_note(&sweep, driver->calls >= driver->failing_call);
             driver->failing_call = 0;
             assert_file_holds("raw", bytes, NBYTES - 1);
         }

@@ -331,15 +331,14 @@ static void any_driver_call_may_fail(void **state) {
     duct_engine_options options = small_blocks(3, 8);
     options.route = DUCT_ROUTE_AUTO;
     uint64_t failures = 0;
-    /* A load makes fewer calls when fewer workers take part, so one miss does not end the sweep. */
-    for (long nth = 1, misses = 0; misses < 5; nth += !misses) {
+    for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
         assert_ok(duct_engine_configure(engine, &options, &last_error));
         duct_buffer *fresh = buffer_of(DUCT_MEMORY_CUDA, total);
         enter_primary(0); /* keeps the stream busy, so that the load must mark it */
         assert_cuda(caller.fill_async((uintptr_t)duct_buffer_data(fresh), 1, total, NULL));
-        controls->failing_call = controls->calls + nth;
+        controls->failing_call = controls->calls + sweep.nth;
         duct_status status = load_on(duct_buffer_data(fresh), NULL);
-        misses = controls->calls >= controls->failing_call ? 0 : misses + 1;
+        sweep_note(&sweep, controls->calls >= controls->failing_call);
         controls->failing_call = 0;
         assert_cuda(cuda.stream_synchronize(NULL));
         cuda_leave();

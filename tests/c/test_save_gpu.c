@@ -103,20 +103,18 @@ static void any_driver_call_may_fail(void **state) {
     options.budget_bytes = total - 70000;
     options.route = DUCT_ROUTE_UNCACHED;
     size_t failures = 0;
-    for (long call = 1;; call++) {
+    for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
         duct_engine_trim(engine);
         long streams = controls->streams, events = controls->events;
-        controls->failing_call = controls->calls + call;
+        controls->failing_call = controls->calls + sweep.nth;
         duct_status status = save_in_background();
-        bool was_reached = controls->calls >= controls->failing_call;
+        sweep_note(&sweep, controls->calls >= controls->failing_call);
         controls->failing_call = 0;
         if (status)
             assert_non_null(strstr(last_error.message, path));
         failures += status != DUCT_OK;
         assert_true(controls->streams == streams && controls->events == events);
         assert_saved(model.data);
-        if (!was_reached)
-            break;
     }
     assert_true(failures > 5);
 }

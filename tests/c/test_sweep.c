@@ -52,21 +52,21 @@ static void assert_clear(const struct trial *trial, enum call_kind kind, duct_st
                  last_error.message);
 }
 
-static void sweep(const struct trial *trial, enum call_kind kind) {
+static void sweep_calls(const struct trial *trial, enum call_kind kind) {
     size_t descriptors = count_entries("/proc/self/fd"), failures = 0;
     for (int lasts = 0; lasts < 2; lasts++)
-        for (long nth = 1, is_reached = true; is_reached; nth++) {
+        for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
             failing_calls.count = 0;
-            failing_calls.first_failing = nth;
-            failing_calls.last_failing = lasts ? LONG_MAX : nth;
+            failing_calls.first_failing = sweep.nth;
+            failing_calls.last_failing = lasts ? LONG_MAX : sweep.nth;
             failing_calls.kind = kind;
             duct_status status = run_on_new_engine(trial);
             failing_calls.kind = NO_CALLS;
-            is_reached = failing_calls.count >= nth;
+            sweep_note(&sweep, failing_calls.count >= sweep.nth);
             failures += status != DUCT_OK;
             if (status)
                 assert_clear(trial, kind, status);
-            assert_true(is_reached || !status);
+            assert_true(!sweep.misses || !status);
             assert_int_equal(count_entries("/proc/self/fd"), descriptors);
             trial->check(trial, status);
         }
@@ -102,8 +102,8 @@ static void in_a_load(void **state) {
         for (int way = 0; format_sample_is_possible(sample) && way < 3; way++) {
             trial.route = way ? DUCT_ROUTE_UNCACHED : DUCT_ROUTE_CACHED;
             trial.io_uring = way == 2 ? DUCT_ON : DUCT_OFF;
-            sweep(&trial, ALLOCATIONS);
-            sweep(&trial, READS);
+            sweep_calls(&trial, ALLOCATIONS);
+            sweep_calls(&trial, READS);
         }
     }
 }
@@ -117,7 +117,7 @@ static void in_a_load_onto_a_gpu(void **state) {
         struct trial trial = load_of(sample, ".");
         trial.to = duct_buffer_data(buffer);
         if (format_sample_is_possible(sample))
-            sweep(&trial, ALLOCATIONS);
+            sweep_calls(&trial, ALLOCATIONS);
     }
     assert_true(!controls || (!controls->streams && !controls->events && !controls->pinned_bytes));
     duct_buffer_destroy(buffer);
@@ -150,7 +150,7 @@ static void in_a_save(void **state) {
             /* The disk is slow, and one format shows what differs on the other route. */
             trial.route =
                 kind == WRITES || sample == format_samples ? DUCT_ROUTE_AUTO : DUCT_ROUTE_CACHED;
-            sweep(&trial, kind);
+            sweep_calls(&trial, kind);
         }
     }
     assert_int_equal(count_entries("."), files);
@@ -160,14 +160,14 @@ static void a_folder_that_cannot_be_listed_is_not_taken_for_empty(void **state) 
     (void)state;
     need_isal();
     write_text("photos.zarr/cat", "precious");
-    for (long nth = 1, is_reached = true; is_reached; nth++) {
+    for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
         failing_calls.count = 0;
-        failing_calls.first_failing = failing_calls.last_failing = nth;
+        failing_calls.first_failing = failing_calls.last_failing = sweep.nth;
         failing_calls.kind = READS;
         duct_status status =
             format_sample_save(format_samples, "photos.zarr", NULL, new_data, NULL);
         failing_calls.kind = NO_CALLS;
-        is_reached = failing_calls.count >= nth;
+        sweep_note(&sweep, failing_calls.count >= sweep.nth);
         assert_true(status && access("photos.zarr/cat", F_OK) == 0);
     }
     duct_engine_trim(NULL);
@@ -176,16 +176,16 @@ static void a_folder_that_cannot_be_listed_is_not_taken_for_empty(void **state) 
 static void sweep_requests(const struct trial *trial) {
     size_t failures = 0;
     for (enum server_fault fault = 0; fault < SERVER_FAULTS; fault++)
-        for (long nth = 1, is_reached = true; is_reached; nth++) {
+        for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
             server->fault = fault;
-            server->failing_request = server->requests + nth;
+            server->failing_request = server->requests + sweep.nth;
             duct_status status = run_on_new_engine(trial);
-            is_reached = server->requests >= server->failing_request;
+            sweep_note(&sweep, server->requests >= server->failing_request);
             server->failing_request = 0;
             failures += status != DUCT_OK;
             if (status)
                 assert_clear(trial, NO_CALLS, status);
-            assert_true(is_reached || !status);
+            assert_true(!sweep.misses || !status);
             trial->check(trial, status);
         }
     assert_true(failures > 0);
@@ -203,7 +203,7 @@ static void in_a_remote_read(void **state) {
         if (!format_sample_is_possible(sample))
             continue;
         sweep_requests(&trial);
-        sweep(&trial, ALLOCATIONS);
+        sweep_calls(&trial, ALLOCATIONS);
     }
 }
 

@@ -191,11 +191,11 @@ static void any_driver_call_may_fail(void **state) {
     duct_checkpoint *checkpoint = open_on(engine, "failing");
     struct patch patch;
     duct_request request = random_patch(&patch, memory, true);
-    bool was_reached = true, has_failed = false;
-    for (long nth = 1; was_reached; nth += 1 + nth / 8) {
-        controls->failing_call = controls->calls + nth;
+    bool has_failed = false;
+    for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
+        controls->failing_call = controls->calls + sweep.nth;
         duct_status status = duct_load(checkpoint, &request, 1, NULL, &last_error);
-        was_reached = controls->calls >= controls->failing_call;
+        sweep_note(&sweep, controls->calls >= controls->failing_call);
         controls->failing_call = 0;
         has_failed |= status != DUCT_OK;
         if (status)
