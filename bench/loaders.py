@@ -122,7 +122,7 @@ INSTANTTENSOR = Contender(
     "instanttensor",
     _instanttensor,
     {
-        "INSTANTTENSOR_BACKEND": ["MMAP", "URING_BUFFERED", "AIO"],
+        "INSTANTTENSOR_BACKEND": ["MMAP", "URING_BUFFERED", "AIO_BUFFERED", "AIO"],
         "io_depth": [16, 32, 128],
         "chunk_size": [MIB, 4 * MIB, 16 * MIB],
         "concurrency": THREADS,
@@ -137,6 +137,10 @@ RUNAI = Contender(
         "RUNAI_STREAMER_FS_STRATEGY": ["sync_buffered", "io_uring_buffered", "libaio_direct"],
         "RUNAI_STREAMER_FS_QUEUE_DEPTH": sorted({*THREADS, 64}),
         "RUNAI_STREAMER_FS_CHUNK_BYTESIZE": [2 * MIB, 16 * MIB],
+        "RUNAI_STREAMER_FS_WORKERS_PER_MOUNT": [CPUS],
+        "RUNAI_STREAMER_ORDERED_YIELD": [0],
+        "RUNAI_STREAMER_PINNED_MEMORY_MODE": ["register"],
+        "RUNAI_STREAMER_DEVICE_RING_SLOTS": [16],
         "by_host": [True],
     },
     presets=(

@@ -1,11 +1,12 @@
 """tensorduct beside each installed rival, at its defaults and at its best. Prints Markdown."""
 
 import argparse
+import json
 import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -65,16 +66,24 @@ class Benchmark:
         print(f"{contender.name} {contender.settings}: {rate / 1e9:.2f}", file=sys.stderr)
         return rate
 
+    def at_its_best(self, title: str, sample: Race, contender: Contender) -> Contender:
+        """The search takes longer than the race, so what it finds is kept as it goes."""
+        path = self.arguments.settings or self.folder / "settings.json"
+        found = json.loads(path.read_text()) if path.exists() else {}
+        known = found.setdefault(title, {})
+        if contender.name not in known and not self.arguments.no_tuning:
+            known[contender.name] = contender.tuned(partial(self.trial_rate, sample)).settings
+            path.write_text(json.dumps(found, indent=2))
+        return contender.at(f"{contender.name}, tuned", **known.get(contender.name, {}))
+
     def compare(
-        self, title: str, races: list[Race], contenders: list[Contender], ceilings: Ceilings
+        self, title: str, races: Sequence[Race], contenders: list[Contender], ceilings: Ceilings
     ) -> None:
         race, sample = races
         rows = []
         for each in self.present(contenders):
-            best = (
-                each if self.arguments.no_tuning else each.tuned(partial(self.trial_rate, sample))
-            )
-            rows += [each, best.at(f"{each.name}, tuned")] if best.settings else [each]
+            best = self.at_its_best(title, sample, each)
+            rows += [each, best] if best.settings else [each]
         table = CostTable(f"{title}, {race.nbytes / 1e9:.1f} GB", race.nbytes)
         for _ in range(self.arguments.rounds):
             for row, probe in ceilings.items():
@@ -144,7 +153,10 @@ def main() -> None:
     parser.add_argument("--ram-dir", default="/dev/shm", help="a folder on tmpfs")
     parser.add_argument("--layouts", nargs="+", default=["raw", "blosc-lz4", "zstd"])
     parser.add_argument("--only", nargs="+", metavar="MODULE", help="these rivals alone")
-    parser.add_argument("--no-tuning", action="store_true", help="the defaults alone")
+    parser.add_argument("--no-tuning", action="store_true", help="search for no settings")
+    parser.add_argument(
+        "--settings", type=Path, metavar="FILE", help="keeps the best settings for later runs"
+    )
     arguments = parser.parse_args()
     command.run_cases(arguments, lambda folder: Benchmark(Path(folder), arguments))
 

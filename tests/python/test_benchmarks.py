@@ -1,5 +1,6 @@
 """The benchmarks run, at sizes that yield no figure."""
 
+import json
 import sys
 
 import pytest
@@ -93,6 +94,20 @@ def test_the_rivals_benchmark_runs_and_cleans_up(tmp_path):
     assert (said.count("\n| tensorduct |"), said.count("\n| safetensors")) == (7, 6)
     assert "failed" not in said
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_rivals_settings_are_kept_and_used_again(tmp_path):
+    kept = tmp_path / "settings.json"
+    command = [sys.executable, ROOT / "bench" / "rivals.py", "--dir", tmp_path, "--settings", kept]
+    command += ["--gigabytes=0.02", "--sample-gigabytes=0.01", "--rounds=1", "--only=safetensors"]
+    kept.write_text(json.dumps({"Warm": {"safetensors load_file": {"backend": "pread"}}}))
+    outcome = run(*command, "--cases", "warm", "sliced")
+    assert "- safetensors load_file, tuned: `backend=pread`" in outcome.stdout
+    assert ("load_file" in outcome.stderr, "get_slice" in outcome.stderr) == (False, True)
+    warm, sliced = json.loads(kept.read_text()).values()
+    assert warm["safetensors load_file"] == {"backend": "pread"}
+    assert "safetensors get_slice" in sliced
 
 
 def test_tuning_finds_knobs_that_gain_alone_or_together(monkeypatch):
