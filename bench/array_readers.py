@@ -46,7 +46,7 @@ TENSORSTORE = Contender(
     "tensorstore",
     "tensorstore",
     _tensorstore,
-    {"slabs": [8, 32], "mode": ["memmap"]} | TENSORSTORE_KNOBS,
+    {"slabs": [8, 32], "mode": ["memmap"], **TENSORSTORE_KNOBS},
 )
 ZARR_PYTHON = Contender("zarr-python", "zarr", _zarr_python, {"concurrency": [64]})
 READERS = [

@@ -89,7 +89,7 @@ class Checkpoint:
         if tensors.keys() != self.shapes.keys():
             raise AssertionError("the names are wrong")
         first = 0
-        wrong = 0
+        wrong: int | torch.Tensor = 0
         for name, shape in self.shapes.items():
             tensor = tensors[name]
             if (tensor.dtype, tuple(tensor.shape)) != (torch.bfloat16, shape):
@@ -139,7 +139,7 @@ def write_shard(
         file.write(header_of(shapes, odd_start, as_float32))
         stop = first_word + sum(map(nbytes_of, shapes.values())) // 8
         for word in range(first_word, stop, CHUNK_WORDS):
-            file.write(numpy.arange(word, min(word + CHUNK_WORDS, stop)) * MULTIPLIER)
+            file.write((numpy.arange(word, min(word + CHUNK_WORDS, stop)) * MULTIPLIER).data)
         file.flush()
         os.fsync(file.fileno())
 

@@ -106,7 +106,7 @@ class Benchmark:
             print("\nMinIO is not installed.")
             return
         model = generate(self.folder / "model", llama_shapes(self.sizes["remote"]))
-        rows = {"tensorduct": None}
+        rows: dict[str, dict[str, str] | None] = {"tensorduct": None}
         if self.has_streamer:
             rows |= remote_probes.STREAMER_SETTINGS
         with servers.minio(self.folder / "minio") as url:
@@ -143,8 +143,8 @@ def main() -> None:
     parser = command.parser_for(__doc__, CASES, "processes for each row")
     for name, gigabytes in {"array": 2.0, "checkpoint": 16.0, "remote": 4.0}.items():
         parser.add_argument(f"--{name}", type=float, default=gigabytes, help="its gigabytes")
-    for name, choices in {"readers": MODULES, "layouts": chunk_probes.LAYOUTS}.items():
-        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=list(choices))
+    for name, choices in {"readers": list(MODULES), "layouts": list(chunk_probes.LAYOUTS)}.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices)
     arguments = parser.parse_args()
     command.run_cases(arguments, lambda folder: Benchmark(Path(folder), arguments))
 

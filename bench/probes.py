@@ -146,4 +146,5 @@ def extra_memory(checkpoint: Checkpoint, device: str) -> tuple[int, int]:
         time.sleep(0.002)
     future.result()
     checkpoint.check(tensors)
+    assert future.report
     return future.report.pinned_bytes, before - least

@@ -86,7 +86,9 @@ def save_rate(model: Model, saver: str, name: str) -> float:
     model.remove(name)
     rate, _ = model.timed(partial(SAVERS[saver], model.tensors(), model.path(name)))
     if saver.startswith("tensorduct"):
-        assert tensorduct.last_report().pinned_bytes <= STAGING_BYTES
+        report = tensorduct.last_report()
+        assert report
+        assert report.pinned_bytes <= STAGING_BYTES
     return rate
 
 
@@ -128,7 +130,7 @@ def hold_rates(model: Model, snapshot: str, saves: int) -> tuple[float, dict[str
     """The bytes over the time for which a save holds the caller and the GPU: the first, then the
     later ones by function. Only the last is left to finish, and is checked."""
     tensors = model.tensors()
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         "save_async": tensorduct.save_async,
         "torch.save_async": tensorduct.torch.save_async,
     }
@@ -160,6 +162,7 @@ def dcp_hold_rates(model: Model, saves: int) -> list[float]:
         writer = tensorduct.dcp.FileSystemWriter(path)
         rate, pending = model.timed(partial(dcp.async_save, tensors, storage_writer=writer))
         rates.append(rate)
+    assert pending
     finish_spoilt(tensors, pending)
     dcp.load(tensors, storage_reader=tensorduct.dcp.FileSystemReader(path))
     model.checkpoint.check(tensors)

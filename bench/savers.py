@@ -64,7 +64,10 @@ def tensorstore_context(module: Any, mode: str | None = None, **limits: int) -> 
     return module.Context(resources | ({"file_io_mode": {"mode": mode}} if mode else {}))
 
 
-TENSORSTORE_KNOBS = {"file_io_concurrency": THREADS, "data_copy_concurrency": THREADS}
+TENSORSTORE_KNOBS: dict[str, list[Any]] = {
+    "file_io_concurrency": THREADS,
+    "data_copy_concurrency": THREADS,
+}
 SAVERS = [
     Contender("tensorduct", "tensorduct", _tensorduct),
     Contender("safetensors save_file", "safetensors.torch", _safetensors),
@@ -79,6 +82,6 @@ SAVERS = [
         "tensorstore",
         "tensorstore",
         _tensorstore,
-        {"chunk_bytes": [16 << 20, 128 << 20], "mode": ["direct"]} | TENSORSTORE_KNOBS,
+        {"chunk_bytes": [16 << 20, 128 << 20], "mode": ["direct"], **TENSORSTORE_KNOBS},
     ),
 ]

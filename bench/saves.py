@@ -72,8 +72,8 @@ class Benchmark:
         if self.gpu:
             table.measure(LINK_BACK, probes.link_rates, 3, True)
         for snapshot in ["host"] + ["gpu"] * bool(self.gpu):
-            first, later = isolated(rates.hold_rates, self.model, snapshot, 5)
-            for name, found in later.items():
+            first, by_function = isolated(rates.hold_rates, self.model, snapshot, 5)
+            for name, found in by_function.items():
                 table.rates[f"tensorduct.{name}, {snapshot}"] = found
             table.rates[f"a process's first save, {snapshot}"].append(first)
         first, *later = isolated(rates.dcp_hold_rates, self.model, 1 + self.rounds)

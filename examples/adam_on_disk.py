@@ -61,7 +61,7 @@ class DiskAdam:
     def step(self) -> None:
         self.steps += 1
         reading = self.file.read_async(*self._place(0))
-        writes = []
+        writes: list[tensorduct.Future[int]] = []
         for index in range(len(self.blocks)):
             reading.result()
             if index >= 2:
