@@ -70,7 +70,7 @@ static FILE *create(const char *path) {
     return file;
 }
 
-UNWATCHED bool sweep_goes_on(const struct sweep *sweep) {
+bool sweep_goes_on(const struct sweep *sweep) {
     return sweep->misses < 5;
 }
 
@@ -79,7 +79,7 @@ void sweep_note(struct sweep *sweep, bool was_reached) {
     sweep->misses = was_reached ? 0 : sweep->misses + 1;
 }
 
-unsigned char *random_bytes(size_t nbytes) {
+UNWATCHED unsigned char *random_bytes(size_t nbytes) {
     uint32_t *words = allocate(nbytes / 4, 4);
     for (size_t index = 0; index <= nbytes / 4; index++)
         words[index] = (uint32_t)random_below(UINT32_MAX);
