@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -44,12 +44,20 @@ class Contender:
         os.environ.update(variables)
         return partial(self.run, importlib.import_module(self.module), **keywords)
 
-    def tuned(self, rate_of: Callable[["Contender"], float]) -> "Contender":
-        """Tries the presets, then turns one knob at a time, and keeps what gains."""
-        turns = [{knob: value} for knob, values in self.knobs.items() for value in values]
-        best, best_rate = self, rate_of(self) if turns else 0.0
-        for change in (*self.presets, *turns):
-            trial = best.at(**change)
-            if trial != best and (rate := rate_of(trial)) > best_rate * _LEAST_GAIN:
-                best, best_rate = trial, rate
+    def tuned(self, rate_of: Callable[["Contender", float], float]) -> "Contender":
+        """Tries the presets and the defaults, then turns one knob at a time, and keeps what gains.
+        `rate_of` also gets the rate to beat, so that it can give up early."""
+        best, best_rate = self, 0.0
+
+        def trials() -> Iterator["Contender"]:
+            yield from (self.at(**preset) for preset in (*self.presets, {}))
+            for knob, values in self.knobs.items():
+                yield from (best.at(**{knob: value}) for value in values)
+
+        tried = []
+        for trial in trials() if self.knobs else ():
+            if trial.settings not in tried:
+                tried.append(trial.settings)
+                if (rate := rate_of(trial, best_rate)) > best_rate * _LEAST_GAIN:
+                    best, best_rate = trial, rate
         return best

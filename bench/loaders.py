@@ -116,18 +116,21 @@ PARALLEL_LOADER = Contender(
     "fastsafetensors",
     _parallel_loader,
     _FAST_KNOBS | {"queue_size": [2], "max_batch_bytes": [2048 * MIB]},
+    presets=({"nogds": True, "FASTSAFETENSORS_ODIRECT": 0},),
 )
 INSTANTTENSOR = Contender(
     "InstantTensor",
     "instanttensor",
     _instanttensor,
     {
-        "INSTANTTENSOR_BACKEND": ["MMAP", "URING_BUFFERED", "AIO_BUFFERED", "AIO"],
-        "io_depth": [16, 32, 128],
-        "chunk_size": [MIB, 4 * MIB, 16 * MIB],
+        "INSTANTTENSOR_BACKEND": ["MMAP", "URING_BUFFERED", "AIO"],
+        "INSTANTTENSOR_CACHE_BUFFER": [1],
         "concurrency": THREADS,
+        "chunk_size": [MIB, 4 * MIB, 16 * MIB],
+        "io_depth": [16, 32, 128],
     },
     needs_gpu=True,
+    presets=({"INSTANTTENSOR_BACKEND": "MMAP", "INSTANTTENSOR_CACHE_BUFFER": 1},),
 )
 RUNAI = Contender(
     "Run:ai Model Streamer",
@@ -161,6 +164,7 @@ KVIKIO = Contender(
     _kvikio,
     KVIKIO_KNOBS | {"KVIKIO_AUTO_DIRECT_IO_READ": ["OFF", "ON"]},
     needs_gpu=True,
+    presets=({"KVIKIO_COMPAT_MODE": "ON", "KVIKIO_NTHREADS": CPUS},),
 )
 LOADERS = [OURS, SAFETENSORS, FASTSAFETENSORS, PARALLEL_LOADER, INSTANTTENSOR, RUNAI, KVIKIO]
 

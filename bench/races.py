@@ -18,7 +18,11 @@ from costs import Cost, timed, touch_free_memory, watched
 
 import tensorduct
 
-_PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS = 120
+# What a process's first call may spend on pinning memory and opening drivers.
+_SETUP_SECONDS = 3
+# Warm calls stop once they have taken this long together.
+_ENOUGH_SECONDS = 1.5
 
 
 class Race:
@@ -100,18 +104,27 @@ class ReadArray(Race):
         self.array.check(outcome)
 
 
-def enter(race: Race, contender: Contender, device: str, warm_calls: int) -> list[Cost]:
-    """Memory is counted beyond the tensors that are returned."""
-    signal.alarm(_PATIENCE_SECONDS)
+def enter(
+    race: Race, contender: Contender, device: str, warm_calls: int, rate_to_beat: float = 0
+) -> list[Cost]:
+    """Memory is counted beyond the tensors that are returned. The process is ended if a call hangs,
+    or falls hopelessly short of `rate_to_beat`."""
+    patience = (
+        _SETUP_SECONDS + 2 * race.nbytes / rate_to_beat if rate_to_beat else _PATIENCE_SECONDS
+    )
     run = contender.prepare()
     torch.zeros(1, device=device)
     costs: list[Cost] = []
     for _ in range(1 + warm_calls * race.is_warm):
+        if sum(each.seconds for each in costs[1:]) > _ENOUGH_SECONDS:
+            break
         cost = replace(costs[0]) if costs else Cost()
         work = race.work(run, device)
         if device == "cpu":
             touch_free_memory(3 * race.nbytes)  # the tensors, the page cache, a rival's copy
+        signal.setitimer(signal.ITIMER_REAL, patience)
         outcome = (timed if costs else watched)(work, device, cost)
+        signal.setitimer(signal.ITIMER_REAL, 0)
         if not costs and race.keeps_tensors:
             cost.host_bytes -= race.nbytes * (device == "cpu")
             cost.gpu_bytes -= race.nbytes * (device != "cpu")

@@ -3,7 +3,6 @@
 import argparse
 import json
 import shutil
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -25,7 +24,7 @@ from races import Load, Race, ReadArray, Save, Share, enter
 from savers import SAVERS
 from table import Table
 
-WARM_CALLS = 2
+WARM_CALLS, TRIAL_CALLS = 3, 1
 Ceilings = dict[str, Callable[[], float | list[float]]]
 
 
@@ -54,16 +53,28 @@ class Benchmark:
 
     def generate(self, folder: Path, shapes_of: Callable[[float], Shapes]) -> list[Checkpoint]:
         folder.mkdir(exist_ok=True)
-        return [generate(folder / name, shapes_of(size)) for name, size in self.sizes.items()]
+        model_shapes, sample_shapes = map(shapes_of, self.sizes.values())
+        model = generate(folder / "model", model_shapes)
+        if self.arguments.no_tuning or sample_shapes == model_shapes:
+            return [model, model]
+        return [model, generate(folder / "sample", sample_shapes)]
 
     @cached_property
     def models(self) -> list[Checkpoint]:
         return self.generate(self.folder, llama_shapes)
 
-    def trial_rate(self, sample: Race, contender: Contender) -> float:
-        costs = Table("").attempt(contender.name, enter, sample, contender, self.device, WARM_CALLS)
-        rate = statistics.median(sample.nbytes / each.seconds for each in costs) if costs else 0.0
-        print(f"{contender.name} {contender.settings}: {rate / 1e9:.2f}", file=sys.stderr)
+    @staticmethod
+    def warmed(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        for each in {each.folder: each for each in checkpoints}.values():
+            probes.warmed(each)
+        return checkpoints
+
+    def trial_rate(self, sample: Race, contender: Contender, rate_to_beat: float) -> float:
+        table = Table("")
+        costs = table.attempt("", enter, sample, contender, self.device, TRIAL_CALLS, rate_to_beat)
+        rate = max(sample.nbytes / each.seconds for each in costs) if costs else 0.0
+        outcome = table.failures.get("", f"{rate / 1e9:.2f}")
+        print(f"{contender.name} {contender.settings}: {outcome}", file=sys.stderr)
         return rate
 
     def at_its_best(self, title: str, sample: Race, contender: Contender) -> Contender:
@@ -88,7 +99,7 @@ class Benchmark:
         for _ in range(self.arguments.rounds):
             for row, probe in ceilings.items():
                 table.measure(row, probe)
-            for each in rows:
+            for each in (each for each in rows if not table.is_far_behind(each.name, "tensorduct")):
                 costs = table.attempt(each.name, enter, race, each, self.device, WARM_CALLS)
                 table.add(each.name, costs or [])
         table.print(*ceilings or ["tensorduct"])
@@ -99,11 +110,11 @@ class Benchmark:
                 print(f"- {each.name}: {', '.join(pairs)}", flush=True)
 
     def warm(self) -> None:
-        races = [Load(probes.warmed(each)) for each in self.models]
+        races = [Load(each) for each in self.warmed(self.models)]
         self.compare("Warm", races, LOADERS, self.link)
 
     def sliced(self) -> None:
-        races = [Share(probes.warmed(each)) for each in self.models]
+        races = [Share(each) for each in self.warmed(self.models)]
         self.compare("One rank's share of eight, warm", races, SLICERS, {})
 
     def small(self) -> None:
@@ -111,7 +122,7 @@ class Benchmark:
             return small_shapes(min(20000, round(gigabytes * 1e9 / 65536)))
 
         checkpoints = self.generate(self.folder / "small", shapes_of)
-        races = [Load(probes.warmed(each)) for each in checkpoints]
+        races = [Load(each) for each in self.warmed(checkpoints)]
         self.compare(f"{len(checkpoints[0].shapes):,} tensors of 64 KiB, warm", races, LOADERS, {})
         shutil.rmtree(self.folder / "small")
 

@@ -40,6 +40,10 @@ class Table:
     def median(self, row: str) -> float:
         return statistics.median(self.rates[row])
 
+    def is_far_behind(self, row: str, leader: str) -> bool:
+        """So far that more runs could not change their order."""
+        return bool(self.rates.get(row)) and self.median(row) < self.median(leader) / 2
+
     def more_cells(self, row: str) -> list[str]:
         return []
 

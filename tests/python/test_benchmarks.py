@@ -114,7 +114,7 @@ def test_tuning_finds_knobs_that_gain_alone_or_together(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "bench")
     from contender import Contender
 
-    def rate_of(trial):
+    def rate_of(trial, rate_to_beat):
         a, b, c = (trial.settings.get(knob, 0) for knob in "abc")
         return 1 + a * b + {0: 0, 1: 0.01, 2: 1, 3: 0.5}[c]
 
@@ -122,3 +122,17 @@ def test_tuning_finds_knobs_that_gain_alone_or_together(monkeypatch):
     assert Contender("", "", print, knobs).tuned(rate_of).settings == {"c": 2}
     hinted = Contender("", "", print, knobs, presets=({"a": 1, "b": 1},))
     assert hinted.tuned(rate_of).settings == {"a": 1, "b": 1, "c": 2}
+
+
+def test_tuning_tries_nothing_twice_and_says_what_to_beat(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    from contender import Contender
+
+    asked = []
+
+    def rate_of(trial, rate_to_beat):
+        asked.append((trial.settings, rate_to_beat))
+        return trial.settings.get("a", 1)
+
+    Contender("", "", print, {"a": [3, 2]}, presets=({"a": 2},)).tuned(rate_of)
+    assert asked == [({"a": 2}, 0), ({}, 2), ({"a": 3}, 2)]
