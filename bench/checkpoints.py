@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import numpy
@@ -17,11 +18,25 @@ Shapes = dict[str, tuple[int, ...]]
 MULTIPLIER = 0x5851F42D4C957F2D
 SHARD_BYTES = 5_000_000_000
 CHUNK_WORDS = 1 << 20
+CHECKED_BYTES = 16 << 20
 RANKS, RANK = 8, 3
 
 
 def nbytes_of(shape: tuple[int, ...]) -> int:
     return 2 * math.prod(shape)
+
+
+def in_groups(shapes: Shapes, most_bytes: int) -> list[Shapes]:
+    """In their order. One that is larger has a group to itself."""
+    groups: list[Shapes] = []
+    room = 0
+    for name, shape in shapes.items():
+        if not groups or nbytes_of(shape) > room:
+            groups.append({})
+            room = most_bytes
+        groups[-1][name] = shape
+        room -= nbytes_of(shape)
+    return groups
 
 
 def llama_shapes(gigabytes: float) -> Shapes:
@@ -88,17 +103,17 @@ class Checkpoint:
     def check(self, tensors: dict[str, torch.Tensor]) -> None:
         if tensors.keys() != self.shapes.keys():
             raise AssertionError("the names are wrong")
-        first = 0
-        wrong: int | torch.Tensor = 0
         for name, shape in self.shapes.items():
             tensor = tensors[name]
             if (tensor.dtype, tuple(tensor.shape)) != (torch.bfloat16, shape):
                 raise AssertionError(f"{name} is {tensor.dtype} {tensor.shape}")
-            words = tensor.flatten().view(torch.uint8).clone().view(torch.int64)
-            wrong += (words != self.words(first, len(words), words.device)).any()
+        first = 0
+        # Many small ones at a time, or checking would take ten times as long as loading.
+        for group in in_groups(self.shapes, CHECKED_BYTES):
+            words = torch.cat([tensors[name].flatten() for name in group]).view(torch.int64)
+            if not words.equal(self.words(first, len(words), words.device)):
+                raise AssertionError(f"wrong bytes in {next(iter(group))} to {list(group)[-1]}")
             first += len(words)
-        if wrong:
-            raise AssertionError(f"{int(wrong)} tensors have wrong bytes")
 
     def check_share(self, tensors: dict[str, torch.Tensor], device: str) -> None:
         assert tensors.keys() == self.shapes.keys()
@@ -149,15 +164,10 @@ def generate(
 ) -> Checkpoint:
     """Write the shards and their index, as transformers would. As float32, the same bytes make
     rows half as long."""
-    shards: list[Shapes] = [{}]
-    first_words = [0]
-    words = 0
-    for name, shape in shapes.items():
-        if (words - first_words[-1]) * 8 + nbytes_of(shape) > SHARD_BYTES and shards[-1]:
-            shards.append({})
-            first_words.append(words)
-        shards[-1][name] = shape
-        words += nbytes_of(shape) // 8
+    shards = in_groups(shapes, SHARD_BYTES)
+    first_words = accumulate(
+        (sum(map(nbytes_of, each.values())) // 8 for each in shards), initial=0
+    )
     folder.mkdir()
     count = len(shards)
     paths = [folder / f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]

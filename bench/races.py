@@ -18,7 +18,6 @@ from costs import Cost, timed, touch_free_memory, watched
 
 import tensorduct
 
-_PATIENCE_SECONDS = 120
 # What a process's first call may spend on pinning memory and opening drivers.
 _SETUP_SECONDS = 3
 # Warm calls stop once they have taken this long together.
@@ -30,6 +29,11 @@ class Race:
     is_warm = True
     """Then a process's first call gives only the memory, and the later ones the time."""
     keeps_tensors = True
+
+    @property
+    def patience(self) -> float:
+        """The seconds after which a call is taken to hang."""
+        return 20 + self.nbytes / 50e6
 
     def work(self, run: Callable[..., Any], device: str) -> Callable[[], Any]:
         raise NotImplementedError
@@ -109,9 +113,7 @@ def enter(
 ) -> list[Cost]:
     """Memory is counted beyond the tensors that are returned. The process is ended if a call hangs,
     or falls hopelessly short of `rate_to_beat`."""
-    patience = (
-        _SETUP_SECONDS + 2 * race.nbytes / rate_to_beat if rate_to_beat else _PATIENCE_SECONDS
-    )
+    patience = _SETUP_SECONDS + 2 * race.nbytes / rate_to_beat if rate_to_beat else race.patience
     run = contender.prepare()
     torch.zeros(1, device=device)
     costs: list[Cost] = []

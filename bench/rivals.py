@@ -102,6 +102,9 @@ class Benchmark:
             for each in (each for each in rows if not table.is_far_behind(each.name, "tensorduct")):
                 costs = table.attempt(each.name, enter, race, each, self.device, WARM_CALLS)
                 table.add(each.name, costs or [])
+                print(
+                    each.name, *(f"{cost.seconds:.3f} s" for cost in costs or []), file=sys.stderr
+                )
         table.print(*ceilings or ["tensorduct"])
         print()
         for each in rows:

@@ -82,7 +82,7 @@ def test_the_benchmark_notices_a_wrong_byte(tmp_path, monkeypatch):
     tensors = tensorduct.load(checkpoint.folder)
     checkpoint.check(tensors)
     tensors["experts.2.weight"].view(torch.uint8)[-1, -1] ^= 1
-    with pytest.raises(AssertionError, match="1 tensors have wrong bytes"):
+    with pytest.raises(AssertionError, match=r"wrong bytes in .* to experts\.2\.weight"):
         checkpoint.check(tensors)
 
 
@@ -104,7 +104,7 @@ def test_the_rivals_settings_are_kept_and_used_again(tmp_path):
     kept.write_text(json.dumps({"Warm": {"safetensors load_file": {"backend": "pread"}}}))
     outcome = run(*command, "--cases", "warm", "sliced")
     assert "- safetensors load_file, tuned: `backend=pread`" in outcome.stdout
-    assert ("load_file" in outcome.stderr, "get_slice" in outcome.stderr) == (False, True)
+    assert ("load_file {" in outcome.stderr, "get_slice {" in outcome.stderr) == (False, True)
     warm, sliced = json.loads(kept.read_text()).values()
     assert warm["safetensors load_file"] == {"backend": "pread"}
     assert "safetensors get_slice" in sliced
