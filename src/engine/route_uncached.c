@@ -79,6 +79,7 @@ enum task_state route_uncached(struct task *task) {
                      ((uintptr_t)first->data | range->length) % unit == 0;
     task->ring_request = (struct uring_request){
         .is_write = is_write,
+        .is_copied = task_file(task)->lives_in_memory,
         .offset = range->offset - head,
         .data = task->in_place ? first->data : task_staged(task) - head,
         .length = (uint32_t)round_up(head + range->length, alignment),

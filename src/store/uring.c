@@ -44,6 +44,9 @@ static bool take_waiting(struct uring *uring) {
             io_uring_prep_rw(request->is_write ? IORING_OP_WRITE : IORING_OP_READ, entry,
                              request->descriptor, request->data, request->length, request->offset);
             io_uring_sqe_set_data(entry, link);
+            /* Otherwise the kernel adds a thread only when all of its threads sleep. */
+            if (request->is_copied)
+                io_uring_sqe_set_flags(entry, IOSQE_ASYNC);
         }
         queue_push(&uring->unsubmitted, link);
         uring->in_ring++;

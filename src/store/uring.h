@@ -11,6 +11,7 @@ struct uring;
 struct uring_request {
     struct link link;
     bool is_write;
+    bool is_copied; /* by a CPU, as on tmpfs, and not by a device */
     int descriptor;
     uint64_t offset;
     void *data;

@@ -328,3 +328,24 @@ def test_a_cold_range_stays_out_of_the_page_cache_unless_asked(tmp_path):
     assert codes[:2] == [{"raw_file"}] * 2
     assert "keep_requested" in codes[2]
     assert codes[3] == {"resident"}
+
+
+def test_direct_reads_of_tmpfs_are_copied_by_several_kernel_threads():
+    code = """
+import pathlib, tempfile, tensorduct
+buffer, most = bytearray(256 << 20), 0
+with tempfile.NamedTemporaryFile(dir="/dev/shm") as raw, tensorduct.File(raw.name) as file:
+    raw.truncate(len(buffer))
+    try:
+        for _ in range(20):
+            file.read(buffer, route="uncached")
+            threads = pathlib.Path("/proc/self/task").glob("*/comm")
+            most = max(most, sum(each.read_text().startswith("iou-wrk") for each in threads))
+    except tensorduct.UnsupportedError:
+        pass
+print(most)
+"""
+    most = int(run_python(code).stdout)
+    if not most:
+        pytest.skip("needs io_uring, and O_DIRECT on tmpfs")
+    assert most >= 4
