@@ -1,11 +1,13 @@
 /* Route `cufile`: NVIDIA's GPUDirect Storage. */
 #include "base/arithmetic.h"
+#include "base/system_file.h"
 #include "gds/cufile_config.h"
 #include "gds/cufile_outlook.h"
 #include "memory/cuda_place.h"
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 /* What cuFileSetParameterSizeT takes. */
@@ -105,11 +107,28 @@ static duct_dma judge(const struct volume *volume, struct refusal *doubt) {
     return is_certain ? DUCT_DMA_NO : DUCT_DMA_UNKNOWN;
 }
 
+static void cufile_detach(struct gds_handle *handle) {
+    cufile.deregister_file(handle->token);
+}
+
+/* Registering opens the file a second time by its name, and takes whichever file has that now. */
+static bool has_kept_name(int descriptor, const char *name) {
+    char now[PATH_MAX];
+    return strcmp(descriptor_path(now, descriptor), name) == 0;
+}
+
 static bool cufile_attach(struct gds_handle *handle, const struct volume *volume,
                           struct refusal *refusal) {
     struct cufile_descriptor described = {.type = CUFILE_DESCRIPTOR_IS_FD};
     described.descriptor = handle->descriptor;
+    char name[PATH_MAX];
+    descriptor_path(name, handle->descriptor);
     unsigned code = cufile.register_file(&handle->token, &described).code;
+    if (!code && !has_kept_name(handle->descriptor, name)) {
+        cufile_detach(handle);
+        return REFUSE(refusal, OBSTACLE_FILE_REFUSED,
+                      "it was renamed or replaced as cuFile opened it");
+    }
     if (!code) {
         handle->dma = judge(volume, &handle->doubt);
         return true;
@@ -119,10 +138,6 @@ static bool cufile_attach(struct gds_handle *handle, const struct volume *volume
     if (!volume->transport && !cufile_foresee_volume(volume, refusal))
         return false;
     return cufile_refuse(refusal, OBSTACLE_FILE_REFUSED, "cuFileHandleRegister", code);
-}
-
-static void cufile_detach(struct gds_handle *handle) {
-    cufile.deregister_file(handle->token);
 }
 
 static bool cufile_enlist(struct gds_region *region, struct refusal *refusal) {

@@ -3,6 +3,7 @@
 #include "support_gpu.h"
 
 #include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -152,6 +153,20 @@ static void a_refused_file_falls_back_alone(void) {
     expect_all("cufile");
 }
 
+static void replace_the_file(void) {
+    rename("newer", "raw");
+}
+
+static void cufile_never_gets_a_file_that_took_the_name(void) {
+    start_with(GDS_MACHINE "xfs,nvme", 0, 1);
+    free(write_random("newer", NBYTES));
+    struct gds_double_controls *cufile = double_of(DUCT_ROUTE_CUFILE);
+    cufile->before_reopening = replace_the_file;
+    expect_refusal("renamed or replaced");
+    assert_int_equal(cufile->moves, 0);
+    assert_int_equal(cufile->files, 0);
+}
+
 static void any_call_may_fail_and_the_bytes_still_arrive(void) {
     for (duct_gds gds = DUCT_GDS_CUFILE; gds <= DUCT_GDS_FGDS; gds++) {
         struct gds_double_controls *driver =
@@ -188,6 +203,7 @@ int main(void) {
         FRESH_TEST(the_driver_opens_once_enough_work_has_come),
         FRESH_TEST(cached_ranges_and_host_memory_keep_their_routes),
         FRESH_TEST(a_refused_file_falls_back_alone),
+        FRESH_TEST(cufile_never_gets_a_file_that_took_the_name),
         FRESH_TEST(any_call_may_fail_and_the_bytes_still_arrive),
     };
     return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);

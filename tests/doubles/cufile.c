@@ -110,6 +110,8 @@ struct cufile_outcome cuFileHandleRegister(void **handle, struct cufile_descript
         return ANSWER(CUFILE_FILE_NOT_REGISTERED);
     if (!about.st_nlink)
         return ANSWER(CUFILE_CANNOT_REOPEN);
+    if (gds_double_controls.before_reopening)
+        gds_double_controls.before_reopening();
     if (atomic_exchange(&files[described->descriptor], about.st_ino))
         return ANSWER(FILE_ALREADY_REGISTERED);
     gds_double_controls.files++;
