@@ -130,6 +130,16 @@ def test_importing_the_package_imports_no_framework():
     assert run_python(code).stdout == "set()\n"
 
 
+def test_ml_dtypes_is_imported_only_for_its_own_types(model):
+    code = """
+import sys, tensorduct
+for name in "b", "w":
+    [array] = tensorduct.load(sys.argv[1], names=[name], framework="numpy").values()
+    print(array.dtype, "ml_dtypes" in sys.modules)
+"""
+    assert run_python(code, model[0]).stdout == "float32 False\nbfloat16 True\n"
+
+
 @pytest.mark.parametrize("driver", ["none", "double", "real"])
 def test_the_demo(tmp_path, driver):
     env = {"CUDA_VISIBLE_DEVICES": ""} if driver == "none" else driver_environment(driver)

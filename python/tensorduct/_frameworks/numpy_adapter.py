@@ -1,7 +1,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy
 
 from .._errors import ArgumentError, UnsupportedError
@@ -11,9 +10,13 @@ from . import base
 
 def numpy_dtype(dtype: str) -> "numpy.dtype[Any]":
     name = base.storage_dtype(dtype)
+    if name in numpy.sctypeDict:
+        return numpy.dtype(name)
+    import ml_dtypes  # only now, since that can take a second
+
     if name == "complex32" and not hasattr(ml_dtypes, name):
         raise UnsupportedError("only torch has the dtype complex32")
-    return numpy.dtype(getattr(ml_dtypes, name, name))
+    return numpy.dtype(getattr(ml_dtypes, name))
 
 
 class Allocator(base.Allocator):
