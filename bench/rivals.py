@@ -18,7 +18,7 @@ from checkpoints import Checkpoint, Shapes, generate, llama_shapes, small_shapes
 from chunk_probes import write_array
 from contender import Contender
 from costs import CostTable
-from loaders import LOADERS, SLICERS
+from loaders import CPUS, LOADERS, SLICERS
 from probes import isolated
 from races import Load, Race, ReadArray, Save, Share, enter
 from savers import SAVERS
@@ -33,7 +33,6 @@ class Benchmark:
         self.folder, self.arguments = folder, arguments
         self.gpu = isolated(probes.gpu_name)
         self.device = "cuda:0" if self.gpu else "cpu"
-        self.link: Ceilings = {probes.LINK: partial(probes.link_rates, 3)} if self.gpu else {}
         # What is measured, and the smaller sample on which the settings are found.
         self.sizes = {"model": arguments.gigabytes, "sample": arguments.sample_gigabytes}
 
@@ -105,16 +104,24 @@ class Benchmark:
                 print(
                     each.name, *(f"{cost.seconds:.3f} s" for cost in costs or []), file=sys.stderr
                 )
-        table.print(*ceilings or ["tensorduct"])
+        table.print(*[row for row in ceilings if row.startswith("ceiling")] or ["tensorduct"])
         print()
         for each in rows:
             if each.settings:
                 pairs = (f"`{key}={value}`" for key, value in each.settings.items())
                 print(f"- {each.name}: {', '.join(pairs)}", flush=True)
 
+    def warm_ceilings(self, checkpoint: Checkpoint) -> Ceilings:
+        """On a busy host the CPUs' copying out of the page cache is slower than the link."""
+        ceilings: Ceilings = {
+            probes.LINK: partial(probes.link_rates, 3),
+            "plain reads, which reach no GPU": partial(probes.disk_rate, checkpoint, False, CPUS),
+        }
+        return ceilings if self.gpu else {}
+
     def warm(self) -> None:
         races = [Load(each) for each in self.warmed(self.models)]
-        self.compare("Warm", races, LOADERS, self.link)
+        self.compare("Warm", races, LOADERS, self.warm_ceilings(races[0].checkpoint))
 
     def sliced(self) -> None:
         races = [Share(each) for each in self.warmed(self.models)]
@@ -132,7 +139,7 @@ class Benchmark:
     def tmpfs(self) -> None:
         with tempfile.TemporaryDirectory(dir=self.arguments.ram_dir) as folder:
             races = [Load(each) for each in self.generate(Path(folder), llama_shapes)]
-            self.compare("From tmpfs", races, LOADERS, self.link)
+            self.compare("From tmpfs", races, LOADERS, self.warm_ceilings(races[0].checkpoint))
 
     def cold(self) -> None:
         ceilings: Ceilings = {

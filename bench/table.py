@@ -5,6 +5,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from probes import isolated
@@ -29,7 +30,11 @@ class Table:
         except Exception as error:
             if row.startswith("tensorduct"):
                 raise
-            self.failures[row] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            self.failures[row] = (
+                "it crashed, or ran out of time"
+                if isinstance(error, BrokenProcessPool)
+                else f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            )
             return None
 
     def measure(self, row: str, probe: Callable[..., Any], *arguments: Any) -> None:
