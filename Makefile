@@ -108,7 +108,7 @@ bench: package
 	$(VENV)/bin/python bench/run.py $(BENCH_FLAGS)
 
 chart: $(VENV)/test.installed
-	$(VENV)/bin/python bench/chart.py docs/benchmarks.md "Warm page cache" docs/speed.svg \
+	$(VENV)/bin/python bench/chart.py docs/benchmarks.md "16 GB, warm" docs/speed.svg \
 		--caption "GB/s: 16 GB of safetensors, page cache to an H200"
 
 wheel: packages $(VENV)/tools.installed
