@@ -162,7 +162,7 @@ static void cufile_never_gets_a_file_that_took_the_name(void) {
     free(write_random("newer", NBYTES));
     struct gds_double_controls *cufile = double_of(DUCT_ROUTE_CUFILE);
     cufile->before_reopening = replace_the_file;
-    expect_refusal("renamed or replaced");
+    expect_refusal("(file_refused)");
     assert_int_equal(cufile->moves, 0);
     assert_int_equal(cufile->files, 0);
 }
