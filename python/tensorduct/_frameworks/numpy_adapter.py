@@ -16,7 +16,7 @@ def numpy_dtype(dtype: str) -> "numpy.dtype[Any]":
 
     if name == "complex32" and not hasattr(ml_dtypes, name):
         raise UnsupportedError("only torch has the dtype complex32")
-    return numpy.dtype(getattr(ml_dtypes, name))
+    return numpy.dtype(getattr(ml_dtypes, name, name))
 
 
 class Allocator(base.Allocator):
