@@ -166,7 +166,11 @@ KVIKIO = Contender(
     needs_gpu=True,
     presets=({"KVIKIO_COMPAT_MODE": "ON", "KVIKIO_NTHREADS": CPUS},),
 )
-LOADERS = [OURS, SAFETENSORS, FASTSAFETENSORS, PARALLEL_LOADER, INSTANTTENSOR, RUNAI, KVIKIO]
+_RIVALS = [SAFETENSORS, FASTSAFETENSORS, PARALLEL_LOADER, INSTANTTENSOR, RUNAI, KVIKIO]
+LOADERS = [OURS, *_RIVALS]
+# Most rivals leave the page cache empty, which is less work than filling it for the next load.
+_BYPASSING = replace(OURS, name="tensorduct, bypassing", run=partial(_tensorduct, cache="bypass"))
+COLD_LOADERS = [OURS, _BYPASSING, *_RIVALS]
 
 
 def _our_share(module: Any, checkpoint: Checkpoint, device: str) -> Pairs:

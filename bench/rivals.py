@@ -18,7 +18,7 @@ from checkpoints import Checkpoint, Shapes, generate, llama_shapes, small_shapes
 from chunk_probes import write_array
 from contender import Contender
 from costs import CostTable
-from loaders import CPUS, LOADERS, SLICERS
+from loaders import COLD_LOADERS, CPUS, LOADERS, SLICERS
 from probes import isolated
 from races import Load, Race, ReadArray, Save, Share, enter
 from savers import SAVERS
@@ -146,7 +146,7 @@ class Benchmark:
             row: partial(probes.cold_disk_rate, self.models[0], direct)
             for row, direct in probes.DISK_READS.items()
         }
-        self.compare("Cold", [Load(each, False) for each in self.models], LOADERS, ceilings)
+        self.compare("Cold", [Load(each, False) for each in self.models], COLD_LOADERS, ceilings)
 
     def saving(self) -> None:
         sizes = self.sizes.values()

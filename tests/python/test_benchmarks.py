@@ -92,6 +92,7 @@ def test_the_rivals_benchmark_runs_and_cleans_up(tmp_path):
     flags += ["--gigabytes=0.02", "--sample-gigabytes=0.01", "--layouts=raw", "--only=safetensors"]
     said = run(sys.executable, ROOT / "bench" / "rivals.py", *flags).stdout
     assert (said.count("\n| tensorduct |"), said.count("\n| safetensors")) == (7, 6)
+    assert said.count("\n| tensorduct, bypassing |") == 1
     assert "failed" not in said
     assert not list(tmp_path.iterdir())
 
