@@ -59,6 +59,7 @@ struct job {
     double start_time;
     struct cache_policy policy;
     atomic_bool has_warned;
+    atomic_bool is_copy_bound; /* its latest transfer was bulk, from the page cache to a GPU */
     /* Of chunks: whether any fetch has waited for a disk, and how many have not since the last. */
     atomic_bool has_met_disk;
     atomic_uint warm_fetches;

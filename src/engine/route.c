@@ -9,6 +9,8 @@
 
 /* Where only a trial read can tell, one miss stands for this much of the file. */
 #define COLD_STRETCH_BYTES (32 * MIB)
+/* Smaller copies use the link less well. */
+#define LEAST_HALF_BLOCK_BYTES MIB
 
 static bool is_resident(struct job *job, const struct range_end *range) {
     pthread_mutex_lock(&job->stretch_mutex);
@@ -26,6 +28,19 @@ static bool is_resident(struct job *job, const struct range_end *range) {
         pthread_mutex_unlock(&job->stretch_mutex);
     }
     return residency == RESIDENT;
+}
+
+/* Not slices with gaps, nor small tensors: their cost is in the calls. */
+static bool is_bulk_for_gpu(const struct task *task) {
+    return !task_is_on_host(task) && task->transfer.memory.count == 1 &&
+           task_bytes(task) == task->transfer.range.length;
+}
+
+/* The copy out of the page cache is faster into slots that the CPU still caches, so it does best
+ * with fewer bytes under way than a disk or a server needs. */
+size_t route_block_bytes(const struct job *job) {
+    size_t whole = job->settings->block_bytes;
+    return job->is_copy_bound && whole / 2 >= LEAST_HALF_BLOCK_BYTES ? whole / 2 : whole;
 }
 
 static bool can_bypass(const struct task *task) {
@@ -85,6 +100,15 @@ static enum task_state refuse_remote(struct task *task) {
 enum task_state route_begin(struct task *task) {
     const struct store_object *object = task->transfer.range.object;
     duct_route route = task->job->options.route;
+    bool is_forced = route != DUCT_ROUTE_AUTO;
+    bool may_be_cached = !is_forced || route == DUCT_ROUTE_CACHED;
+    bool is_warm = may_be_cached && !task->plan->is_chunked && object->store == &local_store &&
+                   !task_is_write(task) && is_resident(task->job, &task->transfer.range);
+    task->job->is_copy_bound = is_warm && is_bulk_for_gpu(task);
+    if (is_warm) {
+        task->way.reason = is_forced ? REASON_FORCED : REASON_RESIDENT;
+        return route_cached_read(task, true);
+    }
     if (route == DUCT_ROUTE_REMOTE && !store_is_url(object->path))
         return refuse_remote(task);
     if (task->plan->is_chunked)
@@ -93,13 +117,8 @@ enum task_state route_begin(struct task *task) {
         return route_remote(task);
     if (object->store != &local_store)
         return route_other_object(task);
-    bool is_forced = route != DUCT_ROUTE_AUTO;
-    if (is_forced && route != DUCT_ROUTE_CACHED)
+    if (!may_be_cached)
         return force_bypass(task);
-    if (!task_is_write(task) && is_resident(task->job, &task->transfer.range)) {
-        task->way.reason = is_forced ? REASON_FORCED : REASON_RESIDENT;
-        return route_cached_read(task, true);
-    }
     if (is_forced || task_file(task)->lives_in_memory)
         return go_cached(task, is_forced ? REASON_FORCED : REASON_IN_MEMORY);
     return choose_by_policy(task);

@@ -3,6 +3,9 @@
 
 #include "engine/task.h"
 
+/* The size for the job's next transfer: a block, or half of one. */
+size_t route_block_bytes(const struct job *job);
+
 /* Chooses the route, notes why, and takes it. */
 enum task_state route_begin(struct task *task);
 

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "base/thread.h"
+#include "engine/copying.h"
 #include "engine/route.h"
 #include "engine/waiters.h"
 #include "gds/client.h"
@@ -20,7 +21,7 @@ struct worker {
     struct scheduler *scheduler;
     pthread_t thread;
     int numa_node;
-    struct task *copying; /* crossing the link while the worker starts the next */
+    struct copying copying;
 };
 
 struct scheduler {
@@ -150,7 +151,7 @@ static struct task *take_transfer(struct scheduler *scheduler, struct job *job) 
     task->first_car = task;
     task->next_car = NULL;
     task->transfer.cast = (struct cast){0};
-    if (!task->plan->next(task->plan, scheduler->settings.block_bytes, &task->transfer)) {
+    if (!task->plan->next(task->plan, route_block_bytes(job), &task->transfer)) {
         queue_push(&job->started, queue_pop(&job->waiting));
         meet_first_batch(job);
     }
@@ -230,23 +231,19 @@ static void run_errand(struct pool_work *work) {
 
 /* From here to run_worker, functions are entered and left with the lock, and drop it to work. */
 
-/* `task` may be NULL. The previous copy is settled whatever this task is, or its job could wait for
- * all of another. */
+/* `task` may be NULL. */
 static void run_task(struct worker *worker, struct task *task) {
     struct scheduler *scheduler = worker->scheduler;
-    struct task *previous = worker->copying;
+    struct queue done = {0};
     pthread_mutex_unlock(&scheduler->mutex);
     follow_gpu(worker);
     enum task_state state = task ? task_advance(task) : TASK_AWAY;
-    enum task_state previous_state = previous ? TASK_COPYING : TASK_AWAY;
-    while (previous_state == TASK_COPYING)
-        previous_state = task_advance(previous);
-    worker->copying = state == TASK_COPYING ? task : NULL;
-    pthread_mutex_lock(&scheduler->mutex);
-    if (previous_state == TASK_DONE)
-        retire(scheduler, previous);
+    copying_settle(&worker->copying, state == TASK_COPYING ? task : NULL, &done);
     if (state == TASK_DONE)
-        retire(scheduler, task);
+        queue_push(&done, &task->link);
+    pthread_mutex_lock(&scheduler->mutex);
+    for (struct link *link; (link = queue_pop(&done));)
+        retire(scheduler, CONTAINER_OF(link, struct task, link));
 }
 
 static void send_on_errand(struct scheduler *scheduler, struct job *job, job_errand **errand) {
@@ -364,7 +361,7 @@ static void *run_worker(void *argument) {
         bool has_resumed = resume_a_task(worker);
         if (scheduler->ending.first || serve_a_job(worker, &next_look) || has_resumed)
             continue;
-        if (worker->copying)
+        if (worker->copying.count)
             run_task(worker, NULL);
         else
             sleep_until(scheduler, next_look);

@@ -22,29 +22,72 @@ void slots_destroy(struct slots *slots) {
     free(slots->all);
 }
 
-struct berth slots_take(struct slots *slots, uint64_t range_offset, size_t range_length) {
-    size_t head = range_offset % SLOT_GRAIN;
-    size_t nbytes = round_up(head + range_length, SLOT_GRAIN);
+static struct slot *pop(struct slot **list) {
+    struct slot *slot = *list;
+    *list = slot->next_free;
+    return slot;
+}
+
+static void push(struct slot **list, struct slot *slot) {
+    slot->next_free = *list;
+    *list = slot;
+}
+
+static bool is_half(const struct slots *slots, size_t nbytes) {
+    return nbytes == slots->slot_bytes / 2;
+}
+
+static struct slot *take_half(struct slots *slots, size_t *start) {
+    struct slot *slot = pop(slots->half_free ? &slots->half_free : &slots->free);
+    *start = slot->idle_half * slots->slot_bytes / 2;
+    slot->idle_half ^= 1;
+    if (!slot->users)
+        push(&slots->half_free, slot);
+    return slot;
+}
+
+static struct slot *take_room(struct slots *slots, size_t nbytes, size_t *start) {
     struct slot *slot = slots->open;
     if (!slot || slot->used_bytes + nbytes > slots->slot_bytes) {
-        slot = slots->free;
-        slots->free = slot->next_free;
+        slot = pop(&slots->free);
         slot->used_bytes = 0;
         if (nbytes < slots->slot_bytes)
             slots->open = slot;
     }
-    struct berth berth = {(size_t)(slot - slots->all), slot->used_bytes + head, nbytes};
+    *start = slot->used_bytes;
     slot->used_bytes += nbytes;
+    return slot;
+}
+
+struct berth slots_take(struct slots *slots, uint64_t range_offset, size_t range_length) {
+    size_t head = range_offset % SLOT_GRAIN, start;
+    size_t nbytes = round_up(head + range_length, SLOT_GRAIN);
+    struct slot *slot =
+        is_half(slots, nbytes) ? take_half(slots, &start) : take_room(slots, nbytes, &start);
     slot->users++;
-    return berth;
+    return (struct berth){(size_t)(slot - slots->all), start + head, nbytes};
+}
+
+static void give_back_half(struct slots *slots, struct slot *slot, size_t offset) {
+    slot->idle_half = offset >= slots->slot_bytes / 2;
+    if (slot->users) {
+        push(&slots->half_free, slot);
+        return;
+    }
+    struct slot **place = &slots->half_free;
+    while (*place != slot)
+        place = &(*place)->next_free;
+    pop(place);
 }
 
 void slots_give_back(struct slots *slots, const struct berth *berth) {
     struct slot *slot = &slots->all[berth->slot];
-    if (--slot->users)
+    slot->users--;
+    if (is_half(slots, berth->nbytes))
+        give_back_half(slots, slot, berth->offset);
+    if (slot->users)
         return;
     if (slots->open == slot)
         slots->open = NULL;
-    slot->next_free = slots->free;
-    slots->free = slot;
+    push(&slots->free, slot);
 }

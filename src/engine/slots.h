@@ -1,5 +1,5 @@
 /* Sharing out the staging memory. Small transfers share a slot, so that hundreds can be in flight.
- * The caller keeps threads apart. */
+ * Half blocks are reused one by one, while they are warm. The caller keeps threads apart. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,12 +9,14 @@
 struct slot {
     struct slot *next_free;
     size_t used_bytes, users;
+    unsigned idle_half; /* if it is halved: the half to take next */
 };
 
 struct slots {
     struct slot *all;
-    struct slot *free; /* the most recently used, and so warmest, first */
-    struct slot *open; /* in use, with room left; or NULL */
+    struct slot *free;      /* the most recently used, and so warmest, first */
+    struct slot *half_free; /* likewise, those of which one half is in use */
+    struct slot *open;      /* in use, with room left; or NULL */
     size_t count, slot_bytes;
 };
 

@@ -157,6 +157,10 @@ enum task_state task_fetch(struct task *task, task_step *then) {
     return task_start_copies(task, copies, source->count, end_fetch);
 }
 
+bool task_has_arrived(const struct task *task) {
+    return task->fence->channel->place.memory->has_arrived(task->fence);
+}
+
 static void await_copies(struct task *task) {
     const struct memory *memory = task->fence->channel->place.memory;
     duct_error error;

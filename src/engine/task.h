@@ -47,6 +47,9 @@ struct task {
 /* Runs the next step. After the last, counts the bytes and tells the plan. */
 enum task_state task_advance(struct task *task);
 
+/* Whether a task that is copying could advance without waiting. */
+bool task_has_arrived(const struct task *task);
+
 /* The rest is for the routes. */
 
 static inline struct local_file *task_file(const struct task *task) {

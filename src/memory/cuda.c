@@ -71,6 +71,7 @@ const struct memory cuda_memory = {
     .mark = cuda_mark,
     .send = cuda_send,
     .poll = cuda_poll,
+    .has_arrived = cuda_has_arrived,
     .wait = cuda_wait,
     .release = cuda_release,
     .pin = cuda_pin,

@@ -12,7 +12,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-/* Four blocks: 4 MiB and 16 MiB measure the same with 16 workers, and 16 MiB starves 12. */
+/* 2 MiB loses 6% of the rate, and 16 or 24 MiB gain nothing. */
 #define CONVOY_BYTES (8 * MIB)
 enum { CONVOY_COPIES = 2 * MOST_COPIES };
 
@@ -303,6 +303,16 @@ duct_status cuda_send(struct channel *base, const struct copy *copies, size_t co
         pthread_mutex_unlock(&channel->launch_mutex);
     }
     return DUCT_OK;
+}
+
+bool cuda_has_arrived(struct fence *fence) {
+    struct convoy *convoy = (struct convoy *)fence;
+    cuda_spare_captures();
+    /* Until a launch has succeeded, the event tells of the convoy's last journey. */
+    if (!convoy->has_arrived && convoy->is_launched && !convoy->launch_result &&
+        cuda.event_query(convoy->fence.event) == 0)
+        convoy->has_arrived = true;
+    return convoy->has_arrived;
 }
 
 duct_status cuda_wait(struct fence *fence, duct_error *error) {

@@ -49,9 +49,10 @@ struct memory {
     duct_status (*send)(struct channel *channel, const struct copy *copies, size_t count,
                         bool pinned, struct fence **fence, duct_error *error);
 
-    /* Only for a memory that gives fences: `poll` takes those of `mark`, `wait` those of `send`.
-     * A failed wait still leaves no copy running. */
+    /* Only for a memory that gives fences: `poll` takes those of `mark`, and the next two those of
+     * `send`. Errors are left to `wait`, and a failed wait still leaves no copy running. */
     duct_status (*poll)(struct fence *fence, bool *passed, duct_error *error);
+    bool (*has_arrived)(struct fence *fence);
     duct_status (*wait)(struct fence *fence, duct_error *error);
     void (*release)(struct fence *fence);
 

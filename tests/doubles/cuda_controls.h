@@ -9,5 +9,5 @@ struct cuda_double_controls {
     atomic_bool refuse_pinning, refuse_batches, refuse_rdma, integrated;
     atomic_long device_limit;                                /* on `device_bytes`, or 0 */
     atomic_long streams, events, pinned_bytes, device_bytes; /* alive now */
-    atomic_long batches, pageable_copies;                    /* so far */
+    atomic_long copies, batches, pageable_copies;            /* so far */
 };

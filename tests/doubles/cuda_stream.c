@@ -160,6 +160,7 @@ static cuda_result enqueue(cuda_stream stream, struct operation operation) {
     struct operation *queued = result ? NULL : malloc(sizeof *queued);
     if (queued) {
         *queued = operation;
+        cuda_double_controls.copies += operation.kind == COPY;
         queued->is_to_pageable = operation.kind == COPY && !reach(operation.to, operation.length);
         cuda_double_controls.pageable_copies += queued->is_to_pageable;
         if (operation.kind == COPY && !reach(operation.from, operation.length)) {
