@@ -12,8 +12,8 @@
 #include <string.h>
 #include <strings.h>
 
-/* Larger blocks fall out of the CPU's caches between the read and the GPU's fetch; with smaller
- * ones the workers queue for the driver's lock. */
+/* Larger blocks fall out of the CPU's caches between the read and the GPU's fetch; smaller
+ * ones would split the huge pages by which a cold load fills the page cache. */
 #define DEFAULT_BLOCK_BYTES (2 * MIB)
 #define DEFAULT_STAGING_BYTES (256 * MIB)
 /* Opening cuFile takes up to 2 s, in which a drive that is worth it delivers about this much. */
