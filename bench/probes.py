@@ -88,6 +88,16 @@ def disk_rate(checkpoint: Checkpoint, direct: bool, threads: int) -> float:
     return total / (time.perf_counter() - start) / 1e9
 
 
+def link_rates_beside_reads(checkpoint: Checkpoint, threads: int) -> list[float]:
+    """A load uses the link and the CPUs' copying at once, and they share the host's memory."""
+    link_rates(1)  # starts CUDA, and leaves the pinned memory in torch's cache
+    with ThreadPoolExecutor(1) as pool:
+        rates = pool.submit(link_rates, 3)
+        while not rates.done():
+            disk_rate(checkpoint, False, threads)
+    return rates.result()
+
+
 def cold_disk_rate(checkpoint: Checkpoint, direct: bool) -> float:
     checkpoint.evict()
     return disk_rate(checkpoint, direct, 16)

@@ -22,6 +22,8 @@ import tensorduct
 _SETUP_SECONDS = 3
 # Warm calls stop once they have taken this long together.
 _ENOUGH_SECONDS = 1.5
+# Setting up is a small part of a first call this long, so its time is taken as it is.
+_TOO_LONG_TO_REPEAT_SECONDS = 8
 
 
 class Race:
@@ -135,4 +137,6 @@ def enter(
         del work, outcome
         gc.collect()
         torch.cuda.empty_cache()
+        if costs[0].seconds > _TOO_LONG_TO_REPEAT_SECONDS:
+            return costs
     return costs[race.is_warm :]

@@ -116,6 +116,9 @@ class Benchmark:
         ceilings: Ceilings = {
             probes.LINK: partial(probes.link_rates, 3),
             "plain reads, which reach no GPU": partial(probes.disk_rate, checkpoint, False, CPUS),
+            "the link, during those reads": partial(
+                probes.link_rates_beside_reads, checkpoint, CPUS
+            ),
         }
         return ceilings if self.gpu else {}
 
