@@ -55,7 +55,7 @@ def test_the_handles_have_every_method_and_argument_of_the_originals(kind):
 @needs_deepspeed
 def test_the_builders_and_fast_file_writer_need_no_compiler(tmp_path):
     code = """if True:
-        import io, sys, torch, deepspeed, tensorduct.deepspeed as ours
+        import sys, zipfile, torch, deepspeed, tensorduct.deepspeed as ours
         from deepspeed.ops.aio import AsyncIOBuilder
         ours.install()
         ours.install()
@@ -80,10 +80,18 @@ def test_the_builders_and_fast_file_writer_need_no_compiler(tmp_path):
                 assert found["w"].equal(state["w"]) and (found["step"], found["name"]) == (7, "é")
 
             writer = FastFileWriter(f"{path}.raw", FastFileWriterConfig(handle, pinned))
-            storage = state["w"].untyped_storage()
-            writer.save_torch_storage_object_list([(storage, torch.float32)], False)
-            writer.close()
-            assert open(f"{path}.raw", "rb").read() == state["w"].cpu().numpy().tobytes()
+            if hasattr(writer, "save"):  # from 0.20.4, as is the reader
+                writer.save(state)
+                writer.close()
+                assert zipfile.ZipFile(f"{path}.raw").testzip() is None
+                mapped = torch.load(f"{path}.raw", "cpu", mmap=True)["w"]
+                [found] = deepspeed.io.FastFileReader().read_tensors([mapped], f"{path}.raw")
+                assert found.equal(state["w"].cpu())
+            else:
+                storage = state["w"].untyped_storage()
+                writer.save_torch_storage_object_list([(storage, torch.float32)], False)
+                writer.close()
+                assert open(f"{path}.raw", "rb").read() == state["w"].cpu().numpy().tobytes()
     """
     run_python(code, tmp_path, CXX="false", TORCH_EXTENSIONS_DIR=str(tmp_path / "built"))
     assert not (tmp_path / "built").exists()
