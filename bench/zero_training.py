@@ -135,7 +135,10 @@ def main() -> None:
     parser.add_argument("--resume", action="store_true")
     outcome = train(parser.parse_args())
     torch.distributed.destroy_process_group()
-    print(json.dumps(outcome))
+    print(json.dumps(outcome), flush=True)
+    # gloo's threads outlive the group, and a rank's shutdown can end in std::terminate.
+    if int(os.environ["WORLD_SIZE"]) > 1:
+        os._exit(0)
 
 
 if __name__ == "__main__":
