@@ -1,4 +1,4 @@
-"""Draws one table of a benchmark's output, or of docs/benchmarks.md, as bars."""
+"""Draws one table of a benchmark's output, or of docs/benchmarks.md, as bars. Probes are left out."""
 
 import argparse
 import re
@@ -14,7 +14,7 @@ RIVAL_COLOUR = "#aab0b8"
 def medians(markdown: str, title: str) -> dict[str, float]:
     section = markdown.partition(f"### {title}\n")[2].partition("\n#")[0]
     rows = re.findall(r"^\| (.+?) \| ([\d.]+) \|", section, re.MULTILINE)
-    return {name: float(rate) for name, rate in rows}
+    return {name: float(rate) for name, rate in rows if not name.startswith("probe:")}
 
 
 def draw(rates: dict[str, float], caption: str, path: Path) -> None:

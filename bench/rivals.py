@@ -115,8 +115,8 @@ class Benchmark:
         """On a busy host the CPUs' copying out of the page cache is slower than the link."""
         ceilings: Ceilings = {
             probes.LINK: partial(probes.link_rates, 3),
-            "plain reads, which reach no GPU": partial(probes.disk_rate, checkpoint, False, CPUS),
-            "the link, during those reads": partial(
+            "probe: plain reads, to no GPU": partial(probes.disk_rate, checkpoint, False, CPUS),
+            "probe: the link during those": partial(
                 probes.link_rates_beside_reads, checkpoint, CPUS
             ),
         }
