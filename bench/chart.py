@@ -1,4 +1,4 @@
-"""Draws one table of a benchmark's output, or of docs/benchmarks.md, as bars. Probes are left out."""
+"""Draws one table of a benchmark's output, or of docs/benchmarks.md, as bars, without probes."""
 
 import argparse
 import re
