@@ -13,7 +13,8 @@ enum { SLOT_COUNT = 6, SLOT_GRAINS = 8, SLOT_BYTES = SLOT_GRAINS * SLOT_GRAIN };
 
 static void mark_berth(bool taken[][SLOT_GRAINS], const struct berth *berth, bool is_taken) {
     size_t first = berth->offset / SLOT_GRAIN, end = first + berth->nbytes / SLOT_GRAIN;
-    assert_true(berth->slot < SLOT_COUNT && end <= SLOT_GRAINS);
+    if (berth->slot >= SLOT_COUNT || end > SLOT_GRAINS)
+        abort();
     for (size_t grain = first; grain < end; grain++) {
         assert_int_equal(taken[berth->slot][grain], !is_taken);
         taken[berth->slot][grain] = is_taken;
