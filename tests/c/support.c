@@ -252,7 +252,7 @@ uint64_t bytes_with(const duct_future *future, const char *word) {
     return nbytes;
 }
 
-static int open_to_read(const char *path) {
+int open_to_read(const char *path) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0)
         abort();

@@ -100,6 +100,9 @@ int fixture_end(void **state);
 bool reason_has(const duct_reason *reason, const char *word);
 uint64_t bytes_with(const duct_future *future, const char *word);
 
+/* Aborts if it cannot. */
+int open_to_read(const char *path);
+
 /* Drops the file from the page cache, or skips the test if this file system cannot. */
 void evict(const char *path);
 double cached_share(const char *path);

@@ -103,9 +103,8 @@ static void only_warm_blocks_are_halved(void **state) {
 }
 
 static void drop_some_stretches(const char *path, uint64_t nbytes) {
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0 || fsync(descriptor) != 0)
-        abort();
+    int descriptor = open_to_read(path);
+    assert_int_equal(fsync(descriptor), 0);
     for (uint64_t left = random_below(3); left; left--)
         posix_fadvise(descriptor, (off_t)random_below(nbytes), 5 * MIB, POSIX_FADV_DONTNEED);
     close(descriptor);
