@@ -97,29 +97,32 @@ static enum task_state refuse_remote(struct task *task) {
     return task_fail(task, &error);
 }
 
-enum task_state route_begin(struct task *task) {
-    const struct store_object *object = task->transfer.range.object;
+static enum task_state route_local(struct task *task) {
     duct_route route = task->job->options.route;
     bool is_forced = route != DUCT_ROUTE_AUTO;
     bool may_be_cached = !is_forced || route == DUCT_ROUTE_CACHED;
-    bool is_warm = may_be_cached && !task->plan->is_chunked && object->store == &local_store &&
-                   !task_is_write(task) && is_resident(task->job, &task->transfer.range);
+    bool is_warm =
+        may_be_cached && !task_is_write(task) && is_resident(task->job, &task->transfer.range);
     task->job->is_copy_bound = is_warm && is_bulk_for_gpu(task);
     if (is_warm) {
         task->way.reason = is_forced ? REASON_FORCED : REASON_RESIDENT;
         return route_cached_read(task, true);
     }
-    if (route == DUCT_ROUTE_REMOTE && !store_is_url(object->path))
-        return refuse_remote(task);
-    if (task->plan->is_chunked)
-        return route_chunks(task);
-    if (object->store->is_remote)
-        return route_remote(task);
-    if (object->store != &local_store)
-        return route_other_object(task);
     if (!may_be_cached)
         return force_bypass(task);
     if (is_forced || task_file(task)->lives_in_memory)
         return go_cached(task, is_forced ? REASON_FORCED : REASON_IN_MEMORY);
     return choose_by_policy(task);
+}
+
+enum task_state route_begin(struct task *task) {
+    const struct store_object *object = task->transfer.range.object;
+    if (task->job->options.route == DUCT_ROUTE_REMOTE && !store_is_url(object->path))
+        return refuse_remote(task);
+    if (object->store == &local_store && !task->plan->is_chunked)
+        return route_local(task);
+    task->job->is_copy_bound = false;
+    if (task->plan->is_chunked)
+        return route_chunks(task);
+    return object->store->is_remote ? route_remote(task) : route_other_object(task);
 }
