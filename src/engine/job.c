@@ -50,7 +50,7 @@ duct_status job_channel(struct job *job, const struct place *place, struct chann
     if (!array_reserve(&job->channels, &job->channel_capacity, job->channel_count + 1,
                        sizeof(struct channel *)))
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
-    duct_status status = place->memory->open(place, channel, error);
+    duct_status status = place->memory->open(place, !job_is_write(job), channel, error);
     if (status)
         return status;
     job->channels[job->channel_count++] = *channel;

@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "memory/cuda_lane.h"
 #include "memory/cuda_place.h"
 
 #include <pthread.h>
@@ -39,8 +40,9 @@ struct cuda_channel {
     struct channel base;
     /* Held across driver calls. A worker that finds it taken leaves its copies and reads on. */
     pthread_mutex_t launch_mutex;
-    /* One is enough, since a job's copies go one way. Made by the first of them, which spares the
-     * submitting thread, and a job that copies nothing. */
+    struct cuda_lane *lane;
+    /* The lane's. The first copy asks for it, which spares the submitting thread, and a job that
+     * copies nothing. */
     cuda_stream stream;
     cuda_event last_launched;
     /* Never held across them. */
@@ -52,10 +54,14 @@ static struct cuda_channel *channel_of(const struct fence *fence) {
     return (struct cuda_channel *)fence->channel;
 }
 
-duct_status cuda_open(const struct place *place, struct channel **result, duct_error *error) {
+duct_status cuda_open(const struct place *place, bool is_sink, struct channel **result,
+                      duct_error *error) {
     struct cuda_channel *channel = calloc(1, sizeof *channel);
-    if (!channel)
+    /* Writes do not share, since a snapshot would hold the others up. */
+    if (!channel || !(channel->lane = cuda_lane_join(place->context, is_sink))) {
+        free(channel);
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");
+    }
     channel_init(&channel->base, place);
     cuda_survey(&channel->base);
     pthread_mutex_init(&channel->launch_mutex, NULL);
@@ -76,8 +82,7 @@ void cuda_close(struct channel *base) {
         channel->spares = convoy->next_spare;
         destroy_fence(&convoy->fence);
     }
-    if (channel->stream)
-        cuda.stream_destroy(channel->stream);
+    cuda_lane_leave(channel->lane);
     pthread_mutex_destroy(&channel->launch_mutex);
     pthread_mutex_destroy(&channel->mutex);
     free(channel);
@@ -198,17 +203,6 @@ static cuda_result enqueue(struct convoy *convoy, cuda_stream stream) {
     return result;
 }
 
-static cuda_result open_stream(struct cuda_channel *channel) {
-    if (channel->stream)
-        return 0;
-    cuda_stream stream = NULL;
-    /* Non-blocking, or the legacy default stream's kernels and our copies would take turns. */
-    cuda_result result = cuda.stream_create(&stream, CUDA_STREAM_NON_BLOCKING);
-    if (!result)
-        channel->stream = stream;
-    return result;
-}
-
 /* Sends what has gathered, if anything. Needs the launch lock. */
 static void launch(struct cuda_channel *channel) {
     pthread_mutex_lock(&channel->mutex);
@@ -219,7 +213,8 @@ static void launch(struct cuda_channel *channel) {
         return;
     convoy->launch_result = cuda.context_push(channel->base.place.context);
     if (!convoy->launch_result) {
-        convoy->launch_result = open_stream(channel);
+        if (!channel->stream)
+            convoy->launch_result = cuda_lane_stream(channel->lane, &channel->stream);
         if (!convoy->launch_result)
             convoy->launch_result = enqueue(convoy, channel->stream);
         cuda_leave();

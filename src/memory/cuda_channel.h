@@ -1,10 +1,11 @@
-/* A job's stream of copies within one CUDA context, and its marks on the caller's streams. These
+/* A job's copies within one CUDA context, and its marks on the caller's streams. These
  * are the functions of `struct memory` with the same names. */
 #pragma once
 
 #include "memory/memory.h"
 
-duct_status cuda_open(const struct place *place, struct channel **channel, duct_error *error);
+duct_status cuda_open(const struct place *place, bool is_sink, struct channel **channel,
+                      duct_error *error);
 void cuda_close(struct channel *channel);
 duct_status cuda_mark(struct channel *channel, void *stream, struct fence **fence,
                       duct_error *error);

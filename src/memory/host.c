@@ -9,8 +9,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
-static duct_status host_open(const struct place *place, struct channel **channel,
+static duct_status host_open(const struct place *place, bool is_sink, struct channel **channel,
                              duct_error *error) {
+    (void)is_sink;
     *channel = malloc(sizeof **channel);
     if (!*channel)
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory");

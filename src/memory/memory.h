@@ -38,7 +38,9 @@ enum { MOST_COPIES = 256 };
 struct memory {
     bool is_addressable; /* by the CPU, so a read can go straight into it */
 
-    duct_status (*open)(const struct place *place, struct channel **channel, duct_error *error);
+    /* `is_sink`: the job fills this memory, and does not read it. */
+    duct_status (*open)(const struct place *place, bool is_sink, struct channel **channel,
+                        duct_error *error);
     void (*close)(struct channel *channel); /* after all its fences are released */
 
     /* Fences what is queued on a caller's stream. Gives NULL if there is nothing to wait for. */

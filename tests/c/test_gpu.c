@@ -150,6 +150,58 @@ static void one_batch_goes_to_the_host_and_every_gpu(void **state) {
     free(requests);
 }
 
+static void post_arrival(void *semaphore, size_t index, const duct_tensor *tensor) {
+    (void)index, (void)tensor;
+    sem_post(semaphore);
+}
+
+/* Returns once the first tensor has arrived, and leaves the others to `finish_loading`. */
+static duct_loader *begin_loading(duct_buffer *target, sem_t *arrivals) {
+    sem_init(arrivals, 0, 0);
+    duct_load_options options = {sizeof options, .on_tensor = post_arrival, .user = arrivals};
+    duct_checkpoint *checkpoint = open_on(engine, "model");
+    duct_request *requests = sample_requests(&model, duct_buffer_data(target));
+    duct_loader *loader = NULL;
+    assert_ok(duct_loader_create(checkpoint, &options, &loader, &last_error));
+    assert_ok(duct_loader_add(loader, requests, 1, &last_error));
+    sem_wait(arrivals);
+    duct_checkpoint_close(checkpoint);
+    free(requests);
+    return loader;
+}
+
+static void finish_loading(duct_loader *loader, duct_buffer *target) {
+    duct_request *requests = sample_requests(&model, duct_buffer_data(target));
+    assert_ok(duct_loader_add(loader, requests + 1, model.count - 1, &last_error));
+    assert_ok(finish(duct_loader_finish(loader)));
+    assert_holds_sample(target, &model);
+    free(requests);
+}
+
+static void loads_into_one_context_share_a_stream_until_the_last_ends(void **state) {
+    (void)state;
+    int count = 0;
+    assert_cuda(cuda.device_count(&count));
+    const struct {
+        int gpu;
+        long streams_once_begun, streams_once_ended;
+    } loads[] = {{0, 1, 2}, {count - 1, 2, 1}, {0, 2, 0}};
+    duct_buffer *targets[COUNT_OF(loads)];
+    duct_loader *loaders[COUNT_OF(loads)];
+    sem_t arrivals[COUNT_OF(loads)];
+    for (size_t index = 0; index < COUNT_OF(loads); index++) {
+        assert_ok(duct_buffer_create(DUCT_MEMORY_CUDA, loads[index].gpu, total, &targets[index],
+                                     &last_error));
+        loaders[index] = begin_loading(targets[index], &arrivals[index]);
+        assert_true(!controls || controls->streams == loads[index].streams_once_begun);
+    }
+    for (size_t index = 0; index < COUNT_OF(loads); index++) {
+        finish_loading(loaders[index], targets[index]);
+        assert_true(!controls || controls->streams == loads[index].streams_once_ended);
+        duct_buffer_destroy(targets[index]);
+    }
+}
+
 struct race {
     sem_t both_started;
     atomic_int host_tensors, host_tensors_at_gpu_end;
@@ -392,6 +444,7 @@ int main(void) {
         TEST(pinned_memory_waits_for_its_stream_too),
         TEST(stream_ordered_memory_works_on_every_gpu),
         TEST(one_batch_goes_to_the_host_and_every_gpu),
+        AUTO_TEST(loads_into_one_context_share_a_stream_until_the_last_ends),
         AUTO_TEST(a_gpu_load_does_not_wait_for_a_long_host_load),
         TEST(contexts_may_be_made_and_destroyed_between_loads),
         AUTO_TEST(pinned_memory_stays_within_its_bound),
