@@ -71,7 +71,7 @@ def _feed(
     batch_bytes = 0
     on_gpu, stream = allocator.on_gpu, allocator.stream
     try:
-        for each in wanted:
+        for each in allocator.reserving(wanted):
             name, dtype, shape, nbytes, slices, _ = each
             try:
                 tensors[name], address = allocator.empty(shape, dtype, nbytes)

@@ -4,10 +4,10 @@ import abc
 import math
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .._errors import ArgumentError, DeviceError, Error, OutOfMemoryError
 from .._job import Request
@@ -67,6 +67,15 @@ def storage_dtype(dtype: str) -> str:
     return "uint8" if dtype == "float4_e2m1fn_x2" else dtype
 
 
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+Planned = TypeVar("Planned", bound=_Sized)
+"""A tensor that is yet to be allocated."""
+
+
 class Allocator(abc.ABC):
     """Makes a framework's tensors on one device, for one stream."""
 
@@ -77,6 +86,10 @@ class Allocator(abc.ABC):
     def active(self) -> AbstractContextManager[Any]:
         """`empty` is called within this."""
         return nullcontext()
+
+    def reserving(self, tensors: Iterable[Planned]) -> Iterable[Planned]:
+        """The same tensors, for a caller that allocates each before it takes the next."""
+        return tensors
 
     @abc.abstractmethod
     def empty(self, shape: Shape, dtype: str, nbytes: int) -> tuple[Any, int]:

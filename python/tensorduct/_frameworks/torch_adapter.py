@@ -1,5 +1,5 @@
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from .. import _errors, _native
 from .._errors import ArgumentError, DeviceError, Error, UnsupportedError
 from .._selection import Shape
-from . import base
+from . import base, torch_segments
 
 # From this size NumPy asks for huge pages. torch does not, and then its page faults take longer
 # than the read.
@@ -82,6 +82,10 @@ class Allocator(base.Allocator):
                 yield
         finally:
             self._patterns.clear()
+
+    def reserving(self, tensors: Iterable[base.Planned]) -> Iterable[base.Planned]:
+        has_segments = self.on_gpu and torch.cuda.get_allocator_backend() == "native"
+        return torch_segments.reserving(self.device, tensors) if has_segments else tensors
 
     def empty(self, shape: Shape, dtype: str, nbytes: int) -> tuple[Any, int]:
         # empty_like has no arguments to parse, which saves a quarter of the time on small tensors.
