@@ -47,6 +47,15 @@ def settle(device: str) -> float:
     return time.perf_counter()
 
 
+def release_memory(device: str) -> None:
+    """So that the next call allocates afresh. For some 40 ms after GPU memory is freed, copies run
+    slower, and that call would pay for this one's tensors."""
+    gc.collect()
+    if device != "cpu":
+        torch.cuda.empty_cache()
+        time.sleep(0.2)
+
+
 def link_rates(repeats: int, to_host: bool = False) -> list[float]:
     """Pinned host memory to the GPU, or back, in copies of 1 GiB."""
     target = torch.randint(256, (1 << 30,), dtype=torch.uint8, device="cuda")
@@ -122,8 +131,7 @@ def repeated_rates(
         rates.append(nbytes / (settle(device) - start) / 1e9)
         check(outcome)
         del outcome
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory(device)
     return rates
 
 

@@ -1,6 +1,5 @@
 """The work that contenders are set. Each entry runs in a process of its own, and is checked."""
 
-import gc
 import os
 import shutil
 import signal
@@ -15,6 +14,7 @@ from checkpoints import Checkpoint
 from chunk_probes import Array
 from contender import Contender
 from costs import Cost, timed, touch_free_memory, watched
+from probes import release_memory
 
 import tensorduct
 
@@ -135,8 +135,7 @@ def enter(
         costs.append(cost)
         race.check(outcome, device)
         del work, outcome
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory(device)
         if costs[0].seconds > _TOO_LONG_TO_REPEAT_SECONDS:
             return costs
     return costs[race.is_warm :]

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from checkpoints import Checkpoint
-from probes import READ_BYTES, settle
+from probes import READ_BYTES, release_memory, settle
 from savers import sync
 
 import tensorduct
@@ -103,7 +103,7 @@ def load_rates(
         model.checkpoint.check(tensors)
         rates.append(rate)
         del tensors
-        torch.cuda.empty_cache()
+        release_memory(model.device)
     return rates
 
 
