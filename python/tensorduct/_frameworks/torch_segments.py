@@ -25,7 +25,8 @@ def _idle_bytes(gpu: torch.device) -> int:
 
 
 def _reserve(gpu: torch.device, nbytes: int) -> None:
-    """Not while the cache has much to offer. So a setting that forbids splitting costs one."""
+    """Not while much of the cache is idle. So where `max_split_size_mb` forbids splitting, only
+    one segment is wasted."""
     if _idle_bytes(gpu) < nbytes // 2:
         with suppress(torch.cuda.OutOfMemoryError):  # the tensors may still fit one by one
             torch.empty(nbytes, dtype=torch.uint8, device=gpu)
