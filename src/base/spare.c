@@ -1,15 +1,13 @@
 #include "base/spare.h"
 
 #include "base/arithmetic.h"
-#include "base/machine.h"
+#include "base/huge_pages.h"
 #include "base/thread.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #define IDLE_BYTES (256 * MIB)
-#define HUGE_BYTES (2 * MIB)
 enum { MOST_IDLE = 128 };
 
 /* Under the process lock. The last was used last, and is the likeliest to be in a CPU's cache. */
@@ -34,13 +32,8 @@ static struct spare take_idle(size_t nbytes) {
 }
 
 static struct spare allocate(size_t nbytes) {
-    void *data = NULL;
-    bool is_huge = nbytes >= HUGE_BYTES;
-    if (posix_memalign(&data, is_huge ? HUGE_BYTES : machine_page_bytes(), nbytes) != 0)
-        return (struct spare){0};
-    if (is_huge)
-        madvise(data, round_down(nbytes, HUGE_BYTES), MADV_HUGEPAGE);
-    return (struct spare){data, nbytes};
+    unsigned char *data = huge_pages_allocate(nbytes);
+    return (struct spare){data, data ? nbytes : 0};
 }
 
 bool spare_take(struct spare *spare, size_t nbytes) {
@@ -52,7 +45,8 @@ bool spare_take(struct spare *spare, size_t nbytes) {
         return spare->data != NULL;
     }
     /* Compressed chunks differ a little in size, and should fit each other's blocks. */
-    nbytes = round_up(nbytes, nbytes < HUGE_BYTES / 2 ? SPARE_ALIGNED_BYTES : HUGE_BYTES / 8);
+    nbytes =
+        round_up(nbytes, nbytes < HUGE_PAGE_BYTES / 2 ? SPARE_ALIGNED_BYTES : HUGE_PAGE_BYTES / 8);
     *spare = take_idle(nbytes);
     if (!spare->data)
         *spare = allocate(nbytes);

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/huge_pages.h"
 #include "decode/chunk_place.h"
 #include "decode/quota.h"
 
@@ -156,14 +157,16 @@ static duct_status decode(struct reader *reader, struct wanted *wanted, struct n
     return decode_into(reader, wanted, stored, length, to ? to : room->data);
 }
 
-/* Into the reader's own memory, unless `fetch` names a place. */
+/* Into the reader's own memory, unless `fetch` names a place. A direct read gets a whole huge page
+ * however short it is, since the disk is slower into small ones. */
 static duct_status fetch(struct reader *reader, struct store_fetch *fetch) {
     duct_status status = DUCT_OK;
     fetch->is_likely_cold = reader->read->is_likely_cold;
     if (!fetch->data) {
         fetch->should_bypass = reader->read->should_bypass && fetch->length >= LEAST_BYPASS_BYTES;
-        status = take_room(reader, &reader->stored,
-                           fetch->length + (fetch->should_bypass ? FETCH_SLACK : 0));
+        size_t direct_bytes = larger(fetch->length + FETCH_SLACK, HUGE_PAGE_BYTES);
+        status =
+            take_room(reader, &reader->stored, fetch->should_bypass ? direct_bytes : fetch->length);
         fetch->data = reader->stored.data;
     }
     return status ? status : chunk_file_fetch(&reader->file, fetch, reader->error);

@@ -1,13 +1,12 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/huge_pages.h"
 #include "codec/strided.h"
 #include "memory/memory.h"
 #include "memory/pages.h"
-#include "memory/staging.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 static duct_status host_open(const struct place *place, bool is_sink, struct channel **channel,
                              duct_error *error) {
@@ -52,11 +51,8 @@ static duct_status host_send(struct channel *channel, const struct copy *copies,
 static duct_status host_allocate(const struct place *place, bool pinned, size_t length, void **data,
                                  duct_error *error) {
     (void)place, (void)pinned;
-    bool huge = length >= HUGE_PAGE_BYTES;
-    if (posix_memalign(data, huge ? HUGE_PAGE_BYTES : 4096, length) != 0)
+    if (!(*data = huge_pages_allocate(length)))
         return FAIL(error, DUCT_ERROR_MEMORY, "out of host memory for %zu bytes", length);
-    if (huge) /* faults in small pages cost more than the copy that causes them */
-        madvise(*data, round_down(length, HUGE_PAGE_BYTES), MADV_HUGEPAGE);
     return DUCT_OK;
 }
 

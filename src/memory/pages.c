@@ -1,8 +1,8 @@
 #include "memory/pages.h"
 
 #include "base/arithmetic.h"
+#include "base/huge_pages.h"
 #include "base/machine.h"
-#include "memory/staging.h"
 
 #include <sys/mman.h>
 

@@ -1,5 +1,6 @@
 #include "memory/slab_pool.h"
 
+#include "base/huge_pages.h"
 #include "base/machine.h"
 #include "memory/pages.h"
 

@@ -1,5 +1,7 @@
 #include "memory/staging.h"
 
+#include "base/huge_pages.h"
+
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>

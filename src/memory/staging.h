@@ -5,8 +5,6 @@
 #include "base/arithmetic.h"
 #include "memory/memory.h"
 
-#define HUGE_PAGE_BYTES (2 * MIB)
-
 struct staging;
 
 /* `slot_bytes` is a power of two, or there is one slot. NULL when out of memory. */
