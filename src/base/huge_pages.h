@@ -6,6 +6,7 @@
 
 #include <stddef.h>
 
+/* Where pages are 4 KiB. */
 #define HUGE_PAGE_BYTES (2 * MIB)
 
 /* Aligned to a page, and in as many huge ones as fit. For `free`. NULL when out of memory. */

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/clock.h"
+#include "base/huge_pages.h"
 #include "base/machine.h"
 
 #include <errno.h>
@@ -15,9 +16,6 @@
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22 /* Linux 5.14 */
 #endif
-
-/* The size of a huge page where pages are 4 KiB. */
-#define FILL_BYTES (2 * MIB)
 
 enum { MINCORE_SAMPLES = 4, TRIAL_SAMPLES = 2 };
 
@@ -175,8 +173,8 @@ bool page_cache_fill(struct local_file *file, uint64_t offset, size_t length) {
     if (!view->is_advised && madvise(view->data, view->length, MADV_HUGEPAGE) == 0)
         madvise(view->data, view->length, MADV_RANDOM);
     view->is_advised = true;
-    uint64_t start = round_down(offset, FILL_BYTES);
-    size_t span = smaller(round_up(offset + length, FILL_BYTES), view->length) - start;
+    uint64_t start = round_down(offset, HUGE_PAGE_BYTES);
+    size_t span = smaller(round_up(offset + length, HUGE_PAGE_BYTES), view->length) - start;
     bool filled = madvise(view->data + start, span, MADV_POPULATE_READ) == 0;
     /* Unmaps the pages, which stay cached. A munmap would stall the other readers, and the disk. */
     madvise(view->data + start, span, MADV_DONTNEED);
@@ -184,8 +182,8 @@ bool page_cache_fill(struct local_file *file, uint64_t offset, size_t length) {
 }
 
 void page_cache_fill_once(int descriptor, uint64_t size, uint64_t offset, size_t length) {
-    uint64_t start = round_down(offset, FILL_BYTES);
-    size_t span = smaller(round_up(offset + length, FILL_BYTES), size) - start;
+    uint64_t start = round_down(offset, HUGE_PAGE_BYTES);
+    size_t span = smaller(round_up(offset + length, HUGE_PAGE_BYTES), size) - start;
     void *view = faults_read_huge_pages() ? map_range(descriptor, start, span) : NULL;
     if (!view)
         return;
