@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { TENSOR_ALIGNMENT = 256 };
 
@@ -76,6 +77,31 @@ static duct_status submit(struct load *load, duct_error *error) {
     return status;
 }
 
+static void print_decodings_as_json(const duct_report *report) {
+    static const char *const sides[] = {"gpu", "host"};
+    fputs("\"decoded_on\": {", stdout);
+    const char *separator = "";
+    for (size_t side = 0; side < 2; side++) {
+        uint64_t nbytes = 0;
+        for (size_t index = 0; index < report->decoding_count; index++)
+            if (strcmp(report->decodings[index]->side, sides[side]) == 0)
+                nbytes += report->decodings[index]->bytes;
+        if (nbytes) {
+            printf("%s\"%s\": %" PRIu64, separator, sides[side], nbytes);
+            separator = ", ";
+        }
+    }
+    fputs("}, \"decodings\": [", stdout);
+    for (size_t index = 0; index < report->decoding_count; index++) {
+        const duct_decoding *decoding = report->decodings[index];
+        printf("%s{\"side\": \"%s\", \"bytes\": %" PRIu64 ", \"code\": \"%s\", \"text\": ",
+               index ? ", " : "", decoding->side, decoding->bytes, decoding->code);
+        print_json_string(decoding->text);
+        putchar('}');
+    }
+    putchar(']');
+}
+
 static void print_as_json(const struct load *load, const duct_report *report, double seconds) {
     printf(
         "{\"bytes\": %" PRIu64 ", \"seconds\": %.6f, \"device\": \"%s\", \"pinned_bytes\": %" PRIu64
@@ -101,7 +127,9 @@ static void print_as_json(const struct load *load, const duct_report *report, do
         print_json_string(reason->text);
         putchar('}');
     }
-    puts("]}");
+    fputs("], ", stdout);
+    print_decodings_as_json(report);
+    puts("}");
 }
 
 static void print_as_text(const struct load *load, const duct_report *report, double seconds) {
@@ -115,6 +143,11 @@ static void print_as_text(const struct load *load, const duct_report *report, do
         printf("  %9s  %-8s  %s (via: %s, storage-to-GPU DMA: %s)\n",
                human_bytes((double)reason->bytes).text, duct_route_name(reason->route),
                reason->text, reason->via, duct_dma_name(reason->dma));
+    }
+    for (size_t index = 0; index < report->decoding_count; index++) {
+        const duct_decoding *decoding = report->decodings[index];
+        printf("  %9s  decoded on %s: %s\n", human_bytes((double)decoding->bytes).text,
+               decoding->side, decoding->text);
     }
     if (report->unchecked_bytes)
         printf("  %9s  not compared with the file's checksums\n",

@@ -137,6 +137,14 @@ typedef enum duct_gds {
     DUCT_GDS_OFF = 4
 } duct_gds;
 
+/* Where data is decompressed, checked, gathered and cast. */
+typedef enum duct_decode_on {
+    DUCT_DECODE_DEFAULT = 0,
+    DUCT_DECODE_AUTO = 1, /* on the side that is faster, or on both */
+    DUCT_DECODE_HOST = 2,
+    DUCT_DECODE_GPU = 3 /* wherever the tensor is on a GPU that has a kernel and room for it */
+} duct_decode_on;
+
 /* Whether storage reached GPU memory directly. */
 typedef enum duct_dma { DUCT_DMA_NO = 0, DUCT_DMA_YES = 1, DUCT_DMA_UNKNOWN = 2 } duct_dma;
 
@@ -192,6 +200,8 @@ typedef struct duct_engine_options {
     duct_log_callback *on_log; /* NULL: standard error */
     void *user;
     duct_switch checksums; /* OFF: do not compare the CRCs of torch.save and npz files in loads */
+    uint64_t gpu_scratch_bytes; /* the most memory of one GPU that transfers hold for decoding */
+    duct_decode_on decode_on;
 } duct_engine_options;
 
 #define DUCT_ENGINE_OPTIONS_INIT DUCT_INIT(duct_engine_options)
@@ -421,6 +431,14 @@ typedef struct duct_reason {
     const char *via;  /* how storage was accessed: "worker", "io_uring", "threads" or "gpu_ring" */
 } duct_reason;
 
+/* The bytes that were decoded on one side for one reason. */
+typedef struct duct_decoding {
+    const char *side; /* "host" or "gpu" */
+    uint64_t bytes;
+    const char *code; /* stable, for scripts: see docs/settings.md */
+    const char *text; /* for people */
+} duct_decoding;
+
 typedef struct duct_report {
     uint64_t bytes; /* delivered; a load's are counted as stored, before any cast */
     double seconds;
@@ -431,6 +449,9 @@ typedef struct duct_report {
     /* Bytes whose stored checksum was not compared, because they were read by DMA or are only a
      * small part of what the checksum covers. */
     uint64_t unchecked_bytes;
+    /* The bytes of `reasons` again, by where they were decoded. Plain copies are left out. */
+    size_t decoding_count;
+    const duct_decoding *const *decodings;
 } duct_report;
 
 /* Waits until the future resolves, and returns the outcome. May be called again. */

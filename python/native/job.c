@@ -186,22 +186,40 @@ static PyObject *job_check(PyObject *Py_UNUSED(module), PyObject *capsule) {
                                                                            : Py_BuildValue("");
 }
 
+/* A text may name a file, whose name need not be UTF-8. */
+static PyObject *text_of(const char *text) {
+    return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace");
+}
+
+static PyObject *decodings_of(const duct_report *report) {
+    PyObject *decodings = PyList_New(0);
+    for (size_t index = 0; decodings && index < report->decoding_count; index++) {
+        const duct_decoding *decoding = report->decodings[index];
+        PyObject *row = Py_BuildValue("sksN", decoding->side, decoding->bytes, decoding->code,
+                                      text_of(decoding->text));
+        if (!row || PyList_Append(decodings, row) != 0)
+            Py_CLEAR(decodings);
+        Py_XDECREF(row);
+    }
+    return decodings;
+}
+
 PyObject *fields_of_report(const duct_report *report) {
     if (!report)
         Py_RETURN_NONE;
     PyObject *reasons = PyList_New(0);
     for (size_t index = 0; reasons && index < report->reason_count; index++) {
         const duct_reason *reason = report->reasons[index];
-        PyObject *text = PyUnicode_DecodeUTF8(reason->text, (Py_ssize_t)strlen(reason->text),
-                                              "backslashreplace"); /* it may name a file */
         PyObject *row = Py_BuildValue("sksssN", duct_route_name(reason->route), reason->bytes,
-                                      duct_dma_name(reason->dma), reason->via, reason->code, text);
+                                      duct_dma_name(reason->dma), reason->via, reason->code,
+                                      text_of(reason->text));
         if (!row || PyList_Append(reasons, row) != 0)
             Py_CLEAR(reasons);
         Py_XDECREF(row);
     }
-    return Py_BuildValue("kdkNkk", report->bytes, report->seconds, report->pinned_bytes, reasons,
-                         report->snapshot_bytes, report->unchecked_bytes);
+    return Py_BuildValue("kdkNkkN", report->bytes, report->seconds, report->pinned_bytes, reasons,
+                         report->snapshot_bytes, report->unchecked_bytes,
+                         reasons ? decodings_of(report) : NULL);
 }
 
 static PyObject *job_report(PyObject *Py_UNUSED(module), PyObject *capsule) {

@@ -8,7 +8,7 @@ from . import _native, safetensors
 from ._engine.buffers import register_buffer, unregister_buffer
 from ._engine.file import File
 from ._engine.future import Future
-from ._engine.report import Reason, Report, last_report
+from ._engine.report import Decoding, Reason, Report, last_report
 from ._engine.settings import Settings, configure, settings, trim
 from ._errors import (
     AccessError,
@@ -41,6 +41,7 @@ __all__ = [
     "ArgumentError",
     "CancelledError",
     "Checkpoint",
+    "Decoding",
     "DeviceError",
     "Error",
     "ExistingFileError",
@@ -81,7 +82,7 @@ __all__ = [
 
 # Users store these, so a pickle names them by their public names. Pickles of version 0.1.0 name
 # the private modules below.
-for _stored in Reason, Report, Settings, UnmatchedNames:
+for _stored in Decoding, Reason, Report, Settings, UnmatchedNames:
     _stored.__module__ = __name__
 for _module in "_matching", "_report", "_settings":
     sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]

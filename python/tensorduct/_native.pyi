@@ -21,13 +21,15 @@ class StreamHandle: ...
 def check_route(route: str | None, cache: str | None, /) -> None: ...
 
 # Staging, block, threads, depth, route, cache, io_uring, log, gds, its threshold, local ranks,
-# chunk cache, checksums.
+# chunk cache, checksums, decode_on, GPU scratch.
 EngineOptions: TypeAlias = tuple[
-    int, int, int, int, str | None, str | None, int, int, str | None, int, int, int, int
+    int, int, int, int, str | None, str | None, int, int, str | None, int, int, int, int, int, int
 ]
 
 def configure(options: EngineOptions, /) -> None: ...
-def settings() -> tuple[int, int, int, int, str, str, int, int, str, int, int, int, int]: ...
+def settings() -> tuple[
+    int, int, int, int, str, str, int, int, str, int, int, int, int, int, int
+]: ...
 def trim() -> None: ...
 
 # The storage options as JSON, and a function that gives them anew.
@@ -103,7 +105,13 @@ def job_stop(job: JobHandle, /) -> None: ...
 def job_check(job: JobHandle, /) -> None: ...
 
 ReportFields: TypeAlias = tuple[
-    int, float, int, list[tuple[str, int, str, str, str, str]], int, int
+    int,
+    float,
+    int,
+    list[tuple[str, int, str, str, str, str]],
+    int,
+    int,
+    list[tuple[str, int, str, str]],
 ]
 
 def job_report(job: JobHandle, /) -> ReportFields | None: ...

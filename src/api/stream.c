@@ -181,13 +181,8 @@ static duct_status read_ahead(duct_stream *stream, duct_error *error) {
 }
 
 static void add_report(duct_stream *stream, const struct report *part) {
-    struct report *sum = &stream->report;
-    for (size_t index = 0; index < part->way_count; index++)
-        report_count(sum, part->tallies[index].way, part->tallies[index].nbytes);
-    if (part->has_refusal)
-        report_note_refusal(sum, &part->refusal);
-    sum->unchecked_bytes += part->summary.unchecked_bytes;
-    report_close(sum, clock_now() - stream->start_time, part->summary.pinned_bytes);
+    report_add(&stream->report, part);
+    report_close(&stream->report, clock_now() - stream->start_time, part->summary.pinned_bytes);
 }
 
 static duct_status await_wave(duct_stream *stream, duct_error *error) {

@@ -20,6 +20,7 @@
 #define DEFAULT_GDS_THRESHOLD_BYTES (8 * GIB)
 /* Holds four of the largest chunks found in weather archives. */
 #define DEFAULT_CHUNK_CACHE_BYTES GIB
+#define DEFAULT_GPU_SCRATCH_BYTES (512 * MIB)
 /* A worker copies 3 to 5 GB/s, so this many fill a PCIe 5 link. */
 enum { MOST_DEFAULT_THREADS = 16 };
 enum { MOST_THREADS = 1024, MOST_QUEUE_DEPTH = 4096 };
@@ -34,6 +35,7 @@ static const struct choice routes = {"route",
                                      {"auto", "cached", "uncached", "cufile", "fgds", "remote"}};
 static const struct choice drivers = {"gds", {"auto", "cufile", "fgds", "off"}};
 static const struct choice caches = {"cache", {"auto", "keep", "bypass"}};
+static const struct choice sides = {"decode_on", {"auto", "host", "gpu"}};
 static const struct choice rings = {"io_uring", {"off", "on"}};
 static const struct choice checks = {"checksums", {"off", "on"}};
 static const struct choice levels = {"log", {"off", "warning", "info"}};
@@ -193,6 +195,14 @@ static duct_status resolve_gds(duct_engine_options *settings, duct_error *error)
     return status ? status : resolve_amount(threshold, &settings->gds_threshold_bytes, error);
 }
 
+static duct_status resolve_decoding(duct_engine_options *settings, duct_error *error) {
+    struct amount scratch = {"gpu_scratch_bytes", "TENSORDUCT_GPU_SCRATCH_BYTES",
+                             DEFAULT_GPU_SCRATCH_BYTES, MIB, INT64_MAX};
+    duct_status status = resolve_choice(&sides, "TENSORDUCT_DECODE_ON", DUCT_DECODE_AUTO,
+                                        &settings->decode_on, error);
+    return status ? status : resolve_amount(scratch, &settings->gpu_scratch_bytes, error);
+}
+
 duct_status settings_resolve(duct_engine_options *settings, duct_error *error) {
     duct_status status = resolve_memory(settings, error);
     if (!status)
@@ -210,6 +220,8 @@ duct_status settings_resolve(duct_engine_options *settings, duct_error *error) {
             resolve_choice(&checks, "TENSORDUCT_CHECKSUMS", DUCT_ON, &settings->checksums, error);
     if (!status)
         status = resolve_choice(&levels, "TENSORDUCT_LOG", DUCT_LOG_OFF, &settings->log, error);
+    if (!status)
+        status = resolve_decoding(settings, error);
     return status ? status : resolve_gds(settings, error);
 }
 

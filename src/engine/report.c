@@ -30,11 +30,12 @@ static const struct {
     [REASON_RAW_FILE] = {"raw_file", "a raw file is kept in the page cache only on request"},
     [REASON_HOST_MEMORY] = {"host_memory", "GPUDirect Storage serves GPU memory only"},
     [REASON_NEEDS_GATHER] = {"needs_gather",
-                             "a slice, or a strided destination, goes by way of the host"},
-    [REASON_NEEDS_CAST] = {"needs_cast", "the cast is done on the host"},
-    [REASON_NEEDS_CHECKSUM] = {"needs_checksum", "the checksum is computed on the host"},
-    [REASON_DECODED] = {"decoded",
-                        "not stored as plain values, or in small chunks, so decoded on the host"},
+                             "the GPU did not gather these strided rows, so they pass the host"},
+    [REASON_NEEDS_CAST] = {"needs_cast",
+                           "the GPU did not do the cast, so the data passes the host"},
+    [REASON_NEEDS_CHECKSUM] = {"needs_checksum",
+                               "the GPU did not compute the checksum, so the data passes the host"},
+    [REASON_DECODED] = {"decoded", "not stored as plain values, or stored in small chunks"},
     [REASON_ENCODED] = {"encoded", "cut into chunks on the host"},
     [REASON_CHUNK_CACHE] = {"chunk_cache", "decoded earlier, and still in the chunk cache"},
     [REASON_FILL_VALUE] = {"fill_value", "chunks that are not stored, wholly or in part"},
@@ -44,11 +45,24 @@ static const struct {
     [REASON_GDS_REFUSED] = {"gds_refused", NULL},
 };
 
+static const struct {
+    const char *code, *text;
+} sides[SIDE_COUNT] = {
+    [SIDE_GPU] = {"kernels", "the stored bytes crossed the link"},
+    [SIDE_HOST_CHOSEN] = {"chosen", "the host was faster, or had CPUs free"},
+    [SIDE_HOST_FORCED] = {"forced", "the host was asked for"},
+    [SIDE_HOST_MEMORY] = {"host_memory", "the tensors are in host memory"},
+    [SIDE_HOST_NO_KERNEL] = {"no_kernel", "no kernel takes this codec, layout or chunk"},
+    [SIDE_HOST_NO_ROOM] = {"no_room",
+                           "too little GPU memory is free, or allowed by gpu_scratch_bytes"},
+    [SIDE_HOST_UNAVAILABLE] = {"unavailable", "the kernels cannot run"},
+};
+
 static uint64_t rank_of(const struct way *way) {
     return way->route << 24 | way->reason << 16 | way->via << 8 | way->dma;
 }
 
-void report_count(struct report *report, struct way way, uint64_t nbytes) {
+static void count_way(struct report *report, struct way way, uint64_t nbytes) {
     size_t index = 0;
     while (index < smaller(report->way_count, MOST_WAYS - 1) &&
            rank_of(&report->tallies[index].way) != rank_of(&way))
@@ -58,11 +72,53 @@ void report_count(struct report *report, struct way way, uint64_t nbytes) {
     report->tallies[index].nbytes += nbytes;
 }
 
+void report_count(struct report *report, struct way way, uint64_t nbytes) {
+    count_way(report, way, nbytes);
+    report->side_bytes[way.side] += nbytes;
+}
+
 bool report_note_refusal(struct report *report, const duct_error *refusal) {
     bool is_first = !atomic_exchange(&report->has_refusal, true);
     if (is_first)
         report->refusal = *refusal;
     return is_first;
+}
+
+bool report_note_unavailable(struct report *report, const duct_error *cause) {
+    bool is_first = !atomic_exchange(&report->has_unavailable, true);
+    if (is_first)
+        report->unavailable = *cause;
+    return is_first;
+}
+
+void report_add(struct report *sum, const struct report *part) {
+    for (size_t index = 0; index < part->way_count; index++)
+        count_way(sum, part->tallies[index].way, part->tallies[index].nbytes);
+    for (enum side side = 0; side < SIDE_COUNT; side++)
+        sum->side_bytes[side] += part->side_bytes[side];
+    if (part->has_refusal)
+        report_note_refusal(sum, &part->refusal);
+    if (part->has_unavailable)
+        report_note_unavailable(sum, &part->unavailable);
+    sum->unchecked_bytes += part->summary.unchecked_bytes;
+}
+
+static void list_decodings(struct report *report) {
+    size_t count = 0;
+    for (enum side side = SIDE_GPU; side < SIDE_COUNT; side++) {
+        if (!report->side_bytes[side])
+            continue;
+        bool has_cause = side == SIDE_HOST_UNAVAILABLE && report->has_unavailable;
+        report->decodings[count] =
+            (duct_decoding){.side = side == SIDE_GPU ? "gpu" : "host",
+                            .bytes = report->side_bytes[side],
+                            .code = sides[side].code,
+                            .text = has_cause ? report->unavailable.message : sides[side].text};
+        report->decoding_pointers[count] = &report->decodings[count];
+        count++;
+    }
+    report->summary.decoding_count = count;
+    report->summary.decodings = report->decoding_pointers;
 }
 
 static int compare_tallies(const void *left, const void *right) {
@@ -90,6 +146,7 @@ void report_close(struct report *report, double seconds, uint64_t pinned_bytes) 
         report->pointers[index] = &report->reasons[index];
         report->summary.bytes += report->tallies[index].nbytes;
     }
+    list_decodings(report);
 }
 
 void report_describe(const struct report *report, char *line, size_t capacity) {
@@ -102,6 +159,11 @@ void report_describe(const struct report *report, char *line, size_t capacity) {
         used += (size_t)snprintf(line + used, capacity - used, "; %.3f GB %s (%s)",
                                  (double)reason->bytes / 1e9, duct_route_name(reason->route),
                                  reason->code);
+    }
+    for (size_t index = 0; index < summary->decoding_count && used < capacity; index++) {
+        const duct_decoding *decoding = summary->decodings[index];
+        used += (size_t)snprintf(line + used, capacity - used, "; %.3f GB decoded on %s (%s)",
+                                 (double)decoding->bytes / 1e9, decoding->side, decoding->code);
     }
     if (summary->unchecked_bytes && used < capacity)
         snprintf(line + used, capacity - used, "; %.3f GB unchecked",

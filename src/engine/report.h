@@ -36,11 +36,25 @@ enum reason {
     REASON_COUNT
 };
 
+/* Where the stages of some bytes ran, and why not on the GPU. */
+enum side {
+    SIDE_NONE, /* plain bytes, which have no stage */
+    SIDE_GPU,
+    SIDE_HOST_CHOSEN,
+    SIDE_HOST_FORCED,
+    SIDE_HOST_MEMORY,
+    SIDE_HOST_NO_KERNEL,
+    SIDE_HOST_NO_ROOM,
+    SIDE_HOST_UNAVAILABLE,
+    SIDE_COUNT
+};
+
 struct way {
     duct_route route;
     enum reason reason;
     enum via via;
     duct_dma dma;
+    enum side side; /* counted apart from the rest, so it splits no reason */
 };
 
 /* More than one job's settings allow together. */
@@ -58,6 +72,11 @@ struct report {
     duct_error refusal; /* the text of REASON_GDS_REFUSED */
     duct_reason reasons[MOST_WAYS];
     const duct_reason *pointers[MOST_WAYS];
+    uint64_t side_bytes[SIDE_COUNT];
+    atomic_bool has_unavailable;
+    duct_error unavailable; /* the text of SIDE_HOST_UNAVAILABLE */
+    duct_decoding decodings[SIDE_COUNT];
+    const duct_decoding *decoding_pointers[SIDE_COUNT];
 };
 
 /* For one thread at a time. */
@@ -65,6 +84,12 @@ void report_count(struct report *report, struct way way, uint64_t nbytes);
 
 /* Keeps the first refusal of a job, and says whether this was it. */
 bool report_note_refusal(struct report *report, const duct_error *refusal);
+
+/* The same for why the kernels cannot run. */
+bool report_note_unavailable(struct report *report, const duct_error *cause);
+
+/* Adds the counts and the texts of a closed report. */
+void report_add(struct report *sum, const struct report *part);
 
 /* Turns the tallies into the summary. */
 void report_close(struct report *report, double seconds, uint64_t pinned_bytes);

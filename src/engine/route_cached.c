@@ -11,7 +11,7 @@
 
 static void enter(struct task *task, enum via via) {
     task->in_place = task_can_skip_slot(task);
-    task->way = (struct way){DUCT_ROUTE_CACHED, task->way.reason, via, DUCT_DMA_NO};
+    task->way = (struct way){DUCT_ROUTE_CACHED, task->way.reason, via, DUCT_DMA_NO, task->way.side};
 }
 
 static void move_now(struct task *task) {

@@ -97,7 +97,8 @@ enum task_state route_remote(struct task *task) {
     for (struct task *part = task->first_part; part; part = part->next_part) {
         part->slot_range = task->slot_range;
         part->in_place = task_can_skip_slot(part);
-        part->way = (struct way){DUCT_ROUTE_REMOTE, REASON_URL, VIA_THREADS, DUCT_DMA_NO};
+        part->way =
+            (struct way){DUCT_ROUTE_REMOTE, REASON_URL, VIA_THREADS, DUCT_DMA_NO, part->way.side};
     }
     return task_wait_for_server(task, run_requests);
 }

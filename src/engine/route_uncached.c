@@ -73,7 +73,8 @@ enum task_state route_uncached(struct task *task) {
     size_t relaxed = task_file(task)->address_alignment;
     /* See local_relax_addresses for why a page may not be shared. */
     size_t unit = relaxed ? relaxed : larger(alignment, machine_page_bytes());
-    task->way = (struct way){DUCT_ROUTE_UNCACHED, task->way.reason, VIA_URING, DUCT_DMA_NO};
+    task->way =
+        (struct way){DUCT_ROUTE_UNCACHED, task->way.reason, VIA_URING, DUCT_DMA_NO, task->way.side};
     task->in_place = task_has_host_pieces(task) && task_is_verbatim(task) &&
                      first->row_bytes == range->length &&
                      (range->offset | range->length) % alignment == 0 &&

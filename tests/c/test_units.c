@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "engine/cache_policy.h"
+#include "engine/report.h"
 
 #include <string.h>
 
@@ -124,6 +125,29 @@ static void messages_are_safe_to_print_and_keep_both_ends(void **state) {
     }
 }
 
+static void sides_are_counted_without_splitting_a_reason(void **state) {
+    (void)state;
+    static struct report part, sum;
+    struct way way = {.route = DUCT_ROUTE_CACHED, .reason = REASON_RESIDENT};
+    report_count(&part, way, 1000000);
+    way.side = SIDE_HOST_UNAVAILABLE;
+    report_count(&part, way, 2000000);
+    way.side = SIDE_GPU;
+    report_count(&part, way, 4000000);
+    assert_true(report_note_unavailable(&part, &(duct_error){.message = "too old"}));
+    assert_false(report_note_unavailable(&part, &(duct_error){.message = "later"}));
+    report_close(&part, 1, 0);
+    report_add(&sum, &part);
+    report_add(&sum, &part);
+    report_close(&sum, 1, 0);
+    char line[256];
+    report_describe(&sum, line, sizeof line);
+    assert_string_equal(line, "0.014 GB in 1.000 s (0.01 GB/s); 0.014 GB cached (resident); "
+                              "0.008 GB decoded on gpu (kernels); "
+                              "0.004 GB decoded on host (unavailable)");
+    assert_string_equal(sum.summary.decodings[1]->text, "too old");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(cpus_follow_the_tightest_quota),
@@ -131,6 +155,7 @@ int main(void) {
         cmocka_unit_test(a_gpu_leads_to_the_cpus_of_its_node),
         cmocka_unit_test(cold_data_is_kept_if_it_fits_and_the_disk_is_the_limit),
         cmocka_unit_test(a_quick_start_does_not_hide_a_slow_cache),
+        cmocka_unit_test(sides_are_counted_without_splitting_a_reason),
         cmocka_unit_test(messages_are_safe_to_print_and_keep_both_ends),
     };
     return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);

@@ -1,13 +1,24 @@
 """Which way the bytes of a transfer went, and why."""
 
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from .. import _native
+
+_Key = TypeVar("_Key")
 
 
 def _amount(nbytes: int) -> str:
     return f"{nbytes / 1e9:.3f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:.3f} MB"
+
+
+def _totals(amounts: Iterable[tuple[_Key, int]]) -> dict[_Key, int]:
+    totals: dict[_Key, int] = {}
+    for key, nbytes in amounts:
+        totals[key] = totals.get(key, 0) + nbytes
+    return totals
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,18 @@ class Reason:
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """The bytes that were decoded on one side for one reason."""
+
+    side: str
+    """Either "host" or "gpu"."""
+    bytes: int
+    code: str
+    """Stable, for scripts."""
+    text: str
+
+
+@dataclass(frozen=True)
 class Report:
     """What a transfer moved. A load's time includes allocation, but not opening."""
 
@@ -37,36 +60,54 @@ class Report:
     """Of `save_async`. The rest was written while the caller waited."""
     unchecked_bytes: int = 0
     """Whose stored checksum was not compared: read by DMA, or a small part of what it covers."""
+    decodings: tuple[Decoding, ...] = ()
+    """The bytes of `reasons` again, by where they were decoded. Plain copies are left out."""
 
     @property
     def routes(self) -> dict[str, int]:
         """Bytes by route."""
-        totals: dict[str, int] = {}
-        for reason in self.reasons:
-            totals[reason.route] = totals.get(reason.route, 0) + reason.bytes
-        return totals
+        return _totals((each.route, each.bytes) for each in self.reasons)
+
+    @property
+    def decoded_on(self) -> dict[str, int]:
+        """Bytes by the side that decoded them: "host" or "gpu"."""
+        return _totals((each.side, each.bytes) for each in self.decodings)
 
     def __str__(self) -> str:
         rate = self.bytes / self.seconds / 1e9 if self.seconds else 0.0
         parts = [f"{_amount(self.bytes)} in {self.seconds:.3f} s ({rate:.2f} GB/s)"]
         parts += [f"{_amount(each.bytes)} {each.route}: {each.text}" for each in self.reasons]
+        for each in self.decodings:
+            parts.append(f"{_amount(each.bytes)} decoded on {each.side}: {each.text}")
         if self.unchecked_bytes:
             parts.append(f"{_amount(self.unchecked_bytes)} unchecked: no CRC was compared")
         return "; ".join(parts)
 
 
 def report_of(fields: "_native.ReportFields | None") -> Report | None:
-    return fields and Report(*fields[:3], tuple(Reason(*each) for each in fields[3]), *fields[4:])
+    if fields is None:
+        return None
+    reasons = tuple(Reason(*each) for each in fields[3])
+    return Report(*fields[:3], reasons, *fields[4:6], tuple(Decoding(*each) for each in fields[6]))
+
+
+_Share = TypeVar("_Share", Reason, Decoding)
+
+
+def _merged(shares: tuple[_Share, ...]) -> tuple[_Share, ...]:
+    totals = _totals((replace(each, bytes=0), each.bytes) for each in shares)
+    return tuple(replace(kind, bytes=nbytes) for kind, nbytes in totals.items())
 
 
 def summed(first: Report, second: Report, seconds: float) -> Report:
-    totals: dict[Reason, int] = {}
-    for reason in first.reasons + second.reasons:
-        kind = replace(reason, bytes=0)
-        totals[kind] = totals.get(kind, 0) + reason.bytes
-    reasons = tuple(replace(kind, bytes=nbytes) for kind, nbytes in totals.items())
-    unchecked = first.unchecked_bytes + second.unchecked_bytes
-    return Report(first.bytes + second.bytes, seconds, second.pinned_bytes, reasons, 0, unchecked)
+    return Report(
+        first.bytes + second.bytes,
+        seconds,
+        second.pinned_bytes,
+        _merged(first.reasons + second.reasons),
+        unchecked_bytes=first.unchecked_bytes + second.unchecked_bytes,
+        decodings=_merged(first.decodings + second.decodings),
+    )
 
 
 class _Latest(threading.local):

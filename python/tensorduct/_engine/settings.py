@@ -14,9 +14,10 @@ from .._errors import ArgumentError
 from . import queues
 from .sizes import Size, size_in_bytes
 
-# By duct_switch and duct_log_level.
+# By duct_switch, duct_log_level and duct_decode_on.
 _SWITCHES = (None, False, True)
 _LEVELS = (None, "off", "warning", "info")
+_SIDES = (None, "auto", "host", "gpu")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Settings:
     local_ranks: int
     chunk_cache_bytes: int
     checksums: bool = True
+    decode_on: str = "auto"
+    gpu_scratch_bytes: int = 512 << 20
 
 
 class _Keep(enum.Enum):
@@ -83,6 +86,8 @@ def engine_options(**changes: Any) -> "_native.EngineOptions":
         _count(values, "local_ranks"),
         _size(values, "chunk_cache_bytes"),
         _choice(values, "checksums", _SWITCHES),
+        _choice(values, "decode_on", _SIDES),
+        _size(values, "gpu_scratch_bytes"),
     )
 
 
@@ -101,6 +106,8 @@ def configure(
     local_ranks: int | _Keep | None = _Keep.KEEP,
     chunk_cache_bytes: Size | _Keep = _Keep.KEEP,
     checksums: bool | _Keep | None = _Keep.KEEP,
+    decode_on: str | _Keep | None = _Keep.KEEP,
+    gpu_scratch_bytes: Size | _Keep = _Keep.KEEP,
 ) -> None:
     """Change the named settings for later transfers, after waiting for those in progress.
 
@@ -128,7 +135,8 @@ def settings() -> Settings:
     """The values in force."""
     values = _native.settings()
     io_uring, checksums = bool(_SWITCHES[values[6]]), bool(_SWITCHES[values[12]])
-    return Settings(*values[:6], io_uring, str(_LEVELS[values[7]]), *values[8:12], checksums)
+    log, decode_on = str(_LEVELS[values[7]]), str(_SIDES[values[13]])
+    return Settings(*values[:6], io_uring, log, *values[8:12], checksums, decode_on, values[14])
 
 
 def trim() -> None:

@@ -289,6 +289,20 @@ def test_local_ranks_divide_the_cpus_unless_threads_are_set(configure):
     assert tensorduct.settings().threads == 5
 
 
+def test_the_side_that_decodes_is_configured_over_the_environment(configure, monkeypatch):
+    configure(decode_on=None, gpu_scratch_bytes=None)
+    assert tensorduct.settings().gpu_scratch_bytes == 512 << 20
+    monkeypatch.setenv("TENSORDUCT_DECODE_ON", "host")
+    monkeypatch.setenv("TENSORDUCT_GPU_SCRATCH_BYTES", "3M")
+    for chosen in "auto", "gpu", None:
+        configure(decode_on=chosen)
+        settings = tensorduct.settings()
+        assert (settings.decode_on, settings.gpu_scratch_bytes) == (chosen or "host", 3 << 20)
+    with pytest.raises(tensorduct.ArgumentError, match="must be one of auto, host, gpu"):
+        configure(decode_on="cpu")
+    monkeypatch.undo()
+
+
 def test_a_size_among_the_settings_may_be_text(configure):
     configure(staging_bytes="64MB", block_bytes="512K")
     with pytest.raises(tensorduct.ArgumentError, match="staging_bytes is 'plenty'"):
