@@ -32,7 +32,7 @@ all:
 packages:
 	@$(NEED) build-essential cmake pkg-config libjson-c-dev liburing-dev libisal-dev \
 		libblosc-dev libbz2-dev liblz4-dev liblzma-dev libzstd-dev libcurl4-openssl-dev libssl-dev \
-		python3-dev python3-venv
+		clang python3-dev python3-venv
 
 demo: packages all
 	@$(BUILD)/examples/demo $(BUILD)/demo.safetensors
@@ -49,10 +49,10 @@ test-release: lint test-minimal test-git-install test-models test-bench
 	@$(MAKE) test-aarch64 CTEST_FLAGS="--exclude-regex 'sweep|on_doubles'"
 	@$(MAKE) fuzz
 
-# A build with none of the optional libraries.
+# A build with none of the optional libraries, and no GPU kernels.
 test-minimal:
 	@$(MAKE) test-c BUILD=$(BUILD)/minimal CTEST_FLAGS="--exclude-regex 'gds|sweep|on_doubles'" \
-		CMAKE_FLAGS="-DDUCT_URING=OFF -DDUCT_ISAL=OFF -DDUCT_CURL=OFF -DDUCT_CODECS=OFF"
+		CMAKE_FLAGS="-DDUCT_URING=OFF -DDUCT_ISAL=OFF -DDUCT_CURL=OFF -DDUCT_CODECS=OFF -DDUCT_KERNELS=OFF"
 
 # pip clones the last commit, so this finds files that were never added to git.
 test-git-install: packages
@@ -107,7 +107,7 @@ test-cufile: test-build
 	CTEST_FLAGS="$(CTEST_FLAGS)" scripts/test-cufile $(abspath $(BUILD)) $(VENV)/bin/python $(PYTEST_JOBS) $(PYTEST_FLAGS)
 
 fuzz: packages $(VENV)/test.installed
-	@$(NEED) clang libclang-rt-dev
+	@$(NEED) libclang-rt-dev
 	@$(MAKE) all BUILD=$(BUILD)/fuzz \
 		CMAKE_FLAGS="-DCMAKE_C_COMPILER=clang -DDUCT_FUZZ=ON -DDUCT_SANITIZE=address,undefined"
 	$(VENV)/bin/python tests/fuzz/seeds.py $(BUILD)/fuzz/inputs
@@ -123,7 +123,8 @@ bench-report: $(VENV)/test.installed
 
 wheel: packages $(VENV)/tools.installed
 	rm -rf $(BUILD)/wheel dist/tensorduct-*.whl
-	$(VENV)/bin/python -m pip wheel --quiet $(PACKAGE_FLAGS) --wheel-dir $(BUILD)/wheel .
+	$(VENV)/bin/python -m pip wheel --quiet $(PACKAGE_FLAGS) --wheel-dir $(BUILD)/wheel \
+		--config-settings cmake.define.DUCT_KERNELS=REQUIRED .
 	PATH="$(VENV)/bin:$$PATH" auditwheel repair --wheel-dir dist $(BUILD)/wheel/*.whl
 
 freeze: package all

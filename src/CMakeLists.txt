@@ -13,6 +13,13 @@ endforeach()
 if(curl IN_LIST DUCT_LACKING)
   list(FILTER sources EXCLUDE REGEX "/store/(http|services)/[^/]*$")
 endif()
+list(FILTER sources EXCLUDE REGEX "/transform/gpu/kernels/[^/]*$")
+if(NOT kernels IN_LIST DUCT_LACKING)
+  set(ptx ${PROJECT_BINARY_DIR}/kernels.ptx)
+  add_ptx(${ptx})
+  set_source_files_properties(memory/cuda/module.c PROPERTIES OBJECT_DEPENDS ${ptx}
+                              COMPILE_DEFINITIONS "DUCT_PTX_FILE=\"${ptx}\"")
+endif()
 set(libraries PkgConfig::DUCT_DEPENDENCIES ${DUCT_BZIP2_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS} m)
 
 add_library(tensorduct_objects OBJECT ${sources})

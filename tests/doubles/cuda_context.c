@@ -71,9 +71,13 @@ cuda_result cuDeviceTotalMem_v2(size_t *nbytes, int device) {
 }
 
 cuda_result cuDeviceGetAttribute(int *value, unsigned attribute, int device) {
-    enum { PCI_BUS = 33, PCI_DOMAIN = 50 };
+    enum { PCI_BUS = 33, PCI_DOMAIN = 50, PROCESSORS = 2 };
+    int capability = cuda_double_controls.capability ? cuda_double_controls.capability : 90;
     *value = attribute == CUDA_DEVICE_INTEGRATED         ? cuda_double_controls.integrated
-             : attribute == CUDA_DEVICE_CAPABILITY_MAJOR ? 9
+             : attribute == CUDA_DEVICE_CAPABILITY_MAJOR ? capability / 10
+             : attribute == CUDA_DEVICE_CAPABILITY_MINOR ? capability % 10
+             : attribute == CUDA_DEVICE_PROCESSORS       ? PROCESSORS
+             : attribute == CUDA_DEVICE_HAS_POOLS        ? !cuda_double_controls.refuse_pools
              : attribute == PCI_BUS                      ? device
              : attribute == PCI_DOMAIN                   ? 0xffff
                                                          : attribute == CUDA_DEVICE_PEER_DMA;
@@ -99,6 +103,7 @@ cuda_result cuDevicePrimaryCtxRetain(cuda_context *context, int device) {
 static void end_context(cuda_context context) {
     context->is_alive = false;
     close_streams_of(context);
+    unload_modules_of(context);
     forget_memory_of(context);
 }
 

@@ -1,5 +1,6 @@
 /* A strict stand-in for libcuda with two GPUs. Device memory faults when the CPU touches it, copies
- * run late on another thread, and a misuse that the real driver might survive aborts. */
+ * and kernels run late on another thread, and a misuse that the real driver might survive aborts.
+ */
 #pragma once
 
 #include "cuda_controls.h"
@@ -14,6 +15,7 @@ enum {
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
     INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
     ALREADY_REGISTERED = 712,
     NOT_SUPPORTED = 801,
     UNKNOWN_ERROR = 999,
@@ -43,14 +45,22 @@ cuda_result begin_in_context(void);
 cuda_context current_context(void);
 void forget_memory_of(cuda_context context);
 void close_streams_of(cuda_context context);
+void unload_modules_of(cuda_context context);
+
+/* As cuLaunchHostFunc, but it cannot fail and needs no current context. */
+void call_in_order(cuda_stream stream, void (*function)(void *), void *argument);
 
 /* Where the bytes of a range within one allocation really are, or NULL. Needs the lock. */
 unsigned char *device_bytes(cuda_address address, size_t length, int *device);
 bool is_pinned(const void *data, size_t length);
+
+/* For AddressSanitizer, in a build that has it. Needs the lock. */
+void poison_device_memory(bool is_poisoned);
 
 #pragma GCC visibility pop
 
 #define DOUBLE_DECLARE(name, symbol, arguments) cuda_result symbol arguments;
 CUDA_REQUIRED_FUNCTIONS(DOUBLE_DECLARE)
 CUDA_OPTIONAL_FUNCTIONS(DOUBLE_DECLARE)
+cuda_result cuLaunchHostFunc(cuda_stream stream, void (*function)(void *), void *argument);
 cuda_result cuMemGetAddressRange_v2(cuda_address *start, size_t *length, cuda_address address);

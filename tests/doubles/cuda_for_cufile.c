@@ -37,16 +37,6 @@ cuda_result cuPointerSetAttribute(const void *value, unsigned attribute, cuda_ad
     return cuMemGetAddressRange_v2(NULL, NULL, address);
 }
 
-cuda_result cuCtxGetStreamPriorityRange(int *least, int *greatest) {
-    *least = *greatest = 0;
-    return 0;
-}
-
-cuda_result cuStreamCreateWithPriority(cuda_stream *stream, unsigned flags, int priority) {
-    (void)flags, (void)priority;
-    return cuStreamCreate(stream, CUDA_STREAM_NON_BLOCKING);
-}
-
 static cuda_result map_for_peers(cuda_address *mapped, cuda_address address) {
     *mapped = address;
     return 0;

@@ -1,8 +1,17 @@
 #include "cuda_double.h"
 
+#include "base/arithmetic.h"
+
+#include <sanitizer/asan_interface.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+
+enum { ALIGNMENT = 256, GRAIN = 16 };
+
+struct CUmemPoolHandle_st {
+    atomic_long allocations, kept_bytes; /* what is freed stays with the pool */
+};
 
 static struct region {
     struct region *next;
@@ -12,6 +21,9 @@ static struct region {
     cuda_context context;  /* NULL for stream-ordered memory, as in the real driver */
     int device;
     unsigned long long serial;
+    cuda_pool pool;
+    bool is_pending; /* until its stream reaches the allocation */
+    void *block;     /* to free with it: the shadow, which a pair shares */
 } *regions;
 
 static struct region *region_of(uintptr_t address, size_t length) {
@@ -23,7 +35,7 @@ static struct region *region_of(uintptr_t address, size_t length) {
 
 unsigned char *device_bytes(cuda_address address, size_t length, int *device) {
     struct region *region = region_of(address, length);
-    if (!region || !region->shadow)
+    if (!region || !region->shadow || region->is_pending)
         return NULL;
     *device = region->device;
     return region->shadow + (address - region->start);
@@ -34,18 +46,39 @@ bool is_pinned(const void *data, size_t length) {
     return region && !region->shadow;
 }
 
-static void add_region(void *start, size_t length, void *shadow, cuda_context context) {
+/* Kernels may read up to the next multiple of the grain. */
+static size_t shadow_bytes(size_t length) {
+    return (length + GRAIN - 1) / GRAIN * GRAIN;
+}
+
+void poison_device_memory(bool is_poisoned) {
+    for (struct region *region = regions; region; region = region->next) {
+        if (region->shadow)
+            ASAN_POISON_MEMORY_REGION(region->shadow, shadow_bytes(region->length));
+        if (region->shadow && !is_poisoned)
+            ASAN_UNPOISON_MEMORY_REGION(region->shadow, region->length);
+    }
+}
+
+static struct region *add_region(void *start, size_t length, void *shadow, cuda_context context) {
     struct region *region = malloc(sizeof *region);
     if (!region)
         misuse("out of host memory");
     pthread_mutex_lock(&double_mutex);
     static unsigned long long serials;
-    *region = (struct region){regions, (uintptr_t)start,          length,   shadow,
-                              context, current_context()->device, ++serials};
+    *region = (struct region){.next = regions,
+                              .start = (uintptr_t)start,
+                              .length = length,
+                              .shadow = shadow,
+                              .block = shadow,
+                              .context = context,
+                              .device = current_context()->device,
+                              .serial = ++serials};
     regions = region;
     pthread_mutex_unlock(&double_mutex);
     *(shadow ? &cuda_double_controls.device_bytes : &cuda_double_controls.pinned_bytes) +=
         (long)length;
+    return region;
 }
 
 /* Removes the region at `start`, or every one of `context`. */
@@ -62,7 +95,7 @@ static cuda_result remove_regions(uintptr_t start, cuda_context context) {
             munmap((void *)region->start, region->length);
         *(region->shadow ? &cuda_double_controls.device_bytes
                          : &cuda_double_controls.pinned_bytes) -= (long)region->length;
-        free(region->shadow);
+        free(region->block);
         free(region);
         result = 0;
     }
@@ -81,8 +114,8 @@ static cuda_result allocate(cuda_address *address, size_t length, cuda_context c
         (limit && cuda_double_controls.device_bytes + (long)length > limit))
         return result ? result : length ? CUDA_OUT_OF_MEMORY : INVALID_VALUE;
     void *forbidden = mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    unsigned char *shadow = malloc(length);
-    if (forbidden == MAP_FAILED || !shadow)
+    void *shadow = NULL;
+    if (forbidden == MAP_FAILED || posix_memalign(&shadow, ALIGNMENT, shadow_bytes(length)))
         misuse("out of host memory");
     add_region(forbidden, length, memset(shadow, 0xdd, length), context);
     *address = (uintptr_t)forbidden;
@@ -100,6 +133,86 @@ cuda_result cuMemAllocAsync(cuda_address *address, size_t length, cuda_stream st
 
 cuda_result cuMemFree_v2(cuda_address address) {
     return remove_regions(address, NULL);
+}
+
+cuda_result cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
+    long limit = cuda_double_controls.device_limit;
+    long left = (limit ? limit : (long)DEVICE_BYTES) - cuda_double_controls.device_bytes;
+    *free_bytes = left > 0 ? (size_t)left : 0;
+    *total = DEVICE_BYTES;
+    return begin_in_context();
+}
+
+cuda_result cuMemPoolCreate(cuda_pool *pool, const struct cuda_pool_properties *properties) {
+    cuda_result result = begin_in_context();
+    if (result || cuda_double_controls.refuse_pools)
+        return result ? result : NOT_SUPPORTED;
+    struct cuda_pool_properties usual = {.allocation_type = CUDA_ALLOCATION_PINNED,
+                                         .location_type = CUDA_LOCATION_DEVICE,
+                                         .device = current_context()->device};
+    if (memcmp(properties, &usual, sizeof usual) != 0)
+        misuse("a pool of another kind, or on another GPU");
+    if (!(*pool = calloc(1, sizeof **pool)))
+        return CUDA_OUT_OF_MEMORY;
+    cuda_double_controls.pools++;
+    return 0;
+}
+
+cuda_result cuMemPoolDestroy(cuda_pool pool) {
+    if (pool->allocations)
+        misuse("a pool was destroyed before its memory was free");
+    cuda_double_controls.device_bytes -= pool->kept_bytes;
+    cuda_double_controls.pools--;
+    free(pool);
+    return 0;
+}
+
+static void finish_allocation(void *argument) {
+    enum { PERIOD = 4099 };
+    struct region *region = argument;
+    pthread_mutex_lock(&double_mutex);
+    for (size_t index = 0; index < PERIOD && index < region->length; index++)
+        region->shadow[index] =
+            (unsigned char)((index + region->serial) * index * 2654435761U >> 13);
+    for (size_t done = PERIOD; done < region->length; done *= 2)
+        memcpy(region->shadow + done, region->shadow, smaller(done, region->length - done));
+    region->is_pending = false;
+    pthread_mutex_unlock(&double_mutex);
+}
+
+cuda_result cuMemAllocFromPoolAsync(cuda_address *address, size_t length, cuda_pool pool,
+                                    cuda_stream stream) {
+    cuda_result result = allocate(address, length, NULL);
+    if (result)
+        return result;
+    pthread_mutex_lock(&double_mutex);
+    struct region *region = region_of(*address, length);
+    region->pool = pool;
+    region->is_pending = true;
+    pthread_mutex_unlock(&double_mutex);
+    pool->allocations++;
+    call_in_order(stream, finish_allocation, region);
+    return 0;
+}
+
+static void finish_free(void *argument) {
+    pthread_mutex_lock(&double_mutex);
+    struct region region = *(struct region *)argument;
+    pthread_mutex_unlock(&double_mutex);
+    cuda_double_controls.device_bytes += (long)region.length;
+    remove_regions(region.start, NULL);
+    region.pool->kept_bytes += (long)region.length;
+    region.pool->allocations--;
+}
+
+cuda_result cuMemFreeAsync(cuda_address address, cuda_stream stream) {
+    pthread_mutex_lock(&double_mutex);
+    struct region *region = region_of(address, 1);
+    pthread_mutex_unlock(&double_mutex);
+    if (!region || region->start != address || !region->pool)
+        misuse("freed what no pool gave");
+    call_in_order(stream, finish_free, region);
+    return 0;
 }
 
 cuda_result cuMemHostRegister_v2(void *data, size_t length, unsigned flags) {
@@ -174,8 +287,9 @@ cuda_result cuMemGetAddressRange_v2(cuda_address *start, size_t *length, cuda_ad
 cuda_result cuda_double_allocate_pair(cuda_address *address, size_t length_each) {
     unsigned char *forbidden =
         mmap(NULL, 2 * length_each, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    for (size_t half = 0; half < 2; half++)
-        add_region(forbidden + half * length_each, length_each, calloc(length_each, 1), NULL);
+    unsigned char *shadow = calloc(2, length_each);
+    add_region(forbidden, length_each, shadow, NULL)->block = NULL;
+    add_region(forbidden + length_each, length_each, shadow + length_each, NULL)->block = shadow;
     *address = (uintptr_t)forbidden;
     return 0;
 }

@@ -188,6 +188,17 @@ static cuda_result enqueue(cuda_stream stream, struct operation operation) {
     return result;
 }
 
+void call_in_order(cuda_stream stream, void (*function)(void *), void *argument) {
+    struct operation *queued = malloc(sizeof *queued);
+    if (!queued)
+        misuse("out of host memory");
+    *queued = (struct operation){.kind = CALL, .function = function, .argument = argument};
+    pthread_mutex_lock(&double_mutex);
+    queue_push(&resolve(stream)->operations, &queued->link);
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&double_mutex);
+}
+
 cuda_result cuStreamCreate(cuda_stream *stream, unsigned flags) {
     cuda_result result = flags == CUDA_STREAM_NON_BLOCKING ? begin_in_context() : INVALID_VALUE;
     if (!result) {
@@ -199,6 +210,18 @@ cuda_result cuStreamCreate(cuda_stream *stream, unsigned flags) {
         cuda_double_controls.streams++;
     }
     return result;
+}
+
+cuda_result cuCtxGetStreamPriorityRange(int *least, int *greatest) {
+    *least = 0;
+    *greatest = -5;
+    return begin_call();
+}
+
+/* libcufile may ask for a blocking stream. */
+cuda_result cuStreamCreateWithPriority(cuda_stream *stream, unsigned flags, int priority) {
+    (void)flags, (void)priority;
+    return cuStreamCreate(stream, CUDA_STREAM_NON_BLOCKING);
 }
 
 cuda_result cuStreamDestroy_v2(cuda_stream stream) {

@@ -13,6 +13,8 @@ struct copy_stream {
     size_t users;
     bool is_shared;
     unsigned generation;
+    pthread_mutex_t module_mutex; /* apart, so that no copy waits for the driver's compiler */
+    struct module *module;
     pthread_mutex_t mutex; /* for the rest */
     cuda_stream stream;
     /* The caller may destroy or reset the context between jobs, and the stream with it. That also
@@ -45,6 +47,7 @@ struct copy_stream *copy_stream_join(void *context, bool is_shared) {
     *fresh = (struct copy_stream){.context = context,
                                   .is_shared = is_shared,
                                   .generation = process_generation(),
+                                  .module_mutex = PTHREAD_MUTEX_INITIALIZER,
                                   .mutex = PTHREAD_MUTEX_INITIALIZER};
     process_lock();
     if (is_shared) {
@@ -79,6 +82,8 @@ static cuda_result forget_if_gone(struct copy_stream *copier) {
     munmap(copier->pinned_page, machine_page_bytes());
     copier->pinned_page = NULL;
     copier->stream = NULL;
+    module_destroy(copier->module, NULL);
+    copier->module = NULL;
     return 0;
 }
 
@@ -97,14 +102,30 @@ cuda_result copy_stream_get(struct copy_stream *copier, cuda_stream *stream) {
     return result;
 }
 
+duct_status copy_stream_module(struct copy_stream *copier, const struct module **module,
+                               duct_error *error) {
+    pthread_mutex_lock(&copier->module_mutex);
+    /* This also drops the kernels of a context that has ended. */
+    cuda_result result = copy_stream_get(copier, &(cuda_stream){NULL});
+    duct_status status = cuda_check(result, "create a CUDA stream", error);
+    if (!status && !copier->module)
+        status = module_load(&copier->module, error);
+    *module = status ? NULL : copier->module;
+    pthread_mutex_unlock(&copier->module_mutex);
+    return status;
+}
+
 static void destroy(struct copy_stream *copier) {
     cuda_ignore_captures();
-    if (!forget_if_gone(copier) && copier->stream)
+    bool is_alive = !forget_if_gone(copier) && copier->stream;
+    module_destroy(copier->module, is_alive ? copier->context : NULL);
+    if (is_alive)
         cuda.stream_destroy(copier->stream);
     if (copier->pinned_page) {
         cuda_unpin(copier->pinned_page);
         munmap(copier->pinned_page, machine_page_bytes());
     }
+    pthread_mutex_destroy(&copier->module_mutex);
     pthread_mutex_destroy(&copier->mutex);
     free(copier);
 }

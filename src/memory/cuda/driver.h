@@ -9,6 +9,9 @@ typedef unsigned long long cuda_address;
 typedef struct CUctx_st *cuda_context;
 typedef struct CUstream_st *cuda_stream;
 typedef struct CUevent_st *cuda_event;
+typedef struct CUmod_st *cuda_module;
+typedef struct CUfunc_st *cuda_function;
+typedef struct CUmemPoolHandle_st *cuda_pool;
 
 enum {
     CUDA_INVALID_VALUE = 1,
@@ -17,6 +20,8 @@ enum {
     CUDA_DEINITIALIZED = 4,
     CUDA_STUB_LIBRARY = 34,
     CUDA_NO_DEVICE = 100,
+    CUDA_INVALID_PTX = 218,
+    CUDA_JIT_DISABLED = 223,
     CUDA_NOT_READY = 600,
 
     CUDA_POINTER_CONTEXT = 1,
@@ -27,9 +32,11 @@ enum {
     CUDA_CAPTURE_RELAXED = 2,
     CUDA_MEMORY_HOST = 1,
     CUDA_MEMORY_DEVICE = 2,
+    CUDA_DEVICE_PROCESSORS = 16,
     CUDA_DEVICE_INTEGRATED = 18,
     CUDA_DEVICE_CAPABILITY_MAJOR = 75,
     CUDA_DEVICE_CAPABILITY_MINOR = 76,
+    CUDA_DEVICE_HAS_POOLS = 115,
     CUDA_DEVICE_PEER_DMA = 116,
     CUDA_STREAM_NON_BLOCKING = 1,
     CUDA_STREAM_PER_THREAD_HANDLE = 2, /* the highest of the handles that name no one stream */
@@ -37,6 +44,8 @@ enum {
     CUDA_EVENT_DISABLE_TIMING = 2,
     CUDA_HOST_PORTABLE = 1,
     CUDA_SOURCE_IN_STREAM_ORDER = 1,
+    CUDA_ALLOCATION_PINNED = 1,
+    CUDA_LOCATION_DEVICE = 1,
 };
 
 struct cuda_copy_attributes {
@@ -57,6 +66,12 @@ struct cuda_rows_end {
 struct cuda_rows {
     struct cuda_rows_end from, to;
     size_t row_bytes, count;
+};
+
+struct cuda_pool_properties {
+    unsigned allocation_type, handle_types, location_type;
+    int device;
+    uint64_t unused[9];
 };
 
 /* The header's own types for the arguments that are enums or structs there. */
@@ -93,6 +108,7 @@ struct cuda_rows {
     X(event_record, cuEventRecord, (cuda_event, cuda_stream))                                      \
     X(event_query, cuEventQuery, (cuda_event))                                                     \
     X(event_synchronize, cuEventSynchronize, (cuda_event))                                         \
+    X(free_memory, cuMemGetInfo_v2, (size_t *, size_t *))                                          \
     X(allocate, cuMemAlloc_v2, (cuda_address *, size_t))                                           \
     X(free, cuMemFree_v2, (cuda_address))                                                          \
     X(host_allocate, cuMemHostAlloc, (void **, size_t, unsigned))                                  \
@@ -108,8 +124,25 @@ struct cuda_rows {
     cuda_address *, cuda_address *, size_t *, size_t,                                              \
         CUDA_TYPE(struct cuda_copy_attributes, CUmemcpyAttributes) *, size_t *, size_t
 
-/* CUDA 13.0 and 12.8. */
+/* Only the kernels need these. Pools came with CUDA 11.2. */
+#define CUDA_KERNEL_FUNCTIONS(X)                                                                   \
+    X(module_load, cuModuleLoadData, (cuda_module *, const void *))                                \
+    X(module_unload, cuModuleUnload, (cuda_module))                                                \
+    X(module_function, cuModuleGetFunction, (cuda_function *, cuda_module, const char *))          \
+    X(launch, cuLaunchKernel,                                                                      \
+      (cuda_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,        \
+       cuda_stream, void **, void **))                                                             \
+    X(priority_range, cuCtxGetStreamPriorityRange, (int *, int *))                                 \
+    X(stream_create_at, cuStreamCreateWithPriority, (cuda_stream *, unsigned, int))                \
+    X(pool_create, cuMemPoolCreate,                                                                \
+      (cuda_pool *, const CUDA_TYPE(struct cuda_pool_properties, CUmemPoolProps) *))               \
+    X(pool_destroy, cuMemPoolDestroy, (cuda_pool))                                                 \
+    X(pool_allocate, cuMemAllocFromPoolAsync, (cuda_address *, size_t, cuda_pool, cuda_stream))    \
+    X(pool_free, cuMemFreeAsync, (cuda_address, cuda_stream))
+
+/* Batches came with CUDA 13.0 and 12.8. */
 #define CUDA_OPTIONAL_FUNCTIONS(X)                                                                 \
+    CUDA_KERNEL_FUNCTIONS(X)                                                                       \
     X(copy_batch, cuMemcpyBatchAsync_v2, (CUDA_BATCH_ARGUMENTS, cuda_stream))                      \
     X(copy_batch_12, cuMemcpyBatchAsync, (CUDA_BATCH_ARGUMENTS, size_t *, cuda_stream))
 

@@ -2,7 +2,7 @@
  * All pointers are to GPU memory. */
 #pragma once
 
-#include <stdint.h>
+#include <tensorduct.h>
 
 /* Offsets within a chunk take 27 bits. */
 enum { GPU_MOST_CHUNK_BYTES = 1 << 27, GPU_RANK = 6, GPU_MASK_VALUES = 8 };
@@ -76,6 +76,13 @@ struct gpu_conversion {
     int64_t masks[GPU_MASK_VALUES];
     uint32_t float_dtype, cast_dtype; /* as cast_elements, unless `cast_dtype` is 0 */
 };
+
+/* The size of an element after its conversion. A macro, since both sides use it. */
+#define GPU_CONVERTED_BYTES(conversion)                                                            \
+    ((conversion)->cast_dtype      ? GPU_FLOAT_BYTES((conversion)->cast_dtype)                     \
+     : (conversion)->integer_dtype ? GPU_FLOAT_BYTES((conversion)->float_dtype)                    \
+                                   : (conversion)->item_bytes)
+#define GPU_FLOAT_BYTES(dtype) ((dtype) == DUCT_FLOAT64 ? 8U : (dtype) == DUCT_FLOAT32 ? 4U : 2U)
 
 enum { GPU_NO_CHUNK = -1 };
 
