@@ -34,7 +34,7 @@ optional_library(curl DUCT_CURL
   "libcurl or libcrypto (packages libcurl4-openssl-dev, libssl-dev): URLs cannot be read"
   libcurl>=7.68 libcrypto)
 optional_library(blosc DUCT_CODECS "c-blosc (package libblosc-dev) for Zarr" blosc>=1.20)
-optional_library(zstd DUCT_CODECS "zstd (package libzstd-dev) for Zarr" libzstd)
+optional_library(zstd DUCT_CODECS "zstd 1.4.8 (package libzstd-dev) for Zarr" libzstd>=1.4.8)
 optional_library(lz4 DUCT_CODECS "lz4 (package liblz4-dev) for Zarr" liblz4)
 optional_library(lzma DUCT_CODECS "liblzma (package liblzma-dev) for Zarr" liblzma)
 

@@ -121,12 +121,31 @@ static void list_decodings(struct report *report) {
     report->summary.decodings = report->decoding_pointers;
 }
 
+static void reroute_encoded(struct report *report) {
+    uint64_t nbytes = atomic_exchange(&report->uncached_encoded_bytes, 0);
+    for (size_t index = 0; nbytes && index < report->way_count; index++) {
+        struct tally *tally = &report->tallies[index];
+        if (tally->way.reason != REASON_ENCODED)
+            continue;
+        struct way uncached = tally->way;
+        uncached.route = DUCT_ROUTE_UNCACHED;
+        if (nbytes < tally->nbytes) {
+            tally->nbytes -= nbytes;
+            count_way(report, uncached, nbytes);
+        } else {
+            tally->way = uncached;
+        }
+        return;
+    }
+}
+
 static int compare_tallies(const void *left, const void *right) {
     return compare_numbers(rank_of(&((const struct tally *)left)->way),
                            rank_of(&((const struct tally *)right)->way));
 }
 
 void report_close(struct report *report, double seconds, uint64_t pinned_bytes) {
+    reroute_encoded(report);
     report->summary = (duct_report){.seconds = seconds,
                                     .pinned_bytes = pinned_bytes,
                                     .reason_count = report->way_count,

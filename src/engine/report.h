@@ -68,6 +68,9 @@ struct report {
         uint64_t nbytes;
     } tallies[MOST_WAYS];
     atomic_uint_fast64_t unchecked_bytes;
+    /* The part of REASON_ENCODED that bypassed the page cache. That is decided for each chunk,
+     * which transfers know nothing of. */
+    atomic_uint_fast64_t uncached_encoded_bytes;
     atomic_bool has_refusal;
     duct_error refusal; /* the text of REASON_GDS_REFUSED */
     duct_reason reasons[MOST_WAYS];

@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/buffer_pool.h"
 #include "base/error.h"
+#include "store/local/io.h"
 #include "transform/chunk/packing.h"
 #include "transform/chunk/shard.h"
 #include "transform/isal.h"
@@ -13,12 +14,27 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct partial_chunk {
-    struct partial_chunk *next;
+/* A chunk that is written past the page cache is padded to whole grains. From this many grains on,
+ * that costs under 1% on average. */
+enum { LEAST_DIRECT_GRAINS = 64 };
+
+struct chunk_extent {
     const struct zarr_array *array;
     uint64_t start, nbytes; /* within its tensor */
+};
+
+struct partial_chunk {
+    struct partial_chunk *next;
+    struct chunk_extent extent;
     struct pooled_buffer memory;
     uint64_t missing_bytes;
+};
+
+/* Where a chunk's stored bytes go. */
+struct placement {
+    struct open_shard *shard;
+    uint64_t offset, length;
+    uint64_t padded_length; /* 0 unless it is written with O_DIRECT */
 };
 
 struct open_shard {
@@ -27,6 +43,7 @@ struct open_shard {
     uint64_t number;
     struct store_object *file;
     uint64_t end, missing_chunks;
+    bool is_reserved;
     struct shard_entry entries[]; /* and room for their checksum */
 };
 
@@ -46,7 +63,7 @@ struct chunk_address {
     uint64_t shard_number, place_in_shard, stored_in_shard;
 };
 
-static void find_address(const struct partial_chunk *chunk, struct chunk_address *address) {
+static void find_address(const struct chunk_extent *chunk, struct chunk_address *address) {
     const struct zarr_array *array = chunk->array;
     const duct_tensor *info = array->info;
     uint64_t element = chunk->start / duct_dtype_size(info->dtype), shards = 1, places = 1;
@@ -83,17 +100,45 @@ static duct_status open_shard(struct chunk_sink *sink, const struct zarr_array *
         free(shard);
         return status;
     }
-    *shard = (struct open_shard){sink->shards, array, address->shard_number,
-                                 file,         0,     address->stored_in_shard};
+    *shard = (struct open_shard){
+        sink->shards, array, address->shard_number, file, 0, address->stored_in_shard, false};
     memset(shard->entries, 0xff, index_bytes);
     *result = sink->shards = shard;
     return DUCT_OK;
 }
 
-/* Gives the chunk its place, which is wherever the shard ends by now. */
-static duct_status reserve(struct chunk_sink *sink, const struct partial_chunk *chunk,
-                           struct shard_entry *place, struct open_shard **result,
-                           duct_error *error) {
+/* Writes into the page cache take a file's lock in turn, which is slower than a fast disk. Padding
+ * never makes a shard larger than its chunks would be uncompressed. */
+static bool should_write_direct(const struct chunk_sink *sink, const struct open_shard *shard,
+                                uint64_t length) {
+    struct local_file *file = local_file_of(shard->file);
+    uint64_t grain = shard->file->write_grain;
+    return !sink->options.keeps_cache && shard->array->chunks_in_shard > 1 &&
+           length >= LEAST_DIRECT_GRAINS * grain &&
+           length + 2 * grain <= shard->array->chunk_bytes && !file->lives_in_memory &&
+           file->buffered >= 0 && local_may_write_direct(file);
+}
+
+/* The chunk goes wherever the shard ends by now. */
+static void append(const struct chunk_sink *sink, struct open_shard *shard,
+                   struct placement *place) {
+    if (should_write_direct(sink, shard, place->length)) {
+        shard->end = round_up(shard->end, shard->file->write_grain);
+        place->padded_length = round_up(place->length, shard->file->write_grain);
+    }
+    /* ext4 and XFS take writes that extend a file one at a time. This guesses the shard's size. */
+    if (place->padded_length && !shard->is_reserved) {
+        uint64_t each = smaller(place->padded_length * 17 / 16, shard->array->chunk_bytes);
+        local_reserve(local_file_of(shard->file), shard->end, each * shard->missing_chunks);
+        shard->is_reserved = true;
+    }
+    place->shard = shard;
+    place->offset = shard->end;
+    shard->end += larger(place->length, place->padded_length);
+}
+
+static duct_status place_chunk(struct chunk_sink *sink, const struct chunk_extent *chunk,
+                               struct placement *place, duct_error *error) {
     struct chunk_address address;
     find_address(chunk, &address);
     pthread_mutex_lock(&sink->mutex);
@@ -102,18 +147,24 @@ static duct_status reserve(struct chunk_sink *sink, const struct partial_chunk *
         shard = shard->next;
     duct_status status = shard ? DUCT_OK : open_shard(sink, chunk->array, &address, &shard, error);
     if (!status) {
-        place->offset = shard->end;
-        shard->end += place->length;
-        shard->entries[address.place_in_shard] = *place;
+        append(sink, shard, place);
+        shard->entries[address.place_in_shard] = (struct shard_entry){place->offset, place->length};
     }
     pthread_mutex_unlock(&sink->mutex);
-    *result = shard;
     return status;
 }
 
+/* Readers look for the index at the end of the file. */
+static duct_status drop_unused_room(struct open_shard *shard, duct_error *error) {
+    struct local_file *file = local_file_of(shard->file);
+    uint64_t size = 0;
+    duct_status status = local_size(file, &size, error);
+    return status || size <= shard->end ? status : local_truncate(file, shard->end, error);
+}
+
 static duct_status finish_shard(struct open_shard *shard, duct_error *error) {
-    duct_status status = DUCT_OK;
-    if (shard->array->chunks_in_shard > 1) {
+    duct_status status = shard->is_reserved ? drop_unused_room(shard, error) : DUCT_OK;
+    if (!status && shard->array->chunks_in_shard > 1) {
         size_t length = shard->array->chunks_in_shard * sizeof *shard->entries;
         uint32_t sum = crc32c_of(shard->entries, length);
         memcpy((char *)shard->entries + length, &sum, sizeof sum);
@@ -138,41 +189,58 @@ static bool is_last_of_shard(struct chunk_sink *sink, struct open_shard *shard) 
     return is_last;
 }
 
-/* Replaces the chunk's memory. Returns the length, or 0 for want of memory. */
-static size_t compress(struct chunk_sink *sink, struct partial_chunk *chunk) {
-    const struct zarr_array *array = chunk->array;
-    struct pooled_buffer packed = {0};
+/* Returns the length, or 0 for want of memory. */
+static size_t compress(struct chunk_sink *sink, const struct zarr_array *array,
+                       const unsigned char *data, struct pooled_buffer *packed) {
     while (sem_wait(&sink->compressors) != 0)
         continue;
-    size_t length =
-        buffer_pool_take(&packed, array->chunk_bytes + PACKING_OVERHEAD + CHECKSUM_BYTES)
-            ? packing_compress(packed.data, chunk->memory.data, array->chunk_bytes,
-                               duct_dtype_size(array->info->dtype))
-            : 0;
+    size_t length = buffer_pool_take(packed, packing_room(array->chunk_bytes) + CHECKSUM_BYTES)
+                        ? packing_compress(packed->data, data, array->chunk_bytes,
+                                           duct_dtype_size(array->info->dtype))
+                        : 0;
     if (length)
-        memcpy(packed.data + length, &(uint32_t){crc32c_of(packed.data, length)}, CHECKSUM_BYTES);
+        memcpy(packed->data + length, &(uint32_t){crc32c_of(packed->data, length)}, CHECKSUM_BYTES);
     sem_post(&sink->compressors);
-    buffer_pool_return(&chunk->memory);
-    chunk->memory = packed;
     return length ? length + CHECKSUM_BYTES : 0;
 }
 
-static duct_status store_chunk(struct chunk_sink *sink, struct partial_chunk *chunk,
-                               duct_error *error) {
-    struct shard_entry place = {0, chunk->array->chunk_bytes};
-    memset(chunk->memory.data + chunk->nbytes, 0, place.length - chunk->nbytes);
-    if (sink->options.tree->is_compressed && !(place.length = compress(sink, chunk)))
-        return FAIL_MEMORY(error, sink->object.path);
-    struct open_shard *shard = NULL;
-    duct_status status = reserve(sink, chunk, &place, &shard, error);
+/* Only compressed chunks are padded, and their buffers have room for it. */
+static duct_status put_chunk(const struct chunk_sink *sink, const struct chunk_extent *chunk,
+                             const struct placement *place, unsigned char *data,
+                             duct_error *error) {
+    struct store_object *file = place->shard->file;
+    if (place->padded_length) {
+        memset(data + place->length, 0, place->padded_length - place->length);
+        duct_status status = local_write(local_file_of(file), LOCAL_DIRECT, place->offset,
+                                         &(struct iovec){data, place->padded_length}, 1, error);
+        if (!status)
+            *sink->options.uncached_bytes += chunk->nbytes;
+        if (status != DUCT_ERROR_UNSUPPORTED)
+            return status;
+    }
+    duct_status status = store_put(file, place->offset, data, place->length, error);
+    if (!status && !sink->options.keeps_cache && chunk->array->chunks_in_shard > 1 &&
+        file->writer->evict)
+        file->writer->evict(file, place->offset, place->length);
+    return status;
+}
+
+/* `data` has the array's `chunk_bytes`. */
+static duct_status store_chunk(struct chunk_sink *sink, const struct chunk_extent *chunk,
+                               unsigned char *data, duct_error *error) {
+    struct placement place = {.length = chunk->array->chunk_bytes};
+    struct pooled_buffer packed = {0};
+    if (sink->options.tree->is_compressed) {
+        place.length = compress(sink, chunk->array, data, &packed);
+        data = packed.data;
+    }
+    duct_status status = place.length ? place_chunk(sink, chunk, &place, error)
+                                      : FAIL_MEMORY(error, sink->object.path);
     if (!status)
-        status = store_put(shard->file, place.offset, chunk->memory.data, place.length, error);
-    if (status)
-        return status;
-    if (!sink->options.keeps_cache && chunk->array->chunks_in_shard > 1 &&
-        shard->file->writer->evict)
-        shard->file->writer->evict(shard->file, place.offset, place.length);
-    return is_last_of_shard(sink, shard) ? finish_shard(shard, error) : DUCT_OK;
+        status = put_chunk(sink, chunk, &place, data, error);
+    buffer_pool_return(&packed);
+    return !status && is_last_of_shard(sink, place.shard) ? finish_shard(place.shard, error)
+                                                          : status;
 }
 
 /* The last whose start is not after the offset: empty ones before it share that start. */
@@ -185,23 +253,28 @@ static const struct zarr_array *array_at(const struct zarr_tree *tree, uint64_t 
     return &tree->arrays[low];
 }
 
-/* The chunk that holds the byte. NULL when out of memory. */
-static struct partial_chunk *chunk_at(struct chunk_sink *sink, uint64_t offset) {
-    const struct zarr_array *array = array_at(sink->options.tree, offset);
+/* The chunk that holds the byte. */
+static struct chunk_extent extent_at(const struct zarr_tree *tree, uint64_t offset) {
+    const struct zarr_array *array = array_at(tree, offset);
     const duct_tensor *info = array->info;
     uint64_t run_bytes =
         info->rank ? array->chunk_bytes / array->chunk_shape[array->cut] * info->shape[array->cut]
                    : info->nbytes;
     offset -= info->offset;
     uint64_t start = offset - offset % run_bytes % array->chunk_bytes;
-    uint64_t nbytes = smaller(array->chunk_bytes, run_bytes - start % run_bytes);
+    return (struct chunk_extent){array, start,
+                                 smaller(array->chunk_bytes, run_bytes - start % run_bytes)};
+}
+
+/* NULL when out of memory. */
+static struct partial_chunk *partial_chunk_of(struct chunk_sink *sink, struct chunk_extent extent) {
     pthread_mutex_lock(&sink->mutex);
     struct partial_chunk *chunk = sink->chunks;
-    while (chunk && (chunk->array != array || chunk->start != start))
+    while (chunk && (chunk->extent.array != extent.array || chunk->extent.start != extent.start))
         chunk = chunk->next;
     if (!chunk && (chunk = malloc(sizeof *chunk))) {
-        *chunk = (struct partial_chunk){sink->chunks, array, start, nbytes, {0}, nbytes};
-        buffer_pool_take(&chunk->memory, array->chunk_bytes);
+        *chunk = (struct partial_chunk){sink->chunks, extent, {0}, extent.nbytes};
+        buffer_pool_take(&chunk->memory, extent.array->chunk_bytes);
         sink->chunks = chunk;
     }
     pthread_mutex_unlock(&sink->mutex);
@@ -225,21 +298,32 @@ static void free_chunk(struct partial_chunk *chunk) {
     free(chunk);
 }
 
+/* Keeps a piece of a chunk, and stores the chunk if that was its last. */
+static duct_status add_piece(struct chunk_sink *sink, struct chunk_extent extent, uint64_t within,
+                             const unsigned char *data, size_t length, duct_error *error) {
+    struct partial_chunk *chunk = partial_chunk_of(sink, extent);
+    if (!chunk)
+        return FAIL_MEMORY(error, sink->object.path);
+    memcpy(chunk->memory.data + within, data, length);
+    if (!completes(sink, chunk, length))
+        return DUCT_OK;
+    memset(chunk->memory.data + extent.nbytes, 0, extent.array->chunk_bytes - extent.nbytes);
+    duct_status status = store_chunk(sink, &extent, chunk->memory.data, error);
+    free_chunk(chunk);
+    return status;
+}
+
 static duct_status write_part(struct store_object *object, uint64_t offset, unsigned char *data,
                               size_t length, duct_error *error) {
     struct chunk_sink *sink = (struct chunk_sink *)object;
     duct_status status = DUCT_OK;
     for (size_t taken; !status && length; offset += taken, data += taken, length -= taken) {
-        struct partial_chunk *chunk = chunk_at(sink, offset);
-        if (!chunk)
-            return FAIL_MEMORY(error, sink->object.path);
-        uint64_t within = offset - chunk->array->info->offset - chunk->start;
-        taken = smaller(chunk->nbytes - within, length);
-        memcpy(chunk->memory.data + within, data, taken);
-        if (completes(sink, chunk, taken)) {
-            status = store_chunk(sink, chunk, error);
-            free_chunk(chunk);
-        }
+        struct chunk_extent extent = extent_at(sink->options.tree, offset);
+        uint64_t within = offset - extent.array->info->offset - extent.start;
+        taken = smaller(extent.nbytes - within, length);
+        status = taken == extent.array->chunk_bytes
+                     ? store_chunk(sink, &extent, data, error)
+                     : add_piece(sink, extent, within, data, taken, error);
     }
     return status;
 }

@@ -5,11 +5,14 @@
 #include "format/zarr/write.h"
 #include "store/local/temp_dir.h"
 
+#include <stdatomic.h>
+
 struct chunk_sink_options {
     const struct zarr_tree *tree;
     const struct temp_dir *temp_dir; /* whose entry has the arrays' folders */
     unsigned threads;                /* that may compress at once */
     bool keeps_cache;
+    atomic_uint_fast64_t *uncached_bytes; /* counts the tensors' bytes that bypass the page cache */
 };
 
 /* NULL when out of memory. */

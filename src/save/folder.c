@@ -105,7 +105,8 @@ static duct_status begin_folder(struct save *save, duct_error *error) {
         return status;
     struct chunk_sink_options options = {&save->tree, &save->temp_dir, job->settings->threads,
                                          job->options.cache == DUCT_CACHE_KEEP ||
-                                             job->options.route == DUCT_ROUTE_CACHED};
+                                             job->options.route == DUCT_ROUTE_CACHED,
+                                         &job->future->report.uncached_encoded_bytes};
     save->files->target = (struct write_target){chunk_sink_create(&options), 1};
     return save->files->target.object ? DUCT_OK : FAIL_MEMORY(error, save->destination.path);
 }

@@ -139,6 +139,8 @@ static duct_status make_tree(struct save *save, duct_error *error) {
     duct_status status = codec_check_presence(&crc32c_codec, error);
     if (!status && tree->is_compressed)
         status = codec_check_presence(&blosc_codec, error);
+    if (!status && tree->is_compressed)
+        status = codec_check_presence(&zstd_codec, error);
     if (!status && !zarr_tree_make(tree, &save->files->outgoing, save->options.max_shard_bytes))
         return fail_memory(error);
     return status;

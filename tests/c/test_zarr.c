@@ -147,7 +147,8 @@ static void tiles_of_any_shape_arrive(void **state) {
 
 static void save_values(const char *path, duct_memory memory, duct_save_options options) {
     static float values[COUNT];
-    if (codec_check_presence(&crc32c_codec, NULL) || codec_check_presence(&blosc_codec, NULL))
+    if (codec_check_presence(&crc32c_codec, NULL) || codec_check_presence(&blosc_codec, NULL) ||
+        codec_check_presence(&zstd_codec, NULL))
         skip();
     for (size_t at = 0; at < COUNT; at++)
         values[at] = (float)at;
@@ -180,7 +181,8 @@ static bool comes_from_chunk_cache(duct_checkpoint *checkpoint) {
 static void each_engine_has_its_own_chunk_cache(void **state) {
     duct_engine *engines[2];
     duct_checkpoint *checkpoints[2];
-    if (codec_check_presence(&crc32c_codec, NULL) || codec_check_presence(&blosc_codec, NULL))
+    if (codec_check_presence(&crc32c_codec, NULL) || codec_check_presence(&blosc_codec, NULL) ||
+        codec_check_presence(&zstd_codec, NULL))
         skip();
     save_values("own.zarr", start(state),
                 (duct_save_options){sizeof(duct_save_options), .compress = DUCT_ON});

@@ -7,7 +7,7 @@
 
 #include <stdio.h>
 
-/* A chunk fits a staging slot of the default size, and is two of blosc's blocks. */
+/* A chunk fits a staging slot of the default size. */
 #define CHUNK_BYTES (2 * MIB)
 /* Large enough that there are few files to list and sync, and small enough that each soon leaves
  * the page cache. */

@@ -30,8 +30,9 @@ static void print_codecs(const struct zarr_tree *tree, const struct zarr_array *
     if (tree->is_compressed)
         bytes_print(text,
                     ",{\"name\":\"blosc\",\"configuration\":{\"cname\":\"zstd\",\"clevel\":%d,"
-                    "\"shuffle\":\"shuffle\",\"typesize\":%zu,\"blocksize\":%d}}," CRC32C,
-                    PACKING_LEVEL, duct_dtype_size(array->info->dtype), PACKING_BLOCK_BYTES);
+                    "\"shuffle\":\"shuffle\",\"typesize\":%zu,\"blocksize\":%zu}}," CRC32C,
+                    PACKING_LEVEL, duct_dtype_size(array->info->dtype),
+                    PACKING_PLANE_BYTES * duct_dtype_size(array->info->dtype));
     bytes_add_text(text, array->chunks_in_shard > 1 ? "]}}]" : "]");
 }
 

@@ -16,6 +16,11 @@ const struct codec crc32c_codec = ABSENT("crc32c", "libisal-dev");
 
 #ifdef DUCT_LACKS_ZSTD
 const struct codec zstd_codec = ABSENT("zstd", "libzstd-dev");
+
+size_t zstd_compress(void *to, const void *from, size_t nbytes, enum zstd_style style) {
+    (void)to, (void)from, (void)nbytes, (void)style;
+    abort();
+}
 #endif
 
 #ifdef DUCT_LACKS_LZ4
@@ -32,9 +37,4 @@ const struct codec lzma_codec = ABSENT("lzma", "liblzma-dev");
 
 #ifdef DUCT_LACKS_BLOSC
 const struct codec blosc_codec = ABSENT("blosc", "libblosc-dev");
-
-size_t packing_compress(void *to, const void *from, size_t nbytes, size_t item_bytes) {
-    (void)to, (void)from, (void)nbytes, (void)item_bytes;
-    abort();
-}
 #endif

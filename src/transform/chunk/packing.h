@@ -1,12 +1,30 @@
-/* The one compression that we write: blosc, with its byte shuffle and zstd. */
+/* The one compression that we write: a frame of c-blosc 1, with its byte shuffle and zstd. We build
+ * the frame ourselves, so that a GPU finds many small pieces of work in it. */
 #pragma once
 
 #include <stddef.h>
 
-/* Large blocks give zstd long runs of exponents: bf16 weights shrink by 1.46, against 1.28 with
- * blosc's own choice. Higher levels gain next to nothing. */
-enum { PACKING_LEVEL = 1, PACKING_BLOCK_BYTES = 1 << 20, PACKING_OVERHEAD = 16 };
+/* A plane holds the same byte of each element of a blosc block. Higher levels gain next to
+ * nothing. */
+enum { PACKING_LEVEL = 1, PACKING_PLANE_BYTES = 128 << 10 };
 
-/* `to` has room for PACKING_OVERHEAD more than `nbytes`. Returns the bytes used, or 0 for want of
- * memory. Check blosc_codec's presence first. */
+/* The room that packing_compress needs. The frame itself is at most 16 bytes longer than the data.
+ */
+size_t packing_room(size_t nbytes);
+
+/* `nbytes` is a multiple of `item_bytes`, and not 0. Returns the bytes used, or 0 for want of
+ * memory. Check zstd_codec's presence first. */
 size_t packing_compress(void *to, const void *from, size_t nbytes, size_t item_bytes);
+
+enum zstd_style {
+    ZSTD_WITH_MATCHES,
+    ZSTD_LITERALS_ONLY, /* in small blocks, each of which can be decoded apart from the others */
+};
+
+/* Room for any frame of that many bytes. */
+static inline size_t zstd_room(size_t nbytes) {
+    return nbytes + nbytes / 128 + 512;
+}
+
+/* Writes one zstd frame into zstd_room(nbytes). Returns its length, or 0 for want of memory. */
+size_t zstd_compress(void *to, const void *from, size_t nbytes, enum zstd_style style);

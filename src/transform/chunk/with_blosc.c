@@ -1,9 +1,6 @@
 #include "transform/chunk/coding.h"
-#include "transform/chunk/packing.h"
 
 #include <blosc.h>
-
-_Static_assert(PACKING_OVERHEAD >= BLOSC_MAX_OVERHEAD, "what does not shrink must still fit");
 
 /* c-blosc trusts the header for the length of its input, and for the size of its work space. */
 static codec_problem decode(const struct stage *stage, struct decoding *decoding) {
@@ -23,10 +20,3 @@ static codec_problem decode(const struct stage *stage, struct decoding *decoding
 }
 
 const struct codec blosc_codec = {.name = "blosc", .decode = decode};
-
-size_t packing_compress(void *to, const void *from, size_t nbytes, size_t item_bytes) {
-    int count =
-        blosc_compress_ctx(PACKING_LEVEL, BLOSC_SHUFFLE, item_bytes, nbytes, from, to,
-                           nbytes + PACKING_OVERHEAD, BLOSC_ZSTD_COMPNAME, PACKING_BLOCK_BYTES, 1);
-    return count > 0 ? (size_t)count : 0;
-}
