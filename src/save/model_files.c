@@ -2,11 +2,13 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/retry.h"
 #include "save/commit.h"
 #include "save/config_dtype.h"
 
 #include <errno.h>
 #include <fnmatch.h>
+#include <json.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -16,9 +18,11 @@
 /* What libraries read beside the weights. A configuration's auto_map may name Python files. */
 #define CARRIED "*.@(json|txt|jinja|py|model|model.v[0-9]*|tokenizer|spm|bpe|codes|tiktoken)"
 #define NOT_CARRIED "@(*.index?(.*)|trainer_state|?(*_)results).json"
-/* These are copied whole. The numbered ones are sentence-transformers' modules. */
-#define CARRIED_FOLDERS "@(additional_chat_templates|+([0-9])_*)"
+#define TEMPLATES_FOLDER "additional_chat_templates"
 #define ADAPTER_WEIGHTS "adapter_model.@(safetensors|bin)"
+
+/* json-c's tree is far larger than its text. Real lists take under a kilobyte. */
+enum { MOST_MODULES_BYTES = 1 << 20 };
 
 struct model_file {
     struct model_file *next;
@@ -91,21 +95,71 @@ static duct_status read_one(struct save *save, const char *folder, const char *n
     return status ? status : examine_old(save, file, &(enum old_file){0}, error);
 }
 
+/* A link could lead out of the model's folder, or in a circle. */
+static bool is_real_folder(const char *path) {
+    struct stat about;
+    return RETRY(lstat(path, &about)) == 0 && S_ISDIR(about.st_mode);
+}
+
 static duct_status read_folder(struct save *save, const char *source_folder, const char *name,
                                const char *path, duct_error *error) {
     struct store_listing entries;
     duct_status status = store_list(NULL, path, &entries, error);
     for (size_t index = 0; !status && index < entries.count; index++) {
+        if (*entries.names[index] == '.')
+            continue;
         char *inner = store_path_inside(name, entries.names[index]);
         char *whole = store_path_inside(path, entries.names[index]);
         if (!inner || !whole)
             status = fail_memory(error);
-        else if (*entries.names[index] != '.' && !store_is_folder(whole))
+        else if (is_real_folder(whole))
+            status = read_folder(save, source_folder, inner, whole, error);
+        else if (!store_is_folder(whole))
             status = read_one(save, source_folder, inner, error);
         free(inner);
         free(whole);
     }
     store_listing_free(&entries);
+    return status;
+}
+
+/* Reads nothing unless `given` leads, by real folders only, to one inside the model's. */
+static duct_status read_module(struct save *save, const char *source_folder, const char *given,
+                               duct_error *error) {
+    struct bytes path = {0};
+    bytes_add_text(&path, source_folder);
+    size_t name_start = path.length + 1;
+    bool is_inside = *given != '/';
+    for (size_t length; is_inside && *given; given += length + (given[length] == '/')) {
+        length = strcspn(given, "/");
+        if (!length || (length == 1 && *given == '.'))
+            continue;
+        bytes_add_text(&path, "/");
+        bytes_add(&path, given, length);
+        is_inside = *given != '.' && bytes_text(&path) && is_real_folder(path.data);
+    }
+    duct_status status = path.has_failed ? fail_memory(error) : DUCT_OK;
+    if (!status && is_inside && path.length > name_start)
+        status = read_folder(save, source_folder, path.data + name_start, path.data, error);
+    bytes_free(&path);
+    return status;
+}
+
+/* sentence-transformers lists its modules as [{"path": "1_Pooling", ...}, ...]. */
+static duct_status read_modules(struct save *save, const char *source_folder,
+                                const struct bytes *list, duct_error *error) {
+    json_object *modules =
+        list->length <= MOST_MODULES_BYTES ? json_tokener_parse(list->data) : NULL;
+    size_t count =
+        json_object_is_type(modules, json_type_array) ? json_object_array_length(modules) : 0;
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < count; index++) {
+        json_object *path =
+            json_object_object_get(json_object_array_get_idx(modules, index), "path");
+        if (json_object_is_type(path, json_type_string))
+            status = read_module(save, source_folder, json_object_get_string(path), error);
+    }
+    json_object_put(modules);
     return status;
 }
 
@@ -121,11 +175,13 @@ static duct_status read_entry(struct save *save, const char *source_folder, cons
     char *path = store_path_inside(source_folder, name);
     duct_status status = path ? DUCT_OK : fail_memory(error);
     bool is_folder = path && store_is_folder(path);
-    if (is_folder && matches(CARRIED_FOLDERS, name))
+    if (is_folder && strcmp(name, TEMPLATES_FOLDER) == 0)
         status = read_folder(save, source_folder, name, path, error);
     else if (path && !is_folder &&
              (is_adapter || (matches(CARRIED, name) && !matches(NOT_CARRIED, name))))
         status = read_one(save, source_folder, name, error);
+    if (!status && !is_folder && strcmp(name, "modules.json") == 0)
+        status = read_modules(save, source_folder, &save->model_files->contents, error);
     free(path);
     return status;
 }
@@ -149,18 +205,21 @@ static duct_status put_in_place(const struct save *save, const struct temp_dir *
     char *path = store_path_inside(temp_dir->folder_path, file->name);
     if (!path)
         return fail_memory(error);
-    *strrchr(path, '/') = '\0';
-    bool is_nested = strchr(file->name, '/');
-    if (is_nested)
+    char *name = path + strlen(path) - strlen(file->name);
+    for (char *slash = name; (slash = strchr(slash, '/')); *slash++ = '/') {
+        *slash = '\0';
         mkdir(path, 0777); /* the move meets any failure */
+    }
     int number =
         commit_move_file(save, temp_dir, TEMP_DIR_ENTRY, temp_dir->folder_path,
                          (struct entry){temp_dir->folder, file->name}, old == OLD_FILE_ABSENT);
     duct_status status = number == EEXIST ? examine_old(save, file, &old, error) : DUCT_OK;
     if (!status && number && (number != EEXIST || old == OLD_FILE_ABSENT))
         status = fail_errno(error, number, file->name, "cannot put it in place");
-    if (!status && is_nested)
+    for (char *slash; !status && (slash = strrchr(name, '/'));) {
+        *slash = '\0';
         status = commit_sync_folder(save, path, error);
+    }
     free(path);
     return status;
 }

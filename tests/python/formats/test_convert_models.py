@@ -125,7 +125,8 @@ def test_a_missing_dtype_is_added_once(tmp_path):
 
 
 def test_modules_templates_and_an_adapter_come_along(source, tmp_path):
-    names = ["1_Pooling/config.json", "additional_chat_templates/a.jinja", "modules.json"]
+    names = ["1_Pooling/config.json", "additional_chat_templates/a.jinja"]
+    (source / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
     names += ["adapter_config.json", "adapter_model.bin"]
     for name in [*names, "checkpoint-1/config.json"]:
         (source / name).parent.mkdir(exist_ok=True)
@@ -135,6 +136,39 @@ def test_modules_templates_and_an_adapter_come_along(source, tmp_path):
     tensorduct.convert(source, f"{tmp_path}/out/")
     assert [(tmp_path / "out" / name).read_text() for name in names] == names
     assert not (tmp_path / "out/checkpoint-1").exists()
+    assert (tmp_path / "out/modules.json").read_text() == (source / "modules.json").read_text()
+
+
+def test_only_the_subfolders_that_modules_json_names_come_along(source, tmp_path):
+    wanted = ["pool/config.json", "1_Router/query/config.json", "parts/dense/model.bin"]
+    others = ["10_epoch/optimizer.pt", "parts/old/model.bin", ".git/config", "../beside/a.json"]
+    for name in wanted + others:
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_text(name)
+    beside = source.parent / "beside"
+    (source / "link").symlink_to(beside)
+    (source / "pool/circle").symlink_to(source)
+    paths = ["", ".", "./pool/", "1_Router", "parts//dense", "absent", "config.json", ".git"]
+    paths += ["..", "../beside", "pool/../../beside", str(beside), "/10_epoch", "link", 7, None]
+    modules = [*({"path": path} for path in paths), {}, "10_epoch", None]
+    (source / "modules.json").write_text(json.dumps(modules))
+    out = tmp_path / "deep/out"
+    out.mkdir(parents=True)
+    tensorduct.convert(source, f"{out}/")
+    nested = [each for each in out.glob("*/**/*") if each.is_file()]
+    assert sorted(str(each.relative_to(out)) for each in nested) == sorted(wanted)
+    assert [(out / name).read_text() for name in wanted] == wanted
+    assert list(out.parent.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("modules", [None, "", "[{", '{"path": "1_Pooling"}'])
+def test_a_numbered_subfolder_is_no_module_by_its_name_alone(source, tmp_path, modules):
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling/config.json").write_text("{}")
+    if modules is not None:
+        (source / "modules.json").write_text(modules)
+    tensorduct.convert(source, f"{tmp_path}/out/")
+    assert not (tmp_path / "out/1_Pooling").exists()
 
 
 def test_an_adapter_does_not_replace_its_base(source):
