@@ -34,6 +34,11 @@ set(on_this_machine units format load engine storage gpu file file_ranges queue 
 if(NOT curl IN_LIST DUCT_LACKING)
   list(APPEND on_this_machine addresses)
 endif()
+set(with_kernels "")
+if(NOT kernels IN_LIST DUCT_LACKING AND NOT blosc IN_LIST DUCT_LACKING)
+  set(with_kernels gpu_moves)
+endif()
+list(APPEND on_this_machine gpu_scratch ${with_kernels})
 foreach(suite ${on_this_machine} gds_auto gds_drivers)
   add_executable(test_${suite} c/test_${suite}.c)
   target_link_libraries(test_${suite} PRIVATE test_support tensorduct_objects)
@@ -60,7 +65,8 @@ set(on_doubles
   "LD_LIBRARY_PATH=${doubles}:${doubles}/gds" TENSORDUCT_TEST_NEED_GPU=1
   TENSORDUCT_TEST_NEED_ROUTES=cufile,fgds TENSORDUCT_TEST_MACHINE=modules,udev,pci,eight-fgds
   TENSORDUCT_CUFILE_LIBRARY=)
-foreach(suite load gpu staging file_ranges queue save save_gpu zarr gds_auto gds_drivers)
+foreach(suite load gpu staging file_ranges queue save save_gpu zarr gds_auto gds_drivers
+        gpu_scratch ${with_kernels})
   add_test(NAME ${suite}_on_doubles COMMAND test_${suite})
   set_tests_properties(${suite}_on_doubles PROPERTIES TIMEOUT 900 ENVIRONMENT "${on_doubles}")
   if(suite IN_LIST on_this_machine)

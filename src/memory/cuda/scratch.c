@@ -186,8 +186,8 @@ static void copy_results(const struct gpu_work *to, const struct gpu_work *from)
 static cuda_result launch_kernels(const struct gpu_scratch *scratch, const struct gpu_work *on_host,
                                   struct gpu_work on_gpu) {
     struct gpu_launch launches[MOST_LAUNCHES];
-    size_t count = 0;
-    (void)on_host;
+    size_t count = gpu_sum_launches(on_host, scratch->processors, launches);
+    count += gpu_move_launches(on_host, scratch->processors, launches + count);
     cuda_result result = 0;
     for (const struct gpu_launch *each = launches; !result && each < launches + count; each++)
         result = cuda.launch(module_kernel(scratch->module, each->kernel), each->blocks, 1, 1,

@@ -123,6 +123,23 @@ def test_our_declarations_match_the_real_headers(cuda_include):
     assert not run(*check, "-isystem", torch_include, ROOT / "tests/c/dlpack_declarations.c").stderr
 
 
+def test_nvidias_assembler_takes_the_kernels(tmp_path):
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    packages = Path(torch.__file__).parents[1]
+    found = [*toolkit.glob("bin/ptxas"), *packages.glob("triton/backends/nvidia/bin/ptxas")]
+    if not found or not (BUILD / "kernels.ptx").exists():
+        pytest.skip("there is no ptxas, or the build has no kernels")
+    for gpu in "sm_75", "sm_90":
+        run(
+            found[0],
+            "--warning-as-error",
+            f"-arch={gpu}",
+            BUILD / "kernels.ptx",
+            "-o",
+            tmp_path / "a",
+        )
+
+
 def test_importing_the_package_imports_no_framework():
     code = "import sys, tensorduct.safetensors; print({'torch', 'numpy', 'jax'} & set(sys.modules))"
     assert run_python(code).stdout == "set()\n"

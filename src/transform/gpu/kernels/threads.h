@@ -16,6 +16,7 @@
 #define KERNEL(threads) extern "C" __attribute__((global, launch_bounds(threads))) void
 #define SHARED __attribute__((shared))
 #define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("nounroll")
 
 #define BLOCK_INDEX ((uint32_t)__nvvm_read_ptx_sreg_ctaid_x())
 #define BLOCK_COUNT ((uint32_t)__nvvm_read_ptx_sreg_nctaid_x())
@@ -54,6 +55,7 @@ extern _Thread_local struct host_block {
 #define KERNEL(threads) void
 #define SHARED /* on the stack, where the sanitizers see its bounds */
 #define UNROLLED
+#define ROLLED
 
 #define BLOCK_INDEX (host_block.index)
 #define BLOCK_COUNT (host_block.count)
