@@ -12,6 +12,10 @@
 /* Turing, for which the kernels are compiled. */
 enum { LEAST_CAPABILITY = 75 };
 
+/* A pageable copy of this size passes the bulk copies of other streams. One of 200 KB waits behind
+ * them all (seen on an H200). */
+enum { MOST_LIST_COPY_BYTES = 60000 };
+
 struct gpu_scratch {
     void *context;
     int device;
@@ -200,8 +204,11 @@ static cuda_result run_in_context(const struct gpu_scratch *scratch, const struc
                                   unsigned char *heap, const struct gpu_work *on_gpu) {
     uintptr_t lists = (uintptr_t)scratch->lists;
     bool has_results = on_host->sum_count || on_host->chunk_count;
-    cuda_result result =
-        cuda.copy_async((uintptr_t)heap, lists, list_bytes(on_host), scratch->stream);
+    size_t nbytes = list_bytes(on_host);
+    cuda_result result = 0;
+    for (size_t done = 0; !result && done < nbytes; done += MOST_LIST_COPY_BYTES)
+        result = cuda.copy_async((uintptr_t)heap + done, lists + done,
+                                 smaller(nbytes - done, MOST_LIST_COPY_BYTES), scratch->stream);
     if (!result)
         result = launch_kernels(scratch, on_host, *on_gpu);
     if (!result)

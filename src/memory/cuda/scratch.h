@@ -8,8 +8,9 @@ struct gpu_scratch;
 
 /* Fails with DUCT_ERROR_UNSUPPORTED if the build lacks the kernels, or the GPU or its driver cannot
  * run them, and with DUCT_ERROR_MEMORY if there is no room. The first call for a context loads the
- * kernels. The memory starts at a multiple of 256 bytes, and any stream may use it at once. Neither
- * creating nor destroying it waits for other streams. */
+ * kernels, which may wait for other streams. Otherwise neither creating nor destroying does. The
+ * memory starts at a multiple of 256 bytes, and any stream may use it at once. It may outlive the
+ * channel, but not the context. */
 duct_status gpu_scratch_create(struct channel *channel, size_t nbytes, struct gpu_scratch **scratch,
                                duct_error *error);
 void gpu_scratch_destroy(struct gpu_scratch *scratch);
