@@ -8,6 +8,13 @@
 
 #include <pthread.h>
 
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, length) ((void)(start), (void)(length))
+#define ASAN_UNPOISON_MEMORY_REGION ASAN_POISON_MEMORY_REGION
+#endif
+
 #define DEVICE_BYTES ((size_t)4 << 30)
 
 enum {

@@ -3,7 +3,6 @@
 #include "cuda_double.h"
 #include "host_kernels.h"
 
-#include <sanitizer/asan_interface.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

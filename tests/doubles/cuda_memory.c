@@ -2,7 +2,6 @@
 
 #include "base/arithmetic.h"
 
-#include <sanitizer/asan_interface.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>

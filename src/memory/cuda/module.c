@@ -7,6 +7,7 @@
 #include <string.h>
 
 #ifdef DUCT_PTX_FILE
+/* NOLINTNEXTLINE(portability-no-assembler): it holds no instruction */
 __asm__(".pushsection .rodata\n"
         ".global kernels_ptx\n"
         ".hidden kernels_ptx\n"

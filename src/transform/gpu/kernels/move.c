@@ -89,7 +89,7 @@ DEVICE void write_group(const struct gpu_move *move, quad bytes, uint32_t first,
             place.offset = locate_element(&move->to_layout, first + index, 1, to_bytes).offset;
         uint32_t start = index * item_bytes;
         uint64_t bits = (start < 8 ? quad_low(bytes) : quad_high(bytes)) >> start % 8 * 8;
-        bits = convert_element(conversion, bits & UINT64_MAX >> (64 - 8 * item_bytes));
+        bits = convert_element(conversion, bits & UINT64_MAX >> (64 - 8 * item_bytes) % 64);
         store_first_bytes(to + place.offset, quad_of(bits, 0), to_bytes);
     }
 }

@@ -78,6 +78,7 @@ DEVICE quad crc_sum_column(const struct crc_block *block, uint64_t body, int64_t
     return sums;
 }
 
+/* NOLINTBEGIN(clang-analyzer-core.*): the analyser does not know that every thread runs */
 DEVICE void crc_make_tables(struct crc_block *block, uint32_t length, uint32_t polynomial) {
     EACH_THREAD(thread) {
         uint32_t power = X_TO_THE_EIGHTH, left = thread ? 0 : length | ROW_BYTES;
@@ -154,6 +155,7 @@ KERNEL(SLICE_THREADS) sum_ranges(struct gpu_work work) {
         }
     }
 }
+/* NOLINTEND(clang-analyzer-core.*) */
 
 KERNEL(SLICE_THREADS) compare_sums(struct gpu_work work) {
     EACH_THREAD(thread) {

@@ -59,9 +59,11 @@ extern _Thread_local struct host_block {
 
 #define BLOCK_INDEX (host_block.index)
 #define BLOCK_COUNT (host_block.count)
+/* NOLINTBEGIN(bugprone-macro-parentheses): these are declarators */
 #define EACH_THREAD(thread)                                                                        \
     for (uint32_t turn = 0, turns = host_block.threads, order = host_block.order, thread = order;  \
          turn < turns; thread = ++turn ^ order)
+/* NOLINTEND(bugprone-macro-parentheses) */
 #define BARRIER() (void)0
 #define PER_THREAD(name, threads) name[threads]
 #define OWN(name, thread) name[thread]
