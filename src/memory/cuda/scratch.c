@@ -191,6 +191,7 @@ static cuda_result launch_kernels(const struct gpu_scratch *scratch, const struc
                                   struct gpu_work on_gpu) {
     struct gpu_launch launches[MOST_LAUNCHES];
     size_t count = gpu_sum_launches(on_host, scratch->processors, launches);
+    count += gpu_decode_launches(on_host, scratch->processors, launches + count);
     count += gpu_move_launches(on_host, scratch->processors, launches + count);
     cuda_result result = 0;
     for (const struct gpu_launch *each = launches; !result && each < launches + count; each++)

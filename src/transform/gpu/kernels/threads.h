@@ -50,6 +50,11 @@ extern _Thread_local struct host_block {
     uint32_t index, count, threads, order;
 } host_block;
 
+/* GCC cannot know that a step's first thread has set what is shared. */
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 #define DEVICE static inline
 #define DEVICE_TABLE static const
 #define KERNEL(threads) void
