@@ -131,6 +131,7 @@ KERNEL(SLICE_THREADS) move_elements(struct gpu_work work) {
             ((uint64_t *)&move)[thread] = ((const uint64_t *)listed)[thread];
     }
     BARRIER();
+    /* NOLINTNEXTLINE(clang-analyzer-core.*): the analyser does not know that every thread runs */
     uint32_t to_bytes = GPU_CONVERTED_BYTES(&move.conversion);
     uint32_t phase = group_phase(&move, &source, to_bytes) & (group - 1);
     EACH_THREAD(thread) {
