@@ -6,3 +6,7 @@ foreach(fuzzer files pickle shards urls)
   target_link_libraries(fuzz_${fuzzer} PRIVATE fuzz_support tensorduct_objects)
   target_link_options(fuzz_${fuzzer} PRIVATE -fsanitize=fuzzer)
 endforeach()
+
+add_executable(fuzz_decoders fuzz_decoders.c)
+target_link_libraries(fuzz_decoders PRIVATE host_kernels tensorduct_objects)
+target_link_options(fuzz_decoders PRIVATE -fsanitize=fuzzer)

@@ -203,7 +203,36 @@ def url_seeds():
         yield "\0".join([url, json.dumps(options), config, headers, body]).encode()
 
 
+def decoder_seeds():
+    random = numpy.random.default_rng(0)
+    words = random.integers(0, 256, (40, 5), "u1")
+    samples = [
+        GRID,
+        random.geometric(0.4, 200).astype("u1"),
+        random.geometric(0.1, 1500).astype("u1"),
+        words[random.integers(0, 40, 900)],
+        numpy.cumsum(random.integers(0, 3, 700)).astype("u4"),
+        numpy.repeat(words, 700),
+        numpy.tile(words[random.integers(0, 40, 300)].ravel(), 100),
+    ]
+    zstd, lz4, blosc = 1, 2, 3
+    codecs = [
+        (zstd, numcodecs.Zstd(1)),
+        (zstd, numcodecs.Zstd(19, checksum=True)),
+        (lz4, numcodecs.LZ4()),
+        (blosc, numcodecs.Blosc("lz4", shuffle=1)),
+        (blosc, numcodecs.Blosc("zstd", shuffle=2, blocksize=1024)),
+    ]
+    for sample in samples:
+        for number, codec in codecs:
+            yield bytes([number]) + sample.nbytes.to_bytes(3, "little") + codec.encode(sample)
+    skippable = b"\x50\x2a\x4d\x18\1\0\0\0a"
+    frames = skippable.join(numcodecs.Zstd(3).encode(GRID) for _ in range(2))
+    yield bytes([zstd, 2 * GRID.nbytes, 0, 0]) + frames
+
+
 SEEDS = {
+    "decoders": decoder_seeds,
     "safetensors": safetensors_seeds,
     "index": index_seeds,
     "zip": zip_seeds,

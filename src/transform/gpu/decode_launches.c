@@ -21,18 +21,18 @@ size_t gpu_decode_launches(const struct gpu_work *work, uint32_t processors,
         *next++ = (struct gpu_launch){
             "list_streams", blocks_for(work->chunk_count, 1, 32 * processors), LISTING_THREADS};
     if (zstd) {
-        uint32_t walkers = blocks_for(zstd, MIB, 32 * processors);
+        uint32_t walkers = blocks_for(zstd, 256 * KIB, 32 * processors);
         *next++ = (struct gpu_launch){"count_blocks", walkers, LISTING_THREADS};
         *next++ = (struct gpu_launch){"list_blocks", walkers, LISTING_THREADS};
         *next++ = (struct gpu_launch){"copy_blocks", blocks_for(zstd, 32 * KIB, 4 * processors),
                                       COPYING_THREADS};
-        *next++ = (struct gpu_launch){"decode_entropy", blocks_for(zstd, 16 * KIB, 6 * processors),
+        *next++ = (struct gpu_launch){"decode_entropy", blocks_for(zstd, 16 * KIB, ENTROPY_BLOCKS * processors),
                                       ENTROPY_THREADS};
-        *next++ = (struct gpu_launch){"execute_zstd", blocks_for(zstd, 32 * KIB, 2 * processors),
+        *next++ = (struct gpu_launch){"execute_zstd", blocks_for(zstd, 32 * KIB, TILE_BLOCKS * processors),
                                       TILE_THREADS};
     }
     if (lz4)
-        *next++ = (struct gpu_launch){"decode_lz4", blocks_for(lz4, 32 * KIB, 2 * processors),
+        *next++ = (struct gpu_launch){"decode_lz4", blocks_for(lz4, 32 * KIB, TILE_BLOCKS * processors),
                                       TILE_THREADS};
     return (size_t)(next - to);
 }

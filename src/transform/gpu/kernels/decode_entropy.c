@@ -12,7 +12,7 @@ struct entropy_memory {
     uint32_t job;
 };
 
-KERNEL(ENTROPY_THREADS) decode_entropy(struct gpu_work work) {
+KERNEL(ENTROPY_THREADS, ENTROPY_BLOCKS) decode_entropy(struct gpu_work work) {
     SHARED struct entropy_memory memory;
     struct coded_block *blocks = listed_blocks(&work);
     uint32_t count = *counter_of(&work, LISTED_BLOCKS);

@@ -307,7 +307,7 @@ DEVICE bool decode_lz4_stream(const struct coded_stream *coded, unsigned char *o
     return true;
 }
 
-KERNEL(TILE_THREADS) decode_lz4(struct gpu_work work) {
+KERNEL(TILE_THREADS, TILE_BLOCKS) decode_lz4(struct gpu_work work) {
     SHARED struct lz4_memory memory;
     if (!*counter_of(&work, HAS_LZ4))
         return;

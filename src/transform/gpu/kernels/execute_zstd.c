@@ -145,7 +145,7 @@ DEVICE bool execute_stream(const struct gpu_work *work, const struct coded_strea
     return position == stream->end;
 }
 
-KERNEL(TILE_THREADS) execute_zstd(struct gpu_work work) {
+KERNEL(TILE_THREADS, TILE_BLOCKS) execute_zstd(struct gpu_work work) {
     SHARED struct execution_memory memory;
     if (!*counter_of(&work, HAS_ZSTD_TO_EXECUTE))
         return;

@@ -204,7 +204,7 @@ DEVICE bool follow_states(struct sequences_memory *memory, uint32_t index, uint3
     const uint32_t *match_table = tables + MATCH_TABLE - (1 << lane->logs[MATCH_LENGTHS]);
     struct fse_walk walk = lane->walks[round % KEPT_ROUNDS];
     uint32_t most_bits = 0;
-    UNROLLED
+    UNROLLED_BY_4
     for (uint32_t step = 0; step < ROUND_SEQUENCES; step++) {
         uint32_t literal = literal_table[walk.states[LITERAL_LENGTHS]];
         uint32_t offset = offset_table[walk.states[OFFSETS]];
@@ -283,16 +283,12 @@ DEVICE bool finish_sequences(struct sequences_memory *memory, uint32_t index, ui
     struct sequence_lane *lane = &memory->lanes[index];
     quad(*notes)[SEQUENCE_BLOCKS] = memory->notes[round % KEPT_ROUNDS];
     struct sequence_totals totals = lane->totals;
-    uint32_t first = round * ROUND_SEQUENCES, left = lane->count - first;
+    uint32_t first = round * ROUND_SEQUENCES;
+    uint32_t count = lesser_of(lane->count - first, ROUND_SEQUENCES);
     uint64_t *to = IN_GLOBAL(uint64_t, lane->to + first);
-    if (left >= ROUND_SEQUENCES) {
-        UNROLLED
-        for (uint32_t step = 0; step < ROUND_SEQUENCES; step++)
-            to[step] = finish_sequence(&totals, grain_at(&notes[step][index]));
-    } else {
-        for (uint32_t step = 0; step < left; step++)
-            to[step] = finish_sequence(&totals, grain_at(&notes[step][index]));
-    }
+    UNROLLED_BY_4
+    for (uint32_t step = 0; step < count; step++)
+        to[step] = finish_sequence(&totals, grain_at(&notes[step][index]));
     lane->totals = totals;
     return totals.output <= lane->most_bytes;
 }

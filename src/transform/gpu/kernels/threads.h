@@ -13,9 +13,11 @@
 
 #define DEVICE __attribute__((device, always_inline)) static inline
 #define DEVICE_TABLE __attribute__((device)) static const
-#define KERNEL(threads) extern "C" __attribute__((global, launch_bounds(threads))) void
+/* Takes the threads of a block, and perhaps how many blocks must fit into the registers. */
+#define KERNEL(...) extern "C" __attribute__((global, launch_bounds(__VA_ARGS__))) void
 #define SHARED __attribute__((shared))
 #define UNROLLED _Pragma("unroll")
+#define UNROLLED_BY_4 _Pragma("unroll 4")
 #define ROLLED _Pragma("nounroll")
 
 #define BLOCK_INDEX ((uint32_t)__nvvm_read_ptx_sreg_ctaid_x())
@@ -57,9 +59,10 @@ extern _Thread_local struct host_block {
 
 #define DEVICE static inline
 #define DEVICE_TABLE static const
-#define KERNEL(threads) void
+#define KERNEL(...) void
 #define SHARED /* on the stack, where the sanitizers see its bounds */
 #define UNROLLED
+#define UNROLLED_BY_4
 #define ROLLED
 
 #define BLOCK_INDEX (host_block.index)

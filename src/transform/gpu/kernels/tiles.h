@@ -12,6 +12,7 @@ enum {
     TILE_BYTES = 8192,
     TILE_ROWS = TILE_BYTES / 32,
     THREAD_CELLS = TILE_BYTES / TILE_THREADS,
+    CELL_GROUP = 4, /* that a thread looks up together, to overlap the waits */
     FIRST_POINTER = 256, /* a smaller cell is a byte */
     JUMPS_PER_ROUND = 2,
     MOST_JUMP_ROUNDS = 16,
@@ -90,22 +91,43 @@ DEVICE void index_sequences(const struct tile_batch *batch, uint32_t base, uint3
     }
 }
 
-DEVICE uint32_t first_value_of_cell(const struct tile_batch *batch, uint32_t base, uint32_t cell) {
+DEVICE struct tile_sequence sequence_of_cell(const struct tile_batch *batch, uint32_t cell) {
     uint64_t row = *(const uint64_t *)&batch->index->rows[cell / 32];
     uint32_t later = (uint32_t)__builtin_popcount((uint32_t)(row >> 32) << (31 - cell % 32));
-    struct tile_sequence sequence = sequence_at(&batch->sequences[(uint32_t)row + later]);
-    uint32_t position = base + cell, source = position - sequence.offset;
-    bool is_literal = position < sequence.match_start;
+    return sequence_at(&batch->sequences[(uint32_t)row + later]);
+}
+
+/* To save branches, cells before the batch's position or after `last` copy the nearest one. */
+DEVICE void load_group(const struct tile_batch *batch, uint32_t base, uint32_t first,
+                       uint32_t last, uint32_t *own) {
+    struct tile_sequence sequences[CELL_GROUP];
+    uint32_t positions[CELL_GROUP], sources[CELL_GROUP];
+    bool has_overlap = false;
+    UNROLLED
+    for (uint32_t each = 0; each < CELL_GROUP; each++) {
+        uint32_t cell = lesser_of(first + each * TILE_THREADS, last);
+        positions[each] = greater_of(base + cell, batch->position);
+        sequences[each] = sequence_of_cell(batch, cell);
+        sources[each] = positions[each] - sequences[each].offset;
+        has_overlap |= positions[each] >= sequences[each].match_start + sequences[each].offset;
+    }
     /* A match that overlaps itself repeats the bytes before it. */
-    if (!is_literal && source >= sequence.match_start)
-        source = sequence.match_start - sequence.offset +
-                 (position - sequence.match_start) % sequence.offset;
-    const unsigned char *from = is_literal ? batch->literals : batch->output;
-    uint32_t index = is_literal ? position + sequence.literal_shift : source;
-    uint32_t value = FIRST_POINTER + source - base;
-    if (is_literal || source < batch->position)
-        value = IN_GLOBAL(const unsigned char, from)[index];
-    return value;
+    if (has_overlap) {
+        UNROLLED
+        for (uint32_t each = 0; each < CELL_GROUP; each++) {
+            uint32_t start = sequences[each].match_start, offset = sequences[each].offset;
+            sources[each] = start - offset + (positions[each] - start) % greater_of(offset, 1);
+        }
+    }
+    UNROLLED
+    for (uint32_t each = 0; each < CELL_GROUP; each++) {
+        bool is_literal = positions[each] < sequences[each].match_start;
+        const unsigned char *from = is_literal ? batch->literals : batch->output;
+        uint32_t index = is_literal ? positions[each] + sequences[each].literal_shift : sources[each];
+        own[each] = FIRST_POINTER + sources[each] - base;
+        if (is_literal | (sources[each] < batch->position))
+            own[each] = IN_GLOBAL(const unsigned char, from)[index];
+    }
 }
 
 /* Returns all of the thread's cells, ORed. The loads come first, so that they overlap. */
@@ -113,12 +135,12 @@ DEVICE uint32_t load_cells(const struct tile_batch *batch, uint32_t base, uint32
                            uint32_t *own, uint32_t thread) {
     uint32_t all = 0;
     UNROLLED
-    for (uint32_t each = 0; each < THREAD_CELLS; each++) {
-        uint32_t cell = each * TILE_THREADS + thread;
+    for (uint32_t each = 0; each < THREAD_CELLS; each++)
         own[each] = 0;
-        if (base + cell - batch->position < end - batch->position)
-            own[each] = first_value_of_cell(batch, base, cell);
-    }
+    UNROLLED
+    for (uint32_t each = 0; each < THREAD_CELLS; each += CELL_GROUP)
+        if (each * TILE_THREADS < end - base)
+            load_group(batch, base, each * TILE_THREADS + thread, end - base - 1, own + each);
     UNROLLED
     for (uint32_t each = 0; each < THREAD_CELLS; each++) {
         batch->cells[each * TILE_THREADS + thread] = (uint16_t)own[each];
