@@ -85,7 +85,8 @@ static void add_to_checksum(struct plan *base, const struct transfer *transfer,
 
 static void note_arrival(struct plan *base, const struct transfer *transfer) {
     struct write_plan *plan = (struct write_plan *)base;
-    if ((plan->written_bytes += transfer->range.length) < base->nbytes || !plan->is_awaited)
+    uint64_t before = atomic_fetch_add(&plan->written_bytes, transfer->range.length);
+    if (before + transfer->range.length < base->nbytes || !plan->is_awaited)
         return;
     process_lock();
     process_wake();
@@ -141,7 +142,8 @@ duct_status write_plan_seal(struct write_plan *plan, duct_error *error) {
 }
 
 bool write_plan_wait(struct write_plan *plan, const atomic_bool *job_is_stopping) {
-    bool goes_on = plan->is_awaited = true;
+    plan->is_awaited = true;
+    bool goes_on = true;
     process_lock();
     while (goes_on && plan->written_bytes < plan->base.nbytes && !*job_is_stopping)
         goes_on = process_wait(INFINITY);
