@@ -421,6 +421,24 @@ static void other_codecs_in_blosc_are_left_to_the_host(void **state) {
     assert_true(chunks[0].verdict == GPU_REFUSED && chunks[1].verdict == GPU_REFUSED);
 }
 
+/* "abc" after some empty blocks, in a frame with the longest header. */
+static void add_padded_frame(size_t empty_blocks) {
+    struct coded *sample = add_sample(GPU_ZSTD, 3, NOISE);
+    append(sample, "\x28\xb5\x2f\xfd\xc3\0\0\0\0\0\3\0\0\0\0\0\0\0", 18);
+    while (empty_blocks--)
+        append(sample, "\0\0\0", 3);
+    append(sample, "\x19\0\0abc", 6);
+    assert_true(host_decodes(GPU_ZSTD, sample->stored, sample->stored_bytes, sample->plain, 3));
+}
+
+static void a_frame_of_very_many_blocks_is_left_to_the_host(void **state) {
+    (void)state;
+    add_padded_frame(1000);
+    add_padded_frame(2000);
+    decode_samples(MIB);
+    assert_true(chunks[0].verdict == GPU_DECODED && chunks[1].verdict == GPU_REFUSED);
+}
+
 /* Headers and tables are near the start, and the rules for a stream's end are near the end. */
 static void mutate(struct coded *sample) {
     for (size_t count = any_size(3); count--;) {
@@ -492,6 +510,7 @@ int main(int count, char **arguments) {
         DECODER_TEST(a_small_heap_leaves_chunks_for_later),
         DECODER_TEST(refused_chunks_are_skipped),
         DECODER_TEST(other_codecs_in_blosc_are_left_to_the_host),
+        DECODER_TEST(a_frame_of_very_many_blocks_is_left_to_the_host),
         DECODER_TEST(damage_is_refused_or_decoded_as_on_the_host),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);

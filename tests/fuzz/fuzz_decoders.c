@@ -22,7 +22,7 @@ static void run_kernels(struct gpu_chunk *chunk, void *to, uint32_t seed) {
     struct gpu_move move = move_of_chunk(0, chunk->decoded_bytes, to);
     struct gpu_progress progress = {0};
     uint64_t heap_bytes = gpu_heap_bound(chunk);
-    struct gpu_work work = {NULL, chunk, &move, 0, 1, 1, &progress, grains_for(heap_bytes),
+    struct gpu_work work = {NULL,      chunk, &move, 0, 1, 1, &progress, grains_for(heap_bytes),
                             heap_bytes};
     struct gpu_launch launches[MOST_LAUNCHES];
     size_t count = gpu_decode_launches(&work, 1, launches);

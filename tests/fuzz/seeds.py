@@ -213,7 +213,7 @@ def decoder_seeds():
         words[random.integers(0, 40, 900)],
         numpy.cumsum(random.integers(0, 3, 700)).astype("u4"),
         numpy.repeat(words, 700),
-        numpy.tile(words[random.integers(0, 40, 300)].ravel(), 100),
+        numpy.tile(words[random.integers(0, 40, 60)].ravel(), 500),
     ]
     zstd, lz4, blosc = 1, 2, 3
     codecs = [
@@ -221,7 +221,7 @@ def decoder_seeds():
         (zstd, numcodecs.Zstd(19, checksum=True)),
         (lz4, numcodecs.LZ4()),
         (blosc, numcodecs.Blosc("lz4", shuffle=1)),
-        (blosc, numcodecs.Blosc("zstd", shuffle=2, blocksize=1024)),
+        (blosc, numcodecs.Blosc("zstd", shuffle=2)),
     ]
     for sample in samples:
         for number, codec in codecs:

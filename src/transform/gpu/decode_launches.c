@@ -26,14 +26,15 @@ size_t gpu_decode_launches(const struct gpu_work *work, uint32_t processors,
         *next++ = (struct gpu_launch){"list_blocks", walkers, LISTING_THREADS};
         *next++ = (struct gpu_launch){"copy_blocks", blocks_for(zstd, 32 * KIB, 4 * processors),
                                       COPYING_THREADS};
-        *next++ = (struct gpu_launch){"decode_entropy", blocks_for(zstd, 16 * KIB, ENTROPY_BLOCKS * processors),
+        *next++ = (struct gpu_launch){"decode_entropy",
+                                      blocks_for(zstd, 16 * KIB, ENTROPY_BLOCKS * processors),
                                       ENTROPY_THREADS};
-        *next++ = (struct gpu_launch){"execute_zstd", blocks_for(zstd, 32 * KIB, TILE_BLOCKS * processors),
-                                      TILE_THREADS};
+        *next++ = (struct gpu_launch){
+            "execute_zstd", blocks_for(zstd, 32 * KIB, TILE_BLOCKS * processors), TILE_THREADS};
     }
     if (lz4)
-        *next++ = (struct gpu_launch){"decode_lz4", blocks_for(lz4, 32 * KIB, TILE_BLOCKS * processors),
-                                      TILE_THREADS};
+        *next++ = (struct gpu_launch){
+            "decode_lz4", blocks_for(lz4, 32 * KIB, TILE_BLOCKS * processors), TILE_THREADS};
     return (size_t)(next - to);
 }
 

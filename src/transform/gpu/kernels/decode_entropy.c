@@ -14,7 +14,6 @@ struct entropy_memory {
 
 KERNEL(ENTROPY_THREADS, ENTROPY_BLOCKS) decode_entropy(struct gpu_work work) {
     SHARED struct entropy_memory memory;
-    struct coded_block *blocks = listed_blocks(&work);
     uint32_t count = *counter_of(&work, LISTED_BLOCKS);
     uint32_t sequence_jobs =
         *counter_of(&work, HAS_SEQUENCES) * ((count + SEQUENCE_BLOCKS - 1) / SEQUENCE_BLOCKS);
@@ -22,6 +21,7 @@ KERNEL(ENTROPY_THREADS, ENTROPY_BLOCKS) decode_entropy(struct gpu_work work) {
                                         ((count + LITERAL_BLOCKS - 1) / LITERAL_BLOCKS);
     if (BLOCK_INDEX >= jobs)
         return;
+    struct coded_block *blocks = listed_blocks(&work);
     for (;;) {
         EACH_THREAD(thread) {
             if (!thread)

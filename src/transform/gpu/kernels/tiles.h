@@ -12,7 +12,7 @@ enum {
     TILE_BYTES = 8192,
     TILE_ROWS = TILE_BYTES / 32,
     THREAD_CELLS = TILE_BYTES / TILE_THREADS,
-    CELL_GROUP = 4, /* that a thread looks up together, to overlap the waits */
+    CELL_GROUP = 4,      /* that a thread looks up together, to overlap the waits */
     FIRST_POINTER = 256, /* a smaller cell is a byte */
     JUMPS_PER_ROUND = 2,
     MOST_JUMP_ROUNDS = 16,
@@ -98,8 +98,8 @@ DEVICE struct tile_sequence sequence_of_cell(const struct tile_batch *batch, uin
 }
 
 /* To save branches, cells before the batch's position or after `last` copy the nearest one. */
-DEVICE void load_group(const struct tile_batch *batch, uint32_t base, uint32_t first,
-                       uint32_t last, uint32_t *own) {
+DEVICE void load_group(const struct tile_batch *batch, uint32_t base, uint32_t first, uint32_t last,
+                       uint32_t *own) {
     struct tile_sequence sequences[CELL_GROUP];
     uint32_t positions[CELL_GROUP], sources[CELL_GROUP];
     bool has_overlap = false;
@@ -123,7 +123,8 @@ DEVICE void load_group(const struct tile_batch *batch, uint32_t base, uint32_t f
     for (uint32_t each = 0; each < CELL_GROUP; each++) {
         bool is_literal = positions[each] < sequences[each].match_start;
         const unsigned char *from = is_literal ? batch->literals : batch->output;
-        uint32_t index = is_literal ? positions[each] + sequences[each].literal_shift : sources[each];
+        uint32_t index =
+            is_literal ? positions[each] + sequences[each].literal_shift : sources[each];
         own[each] = FIRST_POINTER + sources[each] - base;
         if (is_literal | (sources[each] < batch->position))
             own[each] = IN_GLOBAL(const unsigned char, from)[index];
