@@ -111,6 +111,8 @@ void print_machine(json_object *findings) {
               flag_at(system, "io_uring") ? "works" : "is not available",
               flag_at(system, "locked_memory_is_limited") ? locked.text : "unlimited",
               flag_at(system, "iommu") ? "IOMMU present" : "no IOMMU");
+    print_row(LABEL_COLUMNS, "build", "tensorduct %s, %s GPU kernels",
+              text_at(system, "tensorduct"), flag_at(system, "gpu_kernels") ? "with" : "without");
     for (size_t index = 0; index < length_of(gpus); index++)
         print_gpu(index, json_object_array_get_idx(gpus, index));
     if (!length_of(gpus))

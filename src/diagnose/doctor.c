@@ -5,6 +5,7 @@
 #include "gds/cufile_config.h"
 #include "gds/fgds_device.h"
 #include "gds/p2pdma.h"
+#include "memory/cuda/scratch.h"
 
 static int score(const struct verdict *verdict) {
     return verdict->is_available + (verdict->dma != DUCT_DMA_NO) + (verdict->dma == DUCT_DMA_YES);
@@ -133,6 +134,10 @@ static void advise(json_object *list, const struct diagnosis *diagnosis,
                  "io_uring is blocked or not built in, so threads wait for the disk, which slows "
                  "small reads",
                  "Allow io_uring in the container's seccomp profile, and build with liburing.");
+    if (!gpu_has_kernels())
+        add_step(&steps, "no_gpu_kernels",
+                 "this build has no GPU kernels, so all data is decoded on the host",
+                 "Install clang, and build tensorduct again.");
 }
 
 static const char *conclusion(const struct verdict verdicts[ROUTE_LIMIT]) {

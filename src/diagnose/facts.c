@@ -6,6 +6,7 @@
 #include "gds/cufile_checks.h"
 #include "gds/cufile_config.h"
 #include "gds/fgds_device.h"
+#include "memory/cuda/scratch.h"
 #include "store/local/uring.h"
 
 #include <stdlib.h>
@@ -99,6 +100,7 @@ static void put_system(json_object *facts) {
     put_number(facts, "locked_memory_bytes",
                locked.rlim_cur == RLIM_INFINITY ? 0 : locked.rlim_cur);
     put_flag(facts, "io_uring", facts_io_uring_works());
+    put_flag(facts, "gpu_kernels", gpu_has_kernels());
     put_flag(facts, "iommu", system_list(NULL, NULL, "/sys/class/iommu"));
 }
 

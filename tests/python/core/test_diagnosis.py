@@ -64,6 +64,15 @@ def test_doctor_is_useful_with_no_gpu(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+def test_doctor_says_whether_the_build_has_kernels(tmp_path):
+    has_kernels = b".address_size 64" in (BUILD / "tensorduct").read_bytes()  # a line of any PTX
+    found = findings("doctor", tmp_path, env=NO_GPU)
+    assert found["system"]["gpu_kernels"] == has_kernels
+    assert ("no_gpu_kernels" in steps(found)) != has_kernels
+    text = program("doctor", tmp_path, env=NO_GPU).stdout
+    assert ("with GPU kernels" if has_kernels else "Install clang") in text
+
+
 def test_doctor_on_a_machine_that_has_it_all(tmp_path):
     env = gds_environment(GDS_MACHINE + ",iommu")
     found = findings("doctor", tmp_path, "--require", "cufile", "--require", "fgds", env=env)
