@@ -116,7 +116,9 @@ fuzz: packages $(VENV)/test.installed
 bench: package $(VENV)/rivals.installed
 	@$(NEED) fio libaio-dev
 	@scripts/fetch-servers $(BUILD)/servers
-	$(VENV)/bin/python bench/run.py $(BENCH_FLAGS)
+	@$(MAKE) all
+	cmake --build $(BUILD) --target kernel_calls
+	TENSORDUCT_BENCH_KERNELS=$(abspath $(BUILD))/bench/kernel_calls.so $(VENV)/bin/python bench/run.py $(BENCH_FLAGS)
 
 bench-report: $(VENV)/test.installed
 	$(VENV)/bin/python bench/report.py $(wildcard build/bench.json)

@@ -44,12 +44,19 @@ class Contender:
     """It runs in the first round only."""
     times_itself: bool = False
     """`run` returns the samples, and is not given to the case's trial."""
+    cpus: int | None = None
+    """Its process is held to this many."""
+
+    def on_cpus(self, count: int) -> "Contender":
+        return replace(self, name=f"{self.name}, {count} CPUs", cpus=count)
 
     def at(self, suffix: str, **settings: Any) -> "Contender":
         name = f"{self.name}, {suffix}" if suffix else self.name
         return replace(self, name=name, settings=self.settings | settings)
 
     def measure(self, trial: Callable[[Run], Samples]) -> Samples:
+        if self.cpus:
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: self.cpus])
         os.environ.update({key: str(each) for key, each in self.settings.items() if key.isupper()})
         keywords = {key: each for key, each in self.settings.items() if not key.isupper()}
         run = partial(self.run, importlib.import_module(self.module), **keywords)
@@ -117,6 +124,8 @@ class Bench:
     rounds: int
     calls: int
     only: list[str]
+    model: str | None
+    """A real model's folder, or its name on the hub."""
     has_failed: bool = False
 
     @property
@@ -183,6 +192,11 @@ def _summary(name: str, is_baseline: bool, values: list[float]) -> dict[str, Any
     figures = {"median": statistics.median(values), "low": min(values), "high": max(values)}
     row = {"name": name, **{key: round(each, 3) for key, each in figures.items()}}
     return row | {"runs": len(values)} | ({"is_baseline": True} if is_baseline else {})
+
+
+def in_group(group: str, rows: Rows) -> Rows:
+    """Their ratios are to their own baseline, and not to the case's others."""
+    return [row | {"group": group} for row in rows]
 
 
 @dataclass(frozen=True)

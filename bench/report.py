@@ -46,9 +46,10 @@ def table(results: Results) -> str:
     figures = ["median", "range", "runs"] if is_cost else ["GB/s", "range", "runs", "ratio"]
     lines = [["case", "on", "", *figures, "target"], ["---"] * 3 + ["--:"] * (len(figures) + 1)]
     for name, entry in results.items():
-        baselines = [row["median"] for row in entry["rows"] if row.get("is_baseline")]
         about = [f"`{name.removesuffix('@cpu')}`: {entry['title']}", machine_of(entry)]
         for row in entry["rows"]:
+            peers = (each for each in entry["rows"] if each.get("group") == row.get("group"))
+            baselines = [each["median"] for each in peers if each.get("is_baseline")]
             lines.append(about + _cells(row, max(baselines, default=None), is_cost))
             about = ["", ""]
     return "\n".join(f"| {' | '.join(line)} |".replace("  ", " ") for line in lines)

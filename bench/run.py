@@ -19,14 +19,14 @@ import torch
 from harness import CASES, Bench, isolated
 
 # Their versions are recorded with the figures.
-PACKAGES = """deepspeed fastsafetensors instanttensor kvikio-cu13 runai-model-streamer safetensors
-    tensorstore torch transformers zarr"""
+PACKAGES = """deepspeed fastsafetensors instanttensor kvikio-cu13 nvidia-libnvcomp-cu13
+    runai-model-streamer safetensors tensorstore torch transformers zarr"""
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="cases:\n" + "\n".join(f"  {name:16}{each.title}" for name, each in CASES.items()),
+        epilog="cases:\n" + "\n".join(f"  {name:18}{each.title}" for name, each in CASES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -37,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3, help="processes for a row of first calls")
     add("--calls", type=int, default=3, help="timed calls for a row of later calls")
     add("--scale", type=float, default=1, help="multiplies the sizes")
+    add("--model", help="a real bfloat16 model's folder or hub name, for compressed-size")
     add("--keep", action="store_true", help="leave the shared files for the next run with --keep")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
@@ -85,7 +86,9 @@ def main() -> int:
         folder = given.dir.absolute() / f"tensorduct-bench-{given.scale}"
     else:
         folder = Path(tempfile.mkdtemp(prefix="tensorduct-bench-", dir=given.dir)).absolute()
-    bench = Bench(folder, machine["gpu"], given.scale, given.rounds, given.calls, given.only)
+    bench = Bench(
+        folder, machine["gpu"], given.scale, given.rounds, given.calls, given.only, given.model
+    )
     try:
         for name in given.cases or CASES:
             run_case(name, bench, machine, given.out)

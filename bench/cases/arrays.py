@@ -1,4 +1,4 @@
-"""Zarr arrays and compressed checkpoints. Rates are of decoded values."""
+"""Zarr arrays. Rates are of decoded values."""
 
 import math
 import random
@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ceilings import disk_reads, evict
-from harness import Bench, Contender, Rows, Run, Samples, case
-from workloads import MULTIPLIER, Tensors, llama_shapes, nbytes_of, provide
+from harness import Bench, Contender, Rows, Run, Samples, case, in_group
+from workloads import MULTIPLIER, provide
 
 SLAB, PATCH, BATCH, BATCHES = 16, 128, 64, 20
 
@@ -118,7 +117,13 @@ OTHER_RIVALS = [
 ]
 
 
-def _whole(field: Field, codec: str, rivals: list[Contender], bench: Bench) -> Rows:
+def _whole(
+    field: Field,
+    codec: str,
+    others: list[Contender],
+    bench: Bench,
+    baseline: Contender = TENSORSTORE,
+) -> Rows:
     field, device = field.scaled(bench.scale), bench.device
     path = provide(bench.scratch / "array", partial(field.write, CODECS[codec], device))
 
@@ -126,13 +131,24 @@ def _whole(field: Field, codec: str, rivals: list[Contender], bench: Bench) -> R
         check, nbytes = partial(field.check, device=device), 4 * math.prod(field.shape)
         return bench.rates(partial(read, path, device), check, nbytes, later=True)
 
-    return bench.compare([TENSORSTORE], [OURS, *rivals], trial, once=True)
+    return bench.compare([baseline], others, trial, once=True)
+
+
+def _compressed_weather(codec: str, bench: Bench) -> Rows:
+    on_host = OURS.at("decode_on=host", TENSORDUCT_DECODE_ON="host")
+    rows = _whole(WEATHER, codec, [OURS, on_host], bench)
+    on_few = _whole(WEATHER, codec, [OURS.on_cpus(4)], bench, OURS.at("all CPUs"))
+    return rows + in_group("CPUs", on_few)
 
 
 for _codec, _target in {"raw": 6, "lz4": 4, "zstd": 3}.items():
-    _run = partial(_whole, MAPS, _codec, OTHER_RIVALS)
+    _run = partial(_whole, MAPS, _codec, [OURS, *OTHER_RIVALS])
     case(f"zarr-{_codec}", f"2 GB of maps, {_codec}", {"tensorduct": _target})(_run)
-    case(f"weather-{_codec}", f"2 GB of weather, {_codec}")(partial(_whole, WEATHER, _codec, []))
+case("weather-raw", "2 GB of weather, raw")(partial(_whole, WEATHER, "raw", [OURS]))
+for _codec, _target in {"lz4": 8, "zstd": 5}.items():
+    _targets = {"tensorduct": _target, "tensorduct, 4 CPUs": 0.7}
+    _run = partial(_compressed_weather, _codec)
+    case(f"weather-{_codec}", f"2 GB of weather, {_codec}", _targets)(_run)
 
 
 def _our_batches(module: Any, path: Path, device: str) -> Run:
@@ -184,29 +200,3 @@ _INNER = {"chunk_shape": [1, 64, 64], "codecs": CODECS["zstd"]}
 _SHARDED = [{"name": "sharding_indexed", "configuration": _INNER}]
 case("patches", "batches of patches, zstd")(partial(_patches, MAPS.chunks, CODECS["zstd"]))
 case("patches-shards", "the same, in shards")(partial(_patches, [SLAB, 1024, 1024], _SHARDED))
-
-
-@case("compressed", "a compressed checkpoint of 8 GB, cold, first call", {"tensorduct": 1.3})
-def compressed(bench: Bench) -> Rows:
-    shapes, device = llama_shapes(8 * bench.scale), bench.device
-
-    def weight(name: str) -> torch.Tensor:
-        """Normally distributed, as trained ones nearly are."""
-        torch.manual_seed(list(shapes).index(name))
-        return (torch.randn(shapes[name], device=device) * 0.02).bfloat16()
-
-    def write(path: Path) -> None:
-        import tensorduct
-
-        tensorduct.save({name: weight(name) for name in shapes}, path, compress=True)
-
-    def check(tensors: Tensors) -> None:
-        assert all(tensors[name].equal(weight(name)) for name in shapes), "wrong values"
-
-    def trial(load: Run) -> Samples:
-        evict(path)
-        return bench.rates(load, check, nbytes_of(*shapes.values()))
-
-    path = provide(bench.scratch / "model.zarr", write, is_warm=False)
-    ours = replace(OURS, run=lambda module: module.load(path, device))
-    return bench.compare(disk_reads(path)[:1], [ours], trial)

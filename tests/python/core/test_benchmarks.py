@@ -12,18 +12,21 @@ import tensorduct
 
 
 @pytest.mark.benchmarks
-def test_the_cases_run_and_clean_up(tmp_path):
+def test_the_cases_run_and_clean_up(tmp_path, model):
     """But not those that are slow at any size, or much like another."""
-    tables = re.findall(r"<!-- cases: (.*) -->", (ROOT / "docs/benchmarks.md").read_text())
-    left_out = "refusals|zero|pretrained|training|weather|zarr-(raw|zstd)|patches$|.*@"
-    cases = {name for name in " ".join(tables).split() if not re.match(left_out, name)}
+    usage = run(sys.executable, ROOT / "bench/run.py", "--help").stdout
+    names = re.findall(r"^  (\S+)", usage.partition("\ncases:\n")[2], re.MULTILINE)
+    assert "first" in names
+    left_out = "refusals|zero|pretrained|training|weather|zarr-(raw|zstd)|patches$"
+    cases = {name for name in names if not re.match(left_out, name)}
     out = tmp_path / "figures.json"
     flags = ["--scale=0.001", "--rounds=1", "--calls=1", "--dir", tmp_path, "--out", out]
+    flags += ["--model", model[0]]
     run(
         sys.executable, ROOT / "bench/run.py", *cases, *flags, "--only", "tensorduct", "safetensors"
     )
     measured = {name.removesuffix("@cpu") for name in json.loads(out.read_text())}
-    optional = {"cufile", "memory", "minio", "product", "swap-in-gpu", "swap-out-gpu"}
+    optional = {"cufile", "decoders", "memory", "minio", "product", "swap-in-gpu", "swap-out-gpu"}
     assert measured | optional == cases
     assert list(tmp_path.iterdir()) == [out]
 
