@@ -24,9 +24,11 @@ enum { REPEATING_BLOCK_BYTES = 1 << 20 };
 enum { CHUNK_STRETCHES = 64, LEAST_CHUNK_REPEATS = 3, PLANE_STRETCHES = 8 };
 enum { VECTOR_ITEMS = 64, TRIAL_BYTES = 8 << 10 };
 
-/* What each way must save over the simpler one, which decodes faster. */
+/* What each way must save over the simpler one, which decodes faster. A few similar rows of real
+ * weights, or a short vector of them, do not reach the gain that matches need. */
 #define LEAST_GAIN_OF_HUFFMAN 0.03
 #define LEAST_GAIN_OF_MATCHES 0.04
+#define LEAST_BYTES_SAVED_BY_MATCHES 128
 
 struct frame {
     unsigned char *start, *end;
@@ -89,7 +91,7 @@ static bool may_match(const struct frame *frame, const unsigned char *data, size
         return true;
     const unsigned char *middle = data + (nbytes - TRIAL_BYTES) / 2;
     return (double)zstd_compress(frame->work, middle, TRIAL_BYTES, ZSTD_WITH_MATCHES) <
-           to_beat * TRIAL_BYTES;
+           to_beat * (double)TRIAL_BYTES;
 }
 
 /* Leaves the frame in `work`. Returns its length, `nbytes` if the bytes are better left raw, or 0
@@ -99,7 +101,7 @@ static size_t compress_stream(const struct frame *frame, const unsigned char *da
     double to_beat = huffman * (1 - LEAST_GAIN_OF_MATCHES);
     if (frame->has_repeats || may_match(frame, data, nbytes, to_beat)) {
         size_t length = zstd_compress(frame->work, data, nbytes, ZSTD_WITH_MATCHES);
-        if ((double)length < to_beat * (double)nbytes)
+        if (!length || (double)length + LEAST_BYTES_SAVED_BY_MATCHES < to_beat * (double)nbytes)
             return length;
     }
     if (huffman > 1 - LEAST_GAIN_OF_HUFFMAN)

@@ -42,19 +42,22 @@ def planes_of(frame):
 
 
 def literal_blocks_of(stream):
-    """The decoded size of each block of a zstd frame, which must hold Huffman literals only."""
+    """The decoded size of each block of a zstd frame, which must be raw or Huffman literals only."""
     descriptor = stream[4]
     is_single = descriptor >> 5 & 1
     at = 6 - is_single + (is_single, 2, 4, 8)[descriptor >> 6]
     while at < len(stream):
         header = int.from_bytes(stream[at : at + 3], "little")
         block = stream[at + 3 : at + 3 + (header >> 3)]
+        at += 3 + len(block)
+        if header >> 1 & 3 == 0:
+            yield len(block)
+            continue
         assert (header >> 1 & 3, block[0] & 2) == (2, 2)
         bits, start = ((10, 3), (10, 3), (14, 4), (18, 5))[block[0] >> 2 & 3]
         stored, decoded = divmod(int.from_bytes(block[:start], "little") >> 4, 1 << bits)
         assert block[start + stored :] == b"\0"  # the number of sequences
         yield decoded
-        at += 3 + len(block)
 
 
 @pytest.mark.parametrize("count", [MIB, 95 * 11008, 100_001])
@@ -66,6 +69,13 @@ def test_weights_are_raw_planes_and_small_blocks_of_literals(tmp_path, count):
         sizes = list(literal_blocks_of(stream))
         assert (sum(sizes), max(sizes)) == (size, 16 << 10)
     assert 2 * count / len(frame) > 1.48
+
+
+def test_a_few_similar_rows_do_not_bring_matches(tmp_path):
+    rows = weights(MIB).reshape(-1, 512)
+    rows[-12:] = rows[-13]
+    for stream, size in planes_of(frame_of(rows, tmp_path)):
+        assert len(stream) == size or sum(literal_blocks_of(stream)) == size
 
 
 def field():
