@@ -421,6 +421,35 @@ static void other_codecs_in_blosc_are_left_to_the_host(void **state) {
     assert_true(chunks[0].verdict == GPU_REFUSED && chunks[1].verdict == GPU_REFUSED);
 }
 
+static void ask_the_host(struct coded *sample) {
+    free(sample->plain);
+    sample->plain = malloc(sample->nbytes);
+    if (!host_decodes(sample->codec, sample->stored, sample->stored_bytes, sample->plain,
+                      sample->nbytes)) {
+        free(sample->plain);
+        sample->plain = NULL;
+    }
+}
+
+/* 8 literals, a match, and then the last literals. */
+static void an_lz4_match_may_not_be_near_the_end(void **state) {
+    for (unsigned char match = 4; match < 12; match++) {
+        for (unsigned char last = 0; last < 12; last++) {
+            unsigned char nbytes = (unsigned char)(8 + match + last);
+            struct coded *sample = add_sample(GPU_LZ4, nbytes, NOISE);
+            append(sample, (unsigned char[]){nbytes, 0, 0, 0, (unsigned char)(0x7c + match)}, 5);
+            append(sample, noise, 8);
+            append(sample, (unsigned char[]){8, 0, (unsigned char)(last << 4)}, 3);
+            append(sample, noise + 8, last);
+            ask_the_host(sample);
+        }
+        decode_samples(ENOUGH_HEAP);
+        for (uint32_t last = 0; last < sample_count; last++)
+            assert_int_equal(chunks[last].verdict == GPU_DECODED, last >= 5 && match + last >= 12);
+        drop_samples(state);
+    }
+}
+
 /* "abc" after some empty blocks, in a frame with the longest header. */
 static void add_padded_frame(size_t empty_blocks) {
     struct coded *sample = add_sample(GPU_ZSTD, 3, NOISE);
@@ -462,13 +491,7 @@ static void mutate(struct coded *sample) {
             sample->nbytes = larger(sample->nbytes + random_below(9), 5) - 4;
     }
     sample->is_mutated = true;
-    free(sample->plain);
-    sample->plain = malloc(sample->nbytes);
-    if (!host_decodes(sample->codec, sample->stored, sample->stored_bytes, sample->plain,
-                      sample->nbytes)) {
-        free(sample->plain);
-        sample->plain = NULL;
-    }
+    ask_the_host(sample);
 }
 
 static void add_mutation(const struct coded *sound) {
@@ -510,6 +533,7 @@ int main(int count, char **arguments) {
         DECODER_TEST(a_small_heap_leaves_chunks_for_later),
         DECODER_TEST(refused_chunks_are_skipped),
         DECODER_TEST(other_codecs_in_blosc_are_left_to_the_host),
+        DECODER_TEST(an_lz4_match_may_not_be_near_the_end),
         DECODER_TEST(a_frame_of_very_many_blocks_is_left_to_the_host),
         DECODER_TEST(damage_is_refused_or_decoded_as_on_the_host),
     };
