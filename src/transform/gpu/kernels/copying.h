@@ -38,7 +38,7 @@ DEVICE void copy_together(unsigned char *to, const unsigned char *from, uint32_t
         UNROLLED
         for (uint32_t each = 0; each < GRAINS_IN_FLIGHT; each++)
             if (first + each * threads < count)
-                put_grain(target + first + each * threads,
+                put_grain(&target[first + each * threads],
                           straddling_grain(low[each], high[each], skipped));
     }
     uint32_t edge = thread < head ? thread : thread + count * GPU_GRAIN;

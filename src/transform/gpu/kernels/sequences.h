@@ -116,7 +116,7 @@ DEVICE uint32_t read_distributions(const struct coded_block *block, uint32_t at,
             to->log = 0;
             to->symbol_count = stored[at++] + 1u;
             for (uint32_t symbol = 0; symbol < to->symbol_count; symbol++)
-                to->counts[symbol] = symbol + 1 == to->symbol_count;
+                to->counts[symbol] = (int16_t)(symbol + 1 == to->symbol_count);
         } else if (mode == PREDEFINED_TABLE && field == last_field) {
             to->log = codes->predefined_log;
             to->symbol_count = codes->predefined_count;
