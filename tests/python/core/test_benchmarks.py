@@ -28,7 +28,7 @@ def test_the_cases_run_and_clean_up(tmp_path, model):
     measured = {name.removesuffix("@cpu") for name in json.loads(out.read_text())}
     optional = {"cufile", "decoders", "memory", "minio", "product", "swap-in-gpu", "swap-out-gpu"}
     assert measured | optional == cases
-    assert list(tmp_path.iterdir()) == [out]
+    assert set(tmp_path.iterdir()) == {out, model[0]}
 
 
 def test_the_benchmarks_bare_loop_reads_through_the_real_libcufile(model):

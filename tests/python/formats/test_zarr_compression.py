@@ -42,7 +42,7 @@ def planes_of(frame):
 
 
 def literal_blocks_of(stream):
-    """The decoded size of each block of a zstd frame, which must be raw or Huffman literals only."""
+    """The decoded size of each block of a zstd frame, which must be raw or only literals."""
     descriptor = stream[4]
     is_single = descriptor >> 5 & 1
     at = 6 - is_single + (is_single, 2, 4, 8)[descriptor >> 6]

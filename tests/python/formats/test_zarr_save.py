@@ -1,6 +1,7 @@
 """Writing Zarr, read back by tensorstore and zarr-python."""
 
 import errno
+import itertools
 import json
 import os
 import subprocess
@@ -281,3 +282,19 @@ def test_zarr_python_finds_the_members_of_nested_groups(tmp_path):
     group = zarr.open_group(tmp_path / "o.zarr", mode="r", use_consolidated=True)
     for name, array in arrays.items():
         assert_same(group[name][...], array)
+
+
+@pytest.mark.parametrize("fault", [errno.EINVAL, errno.ENOSPC], ids=["refused", "failed"])
+def test_a_fault_among_direct_writes_gives_a_whole_shard_or_none(tmp_path, fault):
+    tensors = {"w": (torch.randn(2 << 20) * 0.02).bfloat16()}
+    source = tmp_path / "source.safetensors"
+    tensorduct.save(tensors, source)
+    for number in itertools.count(1):
+        path = tmp_path / f"{number}.zarr"
+        done = convert_with_fault(source, path, number, fault)
+        assert done.returncode in (0, 1)
+        if path.exists() or not done.returncode:
+            assert described(tensorduct.load(path)) == described(tensors)
+        if "fault " not in done.stderr:
+            break
+    assert (done.returncode, number > 5) == (0, True)
