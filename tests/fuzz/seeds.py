@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 import sys
 import tempfile
 import warnings
@@ -137,7 +138,19 @@ def zarr_group(version, is_consolidated):
     return written_by(write)
 
 
+def zarr_of_planes():
+    """Blosc with zstd, split into planes as by `compress`. c-blosc itself does not split these."""
+    values = numpy.arange(130, dtype="u2")
+    streams = [values[:128].astype("u1").tobytes(), numcodecs.Zstd().encode(bytes(128)), b"ab\0\0"]
+    low, high, rest = (struct.pack("<I", len(each)) + each for each in streams)
+    end = 24 + len(low + high)
+    header = struct.pack("<4B5I", 2, 1, 0x81, 2, 260, 256, end + len(rest), 24, end)
+    files = zarr_files(values, compressors=numcodecs.Blosc("zstd"), zarr_format=2)
+    return files | {"0": header + low + high + rest}
+
+
 def zarr_seeds():
+    yield bundle(zarr_of_planes())
     for version in 2, 3:
         yield from (bundle(zarr_group(version, each)) for each in (False, True))
     yield bundle(zarr_files(chunks=(4, 4), shards=(8, 8), dimension_names=["y", None]))

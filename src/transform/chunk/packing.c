@@ -1,22 +1,11 @@
 #include "transform/chunk/packing.h"
 
 #include "base/arithmetic.h"
+#include "transform/chunk/blosc_format.h"
 
 #include <math.h>
 #include <stdbool.h>
 #include <string.h>
-
-/* From c-blosc's description of its chunk format. */
-enum {
-    HEADER_BYTES = 16,
-    FORMAT_VERSION = 2,
-    ZSTD_FORMAT_VERSION = 1,
-    FLAG_BYTE_SHUFFLE = 0x01,
-    FLAG_COPIED = 0x02,
-    FLAG_UNSPLIT = 0x10,
-    FLAG_ZSTD = 4 << 5,
-    LEAST_SPLIT_ITEMS = 128,
-};
 
 /* Matches cannot leave their block, so data that repeats gets blocks of at least this size. */
 enum { REPEATING_BLOCK_BYTES = 1 << 20 };

@@ -2,6 +2,7 @@
  * the frame ourselves, so that a GPU finds many small pieces of work in it. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 /* A plane holds the same byte of each element of a blosc block. Higher levels gain next to
@@ -15,6 +16,11 @@ size_t packing_room(size_t nbytes);
 /* `nbytes` is a multiple of `item_bytes`, and not 0. Returns the bytes used, or 0 for want of
  * memory. Check zstd_codec's presence first. */
 size_t packing_compress(void *to, const void *from, size_t nbytes, size_t item_bytes);
+
+/* Decodes a frame of that kind faster than c-blosc, which makes a new zstd context for each plane.
+ * The header must have been checked against both buffers. False for any other frame, damaged ones
+ * included, and `to` then holds anything. */
+bool packing_try_decompress(void *to, const void *frame);
 
 enum zstd_style {
     ZSTD_WITH_MATCHES,

@@ -1,4 +1,5 @@
 #include "transform/chunk/coding.h"
+#include "transform/chunk/packing.h"
 
 #include <blosc.h>
 
@@ -14,8 +15,10 @@ static codec_problem decode(const struct stage *stage, struct decoding *decoding
         return CODEC_DAMAGED;
     if (nbytes > decoding->output_bytes)
         return CODEC_TOO_LONG;
-    int count = blosc_decompress_ctx(decoding->input, decoding->output, nbytes, 1);
     decoding->output_bytes = nbytes;
+    if (packing_try_decompress(decoding->output, decoding->input))
+        return NULL;
+    int count = blosc_decompress_ctx(decoding->input, decoding->output, nbytes, 1);
     return count >= 0 && (size_t)count == nbytes ? NULL : CODEC_DAMAGED;
 }
 

@@ -1,5 +1,6 @@
 """The frames and shards that `compress` writes, held against c-blosc and the Zarr libraries."""
 
+import itertools
 import struct
 
 import ml_dtypes
@@ -76,6 +77,37 @@ def test_a_few_similar_rows_do_not_bring_matches(tmp_path):
     rows[-12:] = rows[-13]
     for stream, size in planes_of(frame_of(rows, tmp_path)):
         assert len(stream) == size or sum(literal_blocks_of(stream)) == size
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
+def test_a_damaged_container_is_read_as_c_blosc_reads_it(tmp_path, dtype):
+    array = abs(normal(131_077) * 300).astype(dtype)
+    frame = frame_of(array, tmp_path)
+    path = tmp_path / "unchecked"
+    zarr.create_array(
+        path, data=array, chunks=array.shape, compressors=numcodecs.Blosc(), zarr_format=2
+    )
+    starts = struct.unpack_from("<3I", frame, 16)
+    # All but the header's two total sizes, which the reference trusts.
+    places = [
+        *range(4),
+        *range(8, 12),
+        *range(16, 28),
+        *(at + n for at in starts for n in range(4)),
+    ]
+    refusals = 0
+    for at, bit in itertools.product(places, (1, 2, 16, 128)):
+        damaged = frame[:at] + bytes([frame[at] ^ bit]) + frame[at + 1 :]
+        (path / "0").write_bytes(damaged)
+        try:
+            expected = numcodecs.blosc.decompress(damaged)
+        except RuntimeError:
+            refusals += 1
+            with pytest.raises(tensorduct.FormatError, match="unchecked/0"):
+                tensorduct.load(path)
+        else:
+            assert tensorduct.load(path, framework="numpy")[""].tobytes() == expected
+    assert refusals > 100
 
 
 def field():
