@@ -7,6 +7,9 @@
 
 #include <limits.h>
 
+/* Smaller reads always go through the page cache: it is what serves them the next time. */
+#define LEAST_BYPASS_BYTES (128 * KIB)
+
 /* A file, and the innermost shard there that holds the chunks being read. */
 struct chunk_file {
     struct chunked_array *array;

@@ -17,8 +17,6 @@
 #define LOCAL_PART_BYTES (2 * MIB)
 /* Reading a gap this long costs about as much as another request. */
 #define LONGEST_GAP (64 * KIB)
-/* Smaller reads always go through the page cache: it is what serves them the next time. */
-#define LEAST_BYPASS_BYTES (128 * KIB)
 /* At a file that changes between its index and its chunks. */
 enum { MOST_ATTEMPTS = 4 };
 
@@ -67,6 +65,17 @@ static struct chunk_need need_of(const struct chunk_read *read, const struct wan
         (!is_kept || end - start <= larger(nbytes / 4, 2 * selected)))
         return (struct chunk_need){start, end - start, false};
     return (struct chunk_need){0, nbytes, is_kept};
+}
+
+bool chunk_read_wants_cache(const struct chunk_read *read) {
+    const struct chunk_request *request = &read->request;
+    bool wants = false;
+    for (size_t index = 0; !wants && index < request->use_count; index++) {
+        struct grid_overlap overlap;
+        overlap_of(read, &request->uses[index], false, &overlap);
+        wants = !overlap.is_all;
+    }
+    return wants && !request->is_read_once && chunk_cache_takes(read->cache, read->coding->nbytes);
 }
 
 static duct_status blame(const struct chunk_read *read, const struct wanted_chunk *wanted,

@@ -83,7 +83,11 @@ static bool prepare(struct trial *trial) {
 /* Takes a transfer's steps one by one, so that each failure gets its own reason code. */
 static bool open_driver(struct trial *trial, const struct gds_driver *driver) {
     struct refusal *refusal = &trial->verdict.refusal;
-    struct dma_use use = {gds_client_create(&trial->settings), driver, trial->local, true};
+    struct dma_use use = {.client = gds_client_create(&trial->settings),
+                          .driver = driver,
+                          .file = trial->local,
+                          .is_forced = true};
+    use.attachment = &use.file->attachment;
     struct gds_handle handle;
     struct place place;
     if (!use.client || cuda_primary_place(trial->gpu, &place, NULL) ||

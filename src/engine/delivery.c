@@ -1,6 +1,8 @@
 #include "engine/delivery.h"
 
 #include "base/arithmetic.h"
+#include "engine/gpu_batches.h"
+#include "engine/gpu_range.h"
 #include "transform/crc_check.h"
 #include "transform/strided.h"
 
@@ -67,14 +69,10 @@ static size_t gather(const struct task *task, struct packed_run *runs) {
     return count;
 }
 
-static bool wants_checks(const struct task *task) {
-    return task->job->settings->checksums != DUCT_OFF;
-}
-
 void task_skip_checks(const struct task *task) {
     const struct memory_end *sink = &task->transfer.memory;
     for (const struct piece *piece = sink->pieces; piece < sink->pieces + sink->count; piece++)
-        if (piece->adds_to_check && wants_checks(task))
+        if (piece->adds_to_check && task->job->settings->checksums != DUCT_OFF)
             task->job->future->report.unchecked_bytes += piece->row_bytes;
 }
 
@@ -94,13 +92,19 @@ static duct_status check_crcs(const struct task *task, duct_error *error) {
     return status;
 }
 
-enum task_state task_deliver(struct task *task) {
+static enum task_state check_and_deliver(struct task *task) {
     duct_error error;
     if (!crc_check_is_possible())
         task_skip_checks(task);
-    else if (wants_checks(task) && check_crcs(task, &error))
+    else if (task_wants_checks(task) && !gpu_range_has_sums(task) && check_crcs(task, &error))
         return task_fail(task, &error);
-    task_inspect(task);
+    task_sum(task);
+    if (task->share) {
+        struct copy copy = {.to = task->share->data,
+                            .from = task_staged(task),
+                            .length = task->transfer.range.length};
+        return task_start_copies(task, &copy, 1, gpu_range_run);
+    }
     if (task->in_place || !task->transfer.memory.pieces[0].data)
         return TASK_DONE;
     struct packed_run runs[MOST_PIECES];
@@ -113,4 +117,9 @@ enum task_state task_deliver(struct task *task) {
         if (!delivery_add(&delivery, runs[grows ? count - 1 - index : index]))
             return TASK_DONE;
     return delivery_end(&delivery);
+}
+
+enum task_state task_deliver(struct task *task) {
+    return gpu_range_choose(task, false) ? gpu_batches_reserve(task, check_and_deliver)
+                                         : check_and_deliver(task);
 }

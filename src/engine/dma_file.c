@@ -1,12 +1,14 @@
 #include "engine/dma_file.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 struct dma_file {
     struct local_attachment base;
     pthread_mutex_t mutex;
     struct volume volume;
     bool has_volume;
+    dev_t device; /* of the volume */
     struct driver_state {
         bool is_attached;
         struct gds_handle handle;
@@ -27,14 +29,14 @@ static void release(struct local_attachment *attachment) {
 }
 
 /* NULL when out of memory. */
-static struct dma_file *dma_file_of(struct local_file *file) {
-    struct local_attachment *found = file->attachment;
+static struct dma_file *dma_file_of(const struct dma_use *use) {
+    struct local_attachment *found = *use->attachment;
     struct dma_file *fresh = found ? NULL : calloc(1, sizeof *fresh);
     if (!fresh)
         return (struct dma_file *)found;
     fresh->base.release = release;
     pthread_mutex_init(&fresh->mutex, NULL);
-    if (atomic_compare_exchange_strong(&file->attachment, &found, &fresh->base))
+    if (atomic_compare_exchange_strong(use->attachment, &found, &fresh->base))
         return fresh;
     free(fresh);
     return (struct dma_file *)found;
@@ -42,15 +44,19 @@ static struct dma_file *dma_file_of(struct local_file *file) {
 
 /* A file beyond the descriptor budget has no descriptor to stay attached by. */
 static bool keeps_handle(const struct dma_use *use) {
-    return use->file->buffered >= 0;
+    return use->file && use->file->buffered >= 0;
 }
 
 /* Needs the lock. The volume comes first, since a hopeless one is not worth opening the driver. */
 static bool attach(const struct dma_use *use, struct dma_file *known, struct gds_handle *handle,
                    struct refusal *refusal) {
     struct driver_state *state = &known->drivers[gds_driver_index(use->driver)];
-    if (!known->has_volume)
+    struct stat about = {0};
+    if (!use->file) /* a link may lead to another volume */
+        fstat(handle->descriptor, &about);
+    if (!known->has_volume || about.st_dev != known->device)
         volume_describe(handle->descriptor, &known->volume);
+    known->device = about.st_dev;
     known->has_volume = true;
     if ((!use->is_forced && !use->driver->check_volume(&known->volume, refusal)) ||
         !gds_client_open(use->client, use->driver, use->is_forced, refusal))
@@ -71,17 +77,18 @@ static bool attach(const struct dma_use *use, struct dma_file *known, struct gds
 
 bool dma_file_borrow(const struct dma_use *use, struct gds_handle *handle,
                      struct refusal *refusal) {
-    struct dma_file *known = dma_file_of(use->file);
+    struct dma_file *known = dma_file_of(use);
     duct_error error = {.message = "out of host memory"};
-    *handle = (struct gds_handle){0};
-    if (!known || local_borrow(use->file, LOCAL_DIRECT, &handle->descriptor, &error))
+    *handle = (struct gds_handle){.descriptor = use->descriptor};
+    if (!known || (use->file && local_borrow(use->file, LOCAL_DIRECT, &handle->descriptor, &error)))
         return REFUSE(refusal, REFUSAL_IO_FAILED, "%s", error.message);
     pthread_mutex_lock(&known->mutex);
     bool is_attached = (use->is_forced || !dma_file_is_excluded(use, refusal)) &&
                        attach(use, known, handle, refusal);
     pthread_mutex_unlock(&known->mutex);
     if (!is_attached) {
-        local_give_back(use->file, handle->descriptor);
+        if (use->file)
+            local_give_back(use->file, handle->descriptor);
         return false;
     }
     if (use->is_forced || !handle->no_dma_reason.code)
@@ -94,11 +101,12 @@ bool dma_file_borrow(const struct dma_use *use, struct gds_handle *handle,
 void dma_file_give_back(const struct dma_use *use, struct gds_handle *handle) {
     if (!keeps_handle(use))
         use->driver->detach(handle);
-    local_give_back(use->file, handle->descriptor);
+    if (use->file)
+        local_give_back(use->file, handle->descriptor);
 }
 
 void dma_file_exclude(const struct dma_use *use, const struct refusal *refusal) {
-    struct dma_file *known = dma_file_of(use->file);
+    struct dma_file *known = dma_file_of(use);
     if (!known)
         return;
     struct driver_state *state = &known->drivers[gds_driver_index(use->driver)];
@@ -110,7 +118,7 @@ void dma_file_exclude(const struct dma_use *use, const struct refusal *refusal) 
 }
 
 bool dma_file_is_excluded(const struct dma_use *use, struct refusal *refusal) {
-    const struct dma_file *known = (struct dma_file *)use->file->attachment;
+    const struct dma_file *known = (struct dma_file *)*use->attachment;
     size_t index = gds_driver_index(use->driver);
     bool is_excluded = known && known->drivers[index].is_excluded;
     if (is_excluded)

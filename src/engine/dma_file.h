@@ -8,7 +8,9 @@
 struct dma_use {
     struct gds_client *client;
     const struct gds_driver *driver;
-    struct local_file *file;
+    struct local_file *file; /* or NULL, for the file of a chunk, which is opened for each read */
+    _Atomic(struct local_attachment *) *attachment; /* the file's, or one for all a job's chunks */
+    int descriptor;                                 /* of a chunk's file */
     bool is_forced; /* or else only a handle that promises DMA will do */
 };
 

@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 #include <semaphore.h>
+#include <stdatomic.h>
 #include <tensorduct.h>
 
 /* Small requests may be this many, whatever the queue's depth in blocks. */
@@ -15,6 +16,8 @@ struct io_queues {
     struct thread_pool *disk_threads, *network_threads;
     /* Bound the chunks that are being fetched or wait to be decoded, since each has a buffer. */
     sem_t local_fetches, remote_fetches;
+    atomic_uint helping_tasks;               /* that workers decode while the GPU is busy */
+    atomic_uint_fast64_t missed_nanoseconds; /* that the GPU would have saved, had it been asked */
     unsigned thread_count, depth;
     pthread_mutex_t mutex;
     uint64_t most_bytes;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/settings.h"
 #include "base/thread.h"
+#include "store/local/file.h"
 #include "store/store.h"
 
 static const struct {
@@ -121,6 +122,9 @@ void job_finish(struct job *job, uint64_t pinned_bytes) {
     for (size_t index = 0; index < job->channel_count; index++)
         job->channels[index]->place.memory->close(job->channels[index]);
     job->options.on_end(job->options.context);
+    struct local_attachment *chunk_dma = job->chunk_dma;
+    if (chunk_dma)
+        chunk_dma->release(chunk_dma);
     cache_policy_destroy(&job->policy);
     pthread_mutex_destroy(&job->stretch_mutex);
     free(job->channels);

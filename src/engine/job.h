@@ -71,6 +71,9 @@ struct job {
     atomic_uint warm_fetches;
     atomic_uint_fast64_t fetched_chunk_bytes;
     struct watch_list watches;
+    _Atomic(struct local_attachment *) chunk_dma; /* what the DMA drivers know of their files */
+    atomic_uint_fast64_t transformed_bytes;       /* of all its plans */
+    atomic_bool has_chosen_gpu;                   /* for stages, by itself */
 
     pthread_mutex_t stretch_mutex;
     struct cold_stretch cold;
@@ -84,7 +87,7 @@ struct job {
 
     /* Under the scheduler's lock. */
     struct queue waiting, started; /* batches; the first waiting one may be partly run */
-    bool is_closed;                /* no more batches will come */
+    atomic_bool is_closed;         /* no more batches will come */
     bool is_queued, is_taken;      /* taken: being polled, or in a blocking step */
     bool first_is_open;
     job_step *blocking_step;

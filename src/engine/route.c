@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "engine/route_dma.h"
 #include "store/local/io.h"
 #include "store/local/page_cache.h"
 
@@ -43,7 +44,7 @@ static bool is_bulk_for_gpu(const struct task *task) {
  * every worker has a part and the link starts early. */
 size_t route_block_bytes(const struct job *job, const struct plan *plan) {
     size_t nbytes = job->settings->block_bytes;
-    if (job->is_copy_bound && nbytes / 2 >= LEAST_HALF_BLOCK_BYTES)
+    if (job->is_copy_bound && !job->has_chosen_gpu && nbytes / 2 >= LEAST_HALF_BLOCK_BYTES)
         nbytes /= 2;
     uint64_t share = job->spanned_bytes / job->settings->threads;
     while (job->is_warm && plan->spanned_bytes && nbytes > larger(share, LEAST_SHARED_BYTES))

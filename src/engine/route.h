@@ -23,12 +23,3 @@ enum task_state route_snapshot(struct task *task);
 
 /* The most parts for the coalesced request that this transfer ends. Needs the scheduler's lock. */
 size_t route_remote_parts(const struct job *job, const struct transfer *transfer);
-
-/* These need a file that takes O_DIRECT, and for a write, whole grains. */
-enum task_state route_uncached(struct task *task);
-
-/* Takes the job's GPUDirect Storage route, or goes on to `uncached` if that is better. */
-enum task_state route_dma(struct task *task);
-
-/* Fails unless the library of a forced GPUDirect Storage route is there. */
-duct_status route_dma_check(const struct task *task, duct_error *error);

@@ -2,6 +2,7 @@
 #include "engine/route.h"
 
 #include "base/clock.h"
+#include "engine/side.h"
 #include "engine/sparse_read.h"
 #include "memory/pages.h"
 #include "store/local/io.h"
@@ -101,6 +102,7 @@ enum task_state route_other_object(struct task *task) {
     task->way.reason = task_is_write(task) ? REASON_ENCODED : REASON_DECODED;
     if (task_is_write(task))
         return route_cached_write(task);
+    side_keep_on_host(task);
     enter(task, VIA_THREADS);
     if (!object->is_from_server)
         return task_wait_for_disk(task, read_object);

@@ -1,17 +1,25 @@
-/* Routes `cufile` and `fgds`. Their calls block, so each block is a waiting thread's blocking step.
- */
-#include "engine/route.h"
+#include "engine/route_dma.h"
 
 #include "base/error.h"
 #include "base/settings.h"
+#include "engine/delivery.h"
 #include "engine/dma_file.h"
+#include "engine/gpu_batches.h"
+#include "engine/gpu_range.h"
+#include "engine/route_uncached.h"
+#include "engine/side.h"
 #include "gds/move.h"
 #include "memory/cuda/driver.h"
 #include "store/local/io.h"
 
 static struct dma_use use_of(const struct task *task) {
-    return (struct dma_use){task->gds, gds_driver_of(task->way.route), task_file(task),
-                            task->job->options.route != DUCT_ROUTE_AUTO};
+    struct local_file *file =
+        task->transfer.range.object->kind == STORE_CHUNKS ? NULL : task_file(task);
+    return (struct dma_use){.client = task->gds,
+                            .driver = gds_driver_of(task->way.route),
+                            .file = file,
+                            .attachment = file ? &file->attachment : &task->job->chunk_dma,
+                            .is_forced = task->job->options.route != DUCT_ROUTE_AUTO};
 }
 
 static duct_status describe(const struct task *task, duct_route route,
@@ -47,7 +55,7 @@ static void give_up(struct task *task, const struct dma_use *use, const struct r
     const struct range_end *range = &task->transfer.range;
     duct_error error;
     if (use->is_forced) {
-        if (task_is_write(task) ||
+        if (task_is_write(task) || !use->file ||
             !local_explain_read(use->file, range->offset + range->length, &error))
             describe(task, use->driver->route, refusal, &error);
         task_fail(task, &error);
@@ -57,30 +65,17 @@ static void give_up(struct task *task, const struct dma_use *use, const struct r
     if (!refusal->system_error)
         dma_file_exclude(use, refusal);
     note_refusal(task, refusal);
-    task->step = route_uncached;
 }
 
-static bool move_block(struct task *task, const struct dma_use *use, struct refusal *refusal) {
-    const struct memory_end *memory = &task->transfer.memory;
-    struct gds_piece pieces[MOST_PIECES];
-    for (size_t index = 0; index < memory->count; index++) {
-        const struct piece *piece = &memory->pieces[index];
-        pieces[index] = (struct gds_piece){piece->offset, piece->row_bytes, piece->data};
-    }
+static bool move_block(struct task *task, const struct dma_use *use, struct gds_block block,
+                       struct refusal *refusal) {
     struct gds_handle handle;
     if (!dma_file_borrow(use, &handle, refusal))
         return false;
-    struct gds_block block = {
-        .driver = use->driver,
-        .handle = &handle,
-        .is_write = task_is_write(task),
-        .offset = task->transfer.range.offset,
-        .length = task->transfer.range.length,
-        .alignment = local_alignment(use->file, task_is_write(task)),
-        .channel = memory->channel,
-        .pieces = pieces,
-        .piece_count = memory->count,
-    };
+    block.driver = use->driver;
+    block.handle = &handle;
+    block.is_write = task_is_write(task);
+    block.channel = task->transfer.memory.channel;
     enum gds_move_result result = gds_move(gds_client_ring(task->gds), &block, refusal);
     task->way.dma = handle.dma;
     task->way.via = result == GDS_IN_PLACE ? VIA_THREADS : VIA_GPU_RING;
@@ -88,20 +83,58 @@ static bool move_block(struct task *task, const struct dma_use *use, struct refu
     return result != GDS_FAILED;
 }
 
-static void run_blocking_step(struct task *task) {
-    struct dma_use use = use_of(task);
+static bool move(struct task *task, const struct dma_use *use, struct gds_block block) {
     duct_error error;
     if (cuda_enter(task->transfer.memory.channel->place.context, &error)) {
         task_fail_naming_file(task, &error);
-        return;
+        return false;
     }
     struct refusal refusal;
-    bool has_moved = move_block(task, &use, &refusal);
+    bool has_moved = move_block(task, use, block, &refusal);
     cuda_leave();
-    if (has_moved)
-        task_skip_checks(task);
+    if (!has_moved)
+        give_up(task, use, &refusal);
+    return has_moved;
+}
+
+bool route_dma_read(struct task *task, int descriptor, uint64_t offset, size_t length,
+                    unsigned char *to) {
+    struct dma_use use = use_of(task);
+    use.descriptor = descriptor;
+    return move(task, &use,
+                (struct gds_block){.offset = offset,
+                                   .length = length,
+                                   .alignment = LEAST_DIRECT_ALIGNMENT,
+                                   .pieces = &(struct gds_piece){0, length, to},
+                                   .piece_count = 1});
+}
+
+static void move_range(struct task *task) {
+    const struct transfer *transfer = &task->transfer;
+    struct dma_use use = use_of(task);
+    struct gds_piece pieces[MOST_PIECES];
+    struct gds_block block = {.offset = transfer->range.offset,
+                              .length = transfer->range.length,
+                              .alignment = local_alignment(use.file, task_is_write(task)),
+                              .pieces = pieces};
+    if (task->share && task->share->data_bytes)
+        pieces[block.piece_count++] = (struct gds_piece){0, block.length, task->share->data};
     else
-        give_up(task, &use, &refusal);
+        for (; block.piece_count < transfer->memory.count; block.piece_count++) {
+            const struct piece *piece = &transfer->memory.pieces[block.piece_count];
+            pieces[block.piece_count] =
+                (struct gds_piece){piece->offset, piece->row_bytes, piece->data};
+        }
+    if (!move(task, &use, block)) {
+        side_release(task);
+        task->way.side = SIDE_NONE;
+        task->step = route_uncached;
+    } else if (task->share) {
+        task->step = gpu_range_run;
+    } else {
+        task->way.side = SIDE_NONE;
+        task_skip_checks(task);
+    }
 }
 
 static enum task_state pass_over(struct task *task, enum reason reason) {
@@ -109,42 +142,50 @@ static enum task_state pass_over(struct task *task, enum reason reason) {
     return route_uncached(task);
 }
 
-static enum task_state take(struct task *task) {
-    if (!task_is_verbatim(task))
+/* Without the kernels, a load stays on DMA and leaves its CRCs unchecked. */
+static enum task_state take_if_possible(struct task *task) {
+    if (!task->share && !task_is_verbatim(task))
         return pass_over(task, task->transfer.cast.to ? REASON_NEEDS_CAST : REASON_NEEDS_GATHER);
-    if (task->plan->inspect)
+    if (!task->share && (task->plan->add_crc || task->has_started_over))
         return pass_over(task, REASON_NEEDS_CHECKSUM);
-    return task_wait_for_disk(task, run_blocking_step);
+    return task_wait_for_disk(task, move_range);
 }
 
-static enum task_state choose(struct task *task) {
+static enum task_state take(struct task *task) {
+    return gpu_range_choose(task, true) ? gpu_batches_reserve(task, take_if_possible)
+                                        : take_if_possible(task);
+}
+
+bool route_dma_choose(struct task *task) {
+    const struct job_options *options = &task->job->options;
+    if (gds_driver_of(options->route)) {
+        task->way.route = options->route;
+        return true;
+    }
+    /* A thread a request cannot match io_uring's queue for small ones. */
+    if (options->route != DUCT_ROUTE_AUTO || task_is_on_host(task) || options->is_scattered)
+        return false;
     const duct_future *future = task->job->future;
     const struct gds_driver *driver = NULL;
     struct refusal refusal;
     uint64_t nbytes = task_bytes(task), done = future->done_bytes,
              left = future->total_bytes - done;
-    enum gds_decision decision = gds_client_decide(task->gds, task->job->options.gds, nbytes,
-                                                   left - nbytes, &driver, &refusal);
-    if (decision == GDS_UNWANTED)
-        return route_uncached(task);
+    enum gds_decision decision =
+        gds_client_decide(task->gds, options->gds, nbytes, left - nbytes, &driver, &refusal);
     if (decision == GDS_NOT_WORTH_IT)
-        return pass_over(task, REASON_TOO_SMALL_FOR_GDS);
+        task->way.reason = REASON_TOO_SMALL_FOR_GDS;
+    if (decision == GDS_UNWANTED || decision == GDS_NOT_WORTH_IT)
+        return false;
     task->way.route = driver->route;
     struct dma_use use = use_of(task);
     if (decision == GDS_WORTH_TRYING && !dma_file_is_excluded(&use, &refusal))
-        return take(task);
+        return true;
     note_refusal(task, &refusal);
-    return route_uncached(task);
+    return false;
 }
 
 enum task_state route_dma(struct task *task) {
-    const struct job_options *options = &task->job->options;
-    if (gds_driver_of(options->route)) {
-        task->way.route = options->route;
-        return task_is_on_host(task) ? pass_over(task, REASON_HOST_MEMORY) : take(task);
-    }
-    /* A thread a request cannot match io_uring's queue for small ones. */
-    if (options->route != DUCT_ROUTE_AUTO || task_is_on_host(task) || options->is_scattered)
+    if (!route_dma_choose(task))
         return route_uncached(task);
-    return choose(task);
+    return task_is_on_host(task) ? pass_over(task, REASON_HOST_MEMORY) : take(task);
 }

@@ -88,7 +88,8 @@ size_t route_remote_parts(const struct job *job, const struct transfer *transfer
     enum { MOST_PARTS = 8 };
     const duct_engine_options *settings = job->settings;
     uint64_t total = job->future->total_bytes, left = total - smaller(job->remote_bytes, total);
-    if (transfer->range.length < settings->block_bytes / 4)
+    if (transfer->range.length < settings->block_bytes / 4 ||
+        (settings->decode_on == DUCT_DECODE_GPU && job->has_gpu && job->transformed_bytes))
         return 1;
     return smaller(2 * left / settings->queue_depth / settings->block_bytes, MOST_PARTS);
 }

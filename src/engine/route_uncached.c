@@ -1,8 +1,7 @@
-/* Route `uncached`: O_DIRECT. An unaligned read is widened within its slot, and the copies then
- * start at the right byte, so nothing needs fixing afterwards. */
-#include "engine/route.h"
+#include "engine/route_uncached.h"
 
 #include "base/machine.h"
+#include "engine/delivery.h"
 #include "engine/io_queues.h"
 #include "store/local/io.h"
 
@@ -29,7 +28,7 @@ static void write_on_thread(struct task *task) {
     duct_status status = local_write(task_file(task), LOCAL_DIRECT, write->offset,
                                      &(struct iovec){write->data, write->length}, 1, &error);
     if (status == DUCT_ERROR_UNSUPPORTED) /* the file knows it now, so the choice will differ */
-        task->step = route_begin;
+        task->step = task->first_step;
     else if (status)
         task_fail(task, &error);
 }

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "base/thread.h"
+#include "engine/gpu_batches.h"
 #include "engine/io_queues.h"
 #include "engine/route.h"
 #include "engine/workers.h"
@@ -27,6 +28,7 @@ struct scheduler {
     struct slab_pool *snapshots;
     struct io_queues io;
     struct gds_client *gds;
+    struct gpu_batches *batches;
     unsigned cpu_count;
 
     pthread_mutex_t mutex;
@@ -35,6 +37,7 @@ struct scheduler {
     struct queue jobs;     /* with transfers to start; the next to be served comes first */
     struct queue ending;   /* jobs with nothing left to run */
     struct queue returned; /* tasks back from the disk */
+    struct queue slotless; /* returned tasks that need a slot again */
     struct link *idle_tasks;
     struct slots slots;
     size_t job_count, queued_jobs, busy_jobs;
@@ -62,8 +65,22 @@ static bool is_light(const struct task *task) {
 static void on_task_return(struct task *task) {
     struct scheduler *scheduler = task->job->scheduler;
     pthread_mutex_lock(&scheduler->mutex);
-    queue_push(&scheduler->returned, &task->link);
+    queue_push(task->wants_slot ? &scheduler->slotless : &scheduler->returned, &task->link);
     wake_for(scheduler, is_light(task));
+    pthread_mutex_unlock(&scheduler->mutex);
+}
+
+static void give_slot_back(struct scheduler *scheduler, struct task *task) {
+    if (task->slot_range.nbytes)
+        slots_give_back(&scheduler->slots, &task->slot_range);
+    task->job->staged_bytes -= task->slot_range.nbytes;
+    task->slot_range = (struct slot_range){0};
+}
+
+static void give_up_slot(struct task *task) {
+    struct scheduler *scheduler = task->job->scheduler;
+    pthread_mutex_lock(&scheduler->mutex);
+    give_slot_back(scheduler, task);
     pthread_mutex_unlock(&scheduler->mutex);
 }
 
@@ -81,7 +98,10 @@ static bool has_idle_task(struct scheduler *scheduler) {
     task->io = &scheduler->io;
     task->staging = scheduler->staging;
     task->gds = scheduler->gds;
+    task->batches = scheduler->batches;
     task->on_return = on_task_return;
+    task->give_up_slot = give_up_slot;
+    task->first_step = route_begin;
     keep_idle(scheduler, task);
     return true;
 }
@@ -144,9 +164,11 @@ static struct task *take_transfer(struct scheduler *scheduler, struct job *job) 
     task->job = job;
     task->plan = first_batch(job)->plan;
     task->step = route_begin;
-    task->is_lost = task->is_inspected = task->is_holding = false;
+    task->is_lost = task->is_summed = task->is_holding = false;
+    task->has_started_over = task->wants_slot = task->is_helping = task->needs_whole_heap = false;
     task->fence = NULL;
-    task->clean_up = NULL;
+    task->clean_up = task->release_side = NULL;
+    task->share = NULL;
     task->way = (struct way){0};
     task->first_part = task;
     task->next_part = NULL;
@@ -176,6 +198,15 @@ static struct task *coalesce(struct scheduler *scheduler, struct task *last) {
     return last;
 }
 
+static void take_slot(struct scheduler *scheduler, struct task *task) {
+    const struct range_end *range = &task->transfer.range;
+    task->slot_range = task->first_part == task
+                           ? slots_take(&scheduler->slots, range->offset, task_slot_bytes(task))
+                           : slots_take(&scheduler->slots, 0, scheduler->settings.block_bytes);
+    task->job->staged_bytes += task->slot_range.nbytes;
+    task->wants_slot = false;
+}
+
 static struct task *claim_task(struct scheduler *scheduler, struct job *job) {
     struct task *task = take_transfer(scheduler, job);
     scheduler->busy_jobs += !job->in_flight++;
@@ -186,11 +217,7 @@ static struct task *claim_task(struct scheduler *scheduler, struct job *job) {
     }
     if (task->plan->is_all_remote)
         task = coalesce(scheduler, task);
-    const struct range_end *range = &task->transfer.range;
-    task->slot_range = task->first_part == task
-                           ? slots_take(&scheduler->slots, range->offset, task_slot_bytes(task))
-                           : slots_take(&scheduler->slots, 0, scheduler->settings.block_bytes);
-    job->staged_bytes += task->slot_range.nbytes;
+    take_slot(scheduler, task);
     return task;
 }
 
@@ -201,9 +228,7 @@ static void retire(struct scheduler *scheduler, struct task *task) {
             report_count(&job->future->report, part->way, task_bytes(part));
         keep_idle(scheduler, part);
     }
-    if (job->options.kind != JOB_SNAPSHOT)
-        slots_give_back(&scheduler->slots, &task->slot_range);
-    job->staged_bytes -= task->slot_range.nbytes;
+    give_slot_back(scheduler, task);
     scheduler->busy_jobs -= !--job->in_flight;
     place_job(scheduler, job);
 }
@@ -237,6 +262,10 @@ static void run_task(struct worker *worker, struct task *task, bool is_light) {
     pthread_mutex_unlock(&scheduler->mutex);
     workers_follow_gpu(&scheduler->workers, worker);
     enum task_state state = task ? task_advance(task) : TASK_WAITING;
+    if (state == TASK_LONG) {
+        copying_settle(&worker->copying, NULL, &done);
+        state = task_advance(task);
+    }
     copying_settle(&worker->copying, state == TASK_COPYING ? task : NULL, &done);
     if (state == TASK_DONE)
         queue_push(&done, &task->link);
@@ -295,6 +324,8 @@ static bool end_a_job(struct scheduler *scheduler) {
     if (scheduler->jobs.first || scheduler->ending.first || scheduler->returned.first)
         workers_wake(&scheduler->workers);
     pthread_mutex_unlock(&scheduler->mutex);
+    if (job->has_gpu)
+        gpu_batches_leave(scheduler->batches, job);
     job_finish(job, staging_pinned_bytes(scheduler->staging));
     pthread_mutex_lock(&scheduler->mutex);
     scheduler->workers.free_count++;
@@ -343,8 +374,12 @@ static bool should_spin(const struct scheduler *scheduler) {
 }
 
 static bool resume_a_task(struct worker *worker) {
-    struct link *link = queue_pop(&worker->scheduler->returned);
+    struct scheduler *scheduler = worker->scheduler;
+    bool has_slot = scheduler->slotless.first && scheduler->slots.free;
+    struct link *link = queue_pop(has_slot ? &scheduler->slotless : &scheduler->returned);
     struct task *task = link ? CONTAINER_OF(link, struct task, link) : NULL;
+    if (has_slot)
+        take_slot(scheduler, task);
     if (task)
         run_task(worker, task, is_light(task));
     return link != NULL;
@@ -385,6 +420,7 @@ duct_status scheduler_create(const duct_engine_options *settings, struct schedul
     scheduler->staging = staging_create(slot_count, settings->block_bytes);
     scheduler->snapshots = slab_pool_create();
     scheduler->gds = gds_client_create(&scheduler->settings);
+    scheduler->batches = gpu_batches_create(settings->gpu_scratch_bytes);
     scheduler->cpu_count = machine_cpus("");
     scheduler->workers = (struct workers){.scheduler = scheduler,
                                           .run = run_worker,
@@ -397,7 +433,7 @@ duct_status scheduler_create(const duct_engine_options *settings, struct schedul
     /* With one task and one worker, every job can end whatever else runs out later. */
     pthread_mutex_lock(&scheduler->mutex);
     bool ready = io_queues_init(&scheduler->io, settings) && scheduler->staging &&
-                 scheduler->snapshots && scheduler->gds &&
+                 scheduler->snapshots && scheduler->gds && scheduler->batches &&
                  slots_init(&scheduler->slots, slot_count, settings->block_bytes) &&
                  has_room(scheduler) && workers_wake(&scheduler->workers);
     pthread_mutex_unlock(&scheduler->mutex);
@@ -423,6 +459,7 @@ void scheduler_destroy(struct scheduler *scheduler) {
         scheduler->idle_tasks = link->next;
         free(CONTAINER_OF(link, struct task, link));
     }
+    gpu_batches_destroy(scheduler->batches);
     gds_client_destroy(scheduler->gds);
     slots_destroy(&scheduler->slots);
     staging_destroy(scheduler->staging);
@@ -452,6 +489,7 @@ duct_status scheduler_start_job(struct scheduler *scheduler, const struct job_op
 void scheduler_add_batch(struct job *job, struct batch *batch) {
     struct scheduler *scheduler = job->scheduler;
     job->future->total_bytes += batch->plan->nbytes;
+    job->transformed_bytes += batch->plan->transformed_bytes;
     pthread_mutex_lock(&scheduler->mutex);
     /* Jobs for GPUs on different nodes must not drag the workers to and fro. */
     if (scheduler->job_count == 1)

@@ -3,6 +3,8 @@
 #include "base/error.h"
 #include "base/thread.h"
 #include "engine/io_queues.h"
+#include "transform/crc_check.h"
+#include "transform/isal.h"
 
 _Static_assert((size_t)MOST_PIECES <= (size_t)MOST_COPIES, "every piece may become a copy");
 
@@ -123,19 +125,24 @@ enum task_state task_start_copies(struct task *task, const struct copy *copies, 
 }
 
 /* A write that changes its route is fetched again, but must not be counted again. */
-void task_inspect(struct task *task) {
+void task_sum(struct task *task) {
     const struct memory_end *memory = &task->transfer.memory;
-    for (size_t index = 0; task->plan->inspect && !task->is_inspected && index < memory->count;
+    for (size_t index = 0; task->plan->add_crc && !task->is_summed && index < memory->count;
          index++) {
         const struct piece *piece = &memory->pieces[index];
-        task->plan->inspect(task->plan, &task->transfer, piece,
-                            task->in_place ? piece->data : task_staged(task) + piece->offset);
+        const unsigned char *bytes =
+            task->in_place ? piece->data : task_staged(task) + piece->offset;
+        task->plan->add_crc(task->plan, &task->transfer, piece, crc32_of(bytes, piece->row_bytes));
     }
-    task->is_inspected = true;
+    task->is_summed = true;
+}
+
+bool task_wants_checks(const struct task *task) {
+    return task->job->settings->checksums != DUCT_OFF && crc_check_is_possible();
 }
 
 static enum task_state end_fetch(struct task *task) {
-    task_inspect(task);
+    task_sum(task);
     return task->after_fetch(task);
 }
 
@@ -190,16 +197,24 @@ bool task_copy_now(struct task *task, const struct copy *copies, size_t count) {
     return !task->is_lost;
 }
 
+void task_clean_up(struct task *task) {
+    if (task->release_side)
+        task->release_side(task);
+    if (task->clean_up)
+        task->clean_up(task);
+    task->release_side = task->clean_up = NULL;
+}
+
 enum task_state task_advance(struct task *task) {
     if (task->fence)
         await_copies(task);
     task_step *step = task->step;
     task->step = NULL;
     enum task_state state = step && task_hold(task) ? step(task) : TASK_DONE;
-    if (state == TASK_DONE)
+    if (state == TASK_DONE) {
         task_drop_hold(task);
-    if (state == TASK_DONE && task->clean_up)
-        task->clean_up(task);
+        task_clean_up(task);
+    }
     if (state == TASK_DONE && !task->is_lost) {
         task->job->future->done_bytes += task_bytes(task);
         task->plan->arrived(task->plan, &task->transfer);

@@ -10,6 +10,7 @@
 enum task_state {
     TASK_DONE,
     TASK_COPYING, /* the next step waits for `fence`, so it is best run after other work */
+    TASK_LONG,    /* the next step takes long, so it is best run after the copies under way */
     TASK_WAITING, /* another thread has the task, and will call its on_return */
 };
 
@@ -23,7 +24,10 @@ struct task {
     struct io_queues *io;
     struct staging *staging;
     struct gds_client *gds;
+    struct gpu_batches *batches;
     void (*on_return)(struct task *task);
+    void (*give_up_slot)(struct task *task); /* early, on a worker */
+    task_step *first_step;
 
     struct job *job;
     struct plan *plan;
@@ -34,7 +38,9 @@ struct task {
     task_step *step; /* NULL after the last */
     bool is_lost;    /* failed, or passed over because the job is stopping */
     bool in_place;   /* storage reaches the caller's memory without the slot */
-    bool is_inspected;
+    bool is_summed;
+    bool has_started_over;
+    bool wants_slot; /* for that, having given up its own */
     bool is_holding; /* counted among its future's holders */
     task_step *after_fetch;
     struct fence *fence;
@@ -42,6 +48,12 @@ struct task {
     void (*hand_on)(struct task *task);  /* after that; on_return unless it chooses another */
     void (*clean_up)(struct task *task); /* after the last step, however it ends; or NULL */
     struct chunk_task *chunks;           /* route_chunks.c's */
+    /* For stages on the GPU. */
+    struct gpu_share *share;
+    task_step *after_reserving;
+    void (*release_side)(struct task *task); /* like clean_up */
+    bool is_helping;                         /* it is decoded on the host while the GPU is busy */
+    bool needs_whole_heap;                   /* it has run out of the usual share */
     struct pool_work work;
     struct uring_request ring_request;
     struct transfer transfer;
@@ -49,6 +61,9 @@ struct task {
 
 /* Runs the next step. After the last, counts the bytes and tells the plan. */
 enum task_state task_advance(struct task *task);
+
+/* Frees what its steps have taken. */
+void task_clean_up(struct task *task);
 
 /* Whether a task that is copying could advance without waiting. */
 bool task_has_arrived(const struct task *task);
@@ -105,8 +120,11 @@ enum task_state task_wait_for_disk(struct task *task, void (*blocking_step)(stru
 /* The same for a server, which has threads of its own so that a slow one holds up no disk. */
 enum task_state task_wait_for_server(struct task *task, void (*blocking_step)(struct task *task));
 
-/* Shows the bytes to the plan, once. */
-void task_inspect(struct task *task);
+/* Gives the plan the CRCs that it wants, once. */
+void task_sum(struct task *task);
+
+/* Whether a load compares the CRCs that its file states. */
+bool task_wants_checks(const struct task *task);
 
 /* Copies into or out of the slot. `then` may be NULL. */
 enum task_state task_start_copies(struct task *task, const struct copy *copies, size_t count,

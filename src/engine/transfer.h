@@ -25,7 +25,7 @@ struct range_end {
 struct piece {
     size_t offset; /* of the first row, within the range */
     size_t row_bytes, rows, row_stride;
-    unsigned char *data; /* NULL if the bytes are only inspected, or a write takes them from: */
+    unsigned char *data; /* NULL if the bytes are only summed, or a write takes them from: */
     struct store_object *source;
     uint64_t source_offset;
     /* If not NULL, `data` is the first element of this, and the rows start at byte `scatter_offset`
@@ -62,11 +62,12 @@ struct plan {
     bool (*next)(struct plan *plan, size_t block_bytes, struct transfer *transfer);
     /* The transfer's bytes are in place. Runs on any thread, with no lock held. */
     void (*arrived)(struct plan *plan, const struct transfer *transfer);
-    /* If not NULL, sees each piece once while it is in host memory. Runs on a worker. */
-    void (*inspect)(struct plan *plan, const struct transfer *transfer, const struct piece *piece,
-                    const void *bytes);
+    /* If not NULL, gets each piece's CRC-32, once. Runs on a worker. */
+    void (*add_crc)(struct plan *plan, const struct transfer *transfer, const struct piece *piece,
+                    uint32_t crc);
     void (*destroy)(struct plan *plan);
     uint64_t nbytes;
+    uint64_t transformed_bytes; /* those that are decoded, cast or spread out */
     /* Of a read of local files: `nbytes` with the short gaps between rows. Otherwise 0. */
     uint64_t spanned_bytes;
     bool is_all_remote; /* its ranges are all of objects behind URLs, and are read */

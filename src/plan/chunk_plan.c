@@ -127,7 +127,7 @@ static duct_status add(struct read_plan *reads, const struct catalog_tensor *ten
     if (checked.nbytes && (status = begin_walk(plan, item, request, error)))
         return status;
     plan->count++;
-    reads->base.nbytes += checked.nbytes;
+    reads->base.transformed_bytes = reads->base.nbytes += checked.nbytes;
     return DUCT_OK;
 }
 

@@ -153,6 +153,7 @@ static duct_status add(struct read_plan *reads, const struct catalog_tensor *ten
                       .check = tensor->check,
                       .adds_to_check = adds_to_check(tensor, &checked.selection)};
     reads->base.nbytes += checked.nbytes;
+    reads->base.transformed_bytes += checked.cast.to || checked.scatter ? checked.nbytes : 0;
     return DUCT_OK;
 }
 

@@ -36,12 +36,12 @@ static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer
 }
 
 static void add_to_checksum(struct plan *base, const struct transfer *transfer,
-                            const struct piece *piece, const void *bytes) {
+                            const struct piece *piece, uint32_t crc) {
     const struct verify_plan *plan = (struct verify_plan *)base;
     const struct catalog_extent *extent = piece->owner;
     uint64_t end = transfer->range.offset + piece->row_bytes;
     if (extent->check)
-        checksum_add(&plan->found[extent - plan->extents], bytes, piece->row_bytes,
+        checksum_add(&plan->found[extent - plan->extents], crc,
                      extent->chunk.offset + extent->chunk.length - end);
 }
 
@@ -60,7 +60,7 @@ struct plan *verify_plan_create(const struct catalog_extent *extents, size_t cou
         return NULL;
     *plan = (struct verify_plan){{.next = next_transfer,
                                   .arrived = note_arrival,
-                                  .inspect = add_to_checksum,
+                                  .add_crc = add_to_checksum,
                                   .destroy = destroy_plan},
                                  extents,
                                  count,

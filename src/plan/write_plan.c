@@ -74,12 +74,12 @@ static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer
 }
 
 static void add_to_checksum(struct plan *base, const struct transfer *transfer,
-                            const struct piece *piece, const void *bytes) {
+                            const struct piece *piece, uint32_t crc) {
     (void)base;
     const struct write_item *item = piece->owner;
     uint64_t piece_end = transfer->range.offset + piece->offset + piece->row_bytes;
     if (item->checksum)
-        checksum_add(item->checksum, bytes, piece->row_bytes,
+        checksum_add(item->checksum, crc,
                      item->offset + item->nbytes - piece_end + item->bytes_after);
 }
 
@@ -119,7 +119,7 @@ duct_status write_plan_add(struct write_plan *plan, const struct write_item *ite
     plan->items[plan->count++] = *item;
     plan->base.nbytes += item->nbytes;
     if (item->checksum)
-        plan->base.inspect = add_to_checksum;
+        plan->base.add_crc = add_to_checksum;
     return DUCT_OK;
 }
 

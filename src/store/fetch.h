@@ -35,7 +35,7 @@ struct store_fetch {
         FETCH_TAIL,  /* the last `length` bytes, if there are as many */
     } part;
     uint64_t offset, length; /* the length is not 0 */
-    unsigned char *data;
+    unsigned char *data;     /* NULL if only a pending direct read is wanted, of a local file */
     /* Then `data` is aligned to a page and has the slack, and is moved to the first byte. */
     bool should_bypass;
     bool is_likely_cold;
@@ -47,6 +47,7 @@ struct store_fetch {
 
     /* With `may_queue`, a read past the page cache is left pending, for the caller to queue. */
     bool may_queue;
+    bool must_bypass; /* even if the page cache has the bytes */
     struct {
         bool is_pending; /* then call store_finish_fetch, or close the descriptor */
         int descriptor;

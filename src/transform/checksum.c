@@ -2,8 +2,6 @@
  * Polynomials are reflected, so the top bit is the constant term. ISA-L has no call for this. */
 #include "transform/checksum.h"
 
-#include "transform/isal.h"
-
 #define CRC32_POLYNOMIAL 0xedb88320U
 #define X_TO_THE_EIGHTH 0x00800000U
 
@@ -16,8 +14,8 @@ static uint32_t times(uint32_t left, uint32_t right) {
     return product;
 }
 
-uint32_t checksum_term(const void *part, size_t length, uint64_t bytes_after) {
-    uint32_t term = crc32_of(part, length);
+uint32_t checksum_term(uint32_t part_crc, uint64_t bytes_after) {
+    uint32_t term = part_crc;
     for (uint32_t power = X_TO_THE_EIGHTH; bytes_after; bytes_after >>= 1) {
         if (bytes_after & 1)
             term = times(power, term);
@@ -26,7 +24,6 @@ uint32_t checksum_term(const void *part, size_t length, uint64_t bytes_after) {
     return term;
 }
 
-void checksum_add(struct checksum *checksum, const void *part, size_t length,
-                  uint64_t bytes_after) {
-    atomic_fetch_xor(&checksum->value, checksum_term(part, length, bytes_after));
+void checksum_add(struct checksum *checksum, uint32_t part_crc, uint64_t bytes_after) {
+    atomic_fetch_xor(&checksum->value, checksum_term(part_crc, bytes_after));
 }

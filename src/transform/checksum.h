@@ -10,6 +10,6 @@ struct checksum {
 };
 
 /* What a part adds to the CRC of the whole, by exclusive or. */
-uint32_t checksum_term(const void *part, size_t length, uint64_t bytes_after);
+uint32_t checksum_term(uint32_t part_crc, uint64_t bytes_after);
 
-void checksum_add(struct checksum *checksum, const void *part, size_t length, uint64_t bytes_after);
+void checksum_add(struct checksum *checksum, uint32_t part_crc, uint64_t bytes_after);

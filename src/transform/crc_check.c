@@ -16,7 +16,7 @@ bool crc_check_is_possible(void) {
 void crc_check_set_head(struct crc_check *check, const void *bytes, size_t length) {
     check->start += length;
     if (crc_check_is_possible())
-        check->head = checksum_term(bytes, length, check->end - check->start);
+        check->head = checksum_term(crc32_of(bytes, length), check->end - check->start);
 }
 
 static void compare(struct crc_check *check, uint32_t sum) {
@@ -77,8 +77,8 @@ static void add_part(struct crc_check *check, struct crc_span part, const unsign
     for (struct crc_span gap = first_gap(check, left); gap.start < gap.end;
          gap = first_gap(check, left)) {
         process_unlock();
-        uint32_t term = checksum_term(bytes + (gap.start - part.start), gap.end - gap.start,
-                                      check->end - gap.end);
+        uint32_t term = checksum_term(
+            crc32_of(bytes + (gap.start - part.start), gap.end - gap.start), check->end - gap.end);
         process_lock();
         struct crc_span still = first_gap(check, gap);
         if (still.start == gap.start && still.end == gap.end) {
@@ -96,6 +96,20 @@ void crc_check_add(struct crc_check *check, uint64_t offset, const void *bytes, 
         compare(check, crc32_of(bytes, length));
     else
         add_part(check, (struct crc_span){offset, offset + length}, bytes);
+}
+
+bool crc_check_add_sum(struct crc_check *check, uint64_t offset, uint32_t crc, size_t length) {
+    if (length == check->end - check->start) {
+        compare(check, crc);
+        return true;
+    }
+    uint32_t term = checksum_term(crc, check->end - offset - length);
+    process_lock();
+    struct crc_span gap = first_gap(check, (struct crc_span){offset, offset + length});
+    if (gap.end - gap.start == length)
+        fill_gap(check, gap, term);
+    process_unlock();
+    return gap.end - gap.start == length || gap.start == gap.end;
 }
 
 struct crc_span crc_check_first_gap(const struct crc_check *check, struct crc_span within) {

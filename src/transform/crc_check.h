@@ -38,6 +38,10 @@ void crc_check_set_head(struct crc_check *check, const void *bytes, size_t lengt
 /* The bytes must lie within the range. */
 void crc_check_add(struct crc_check *check, uint64_t offset, const void *bytes, size_t length);
 
+/* The same for bytes that were summed elsewhere. False, and nothing is added, if only some of them
+ * are still needed. */
+bool crc_check_add_sum(struct crc_check *check, uint64_t offset, uint32_t crc, size_t length);
+
 /* The first stretch of `within` that the next comparison still needs. Empty if there is none. */
 struct crc_span crc_check_first_gap(const struct crc_check *check, struct crc_span within);
 uint64_t crc_check_missing_bytes(const struct crc_check *check);

@@ -21,7 +21,7 @@ static void a_checksum_adds_up_in_any_order(void **state) {
         struct checksum sum = {0};
         for (size_t turn = 0; turn < PARTS; turn++) {
             size_t part = (first + 4 * turn) % PARTS;
-            checksum_add(&sum, data + cuts[part], cuts[part + 1] - cuts[part],
+            checksum_add(&sum, crc32_of(data + cuts[part], cuts[part + 1] - cuts[part]),
                          NBYTES - cuts[part + 1]);
         }
         assert_int_equal(sum.value, crc32_of(data, NBYTES));

@@ -182,7 +182,7 @@ static duct_status read_part(int descriptor, bool may_map, struct store_fetch *f
     uint64_t offset = fetch->part == FETCH_TAIL ? size - fetch->length : fetch->offset;
     size_t length = smaller(fetch->length, size - smaller(offset, size));
     if (length && fetch->should_bypass &&
-        !(may_map && page_cache_holds(descriptor, offset, length)) &&
+        (fetch->must_bypass || !may_map || !page_cache_holds(descriptor, offset, length)) &&
         fcntl(descriptor, F_SETFL, O_DIRECT) == 0) {
         fetch->direct.is_pending = true;
         fetch->direct.descriptor = descriptor;
@@ -193,6 +193,8 @@ static duct_status read_part(int descriptor, bool may_map, struct store_fetch *f
         fetch->direct.result = 0;
         return DUCT_OK;
     }
+    if (!fetch->data)
+        return DUCT_OK;
     if (may_map && fetch->is_likely_cold && length >= LEAST_FILLED_BYTES)
         page_cache_fill_once(descriptor, size, offset, length);
     return judge_read(descriptor, read_all(descriptor, offset, fetch->data, length, length), fetch,

@@ -1,0 +1,126 @@
+#include "engine/side.h"
+
+#include "engine/gpu_batches.h"
+#include "engine/io_queues.h"
+#include "memory/cuda/scratch.h"
+
+#include <math.h>
+
+/* A model of the machine, in seconds per byte. It only has to tell clear gains from the rest. */
+#define COPY_SECONDS (1 / 5e9)  /* of one CPU, out of the page cache */
+#define LINK_SECONDS (1 / 50e9) /* PCIe 5; a slower link only adds to the gain from fewer bytes */
+#define SLOW_LINK_SECONDS (1 / 12e9) /* PCIe 3, assumed where the GPU's side sends more */
+#define SERVER_SECONDS (1 / 2e9)
+/* Making and freeing scratch memory, and the first loading of the kernels. */
+#define JOB_SECONDS 1e-3
+#define LOADING_SECONDS 30e-3
+/* For less, handing a task to a batch costs more than its stages. */
+#define LEAST_TASK_BYTES (128 * KIB)
+/* These do not decode while the GPU does, so that it is never short of bytes. */
+enum { FEEDING_WORKERS = 4 };
+
+static double seconds_saved(const struct task *task, const struct side_question *question) {
+    double cpus = task->job->settings->threads;
+    double link =
+        question->gpu_crossing > question->host_crossing ? SLOW_LINK_SECONDS : LINK_SECONDS;
+    double fetch = fmax(COPY_SECONDS * question->gpu_crossing / cpus,
+                        task->transfer.range.object->is_from_server ? SERVER_SECONDS : 0);
+    double on_host = fmax(fmax(fetch, link * question->host_crossing),
+                          (COPY_SECONDS * question->gpu_crossing + question->host_seconds) / cpus);
+    return on_host - fmax(fetch, link * question->gpu_crossing);
+}
+
+/* Scratch memory must not take what the caller is about to allocate for the job's later tensors. */
+static bool has_free_memory(const struct task *task, const struct side_question *question) {
+    const struct job *job = task->job;
+    uint64_t all = job->options.stored_bytes, known = job->future->total_bytes;
+    uint64_t later = job->is_closed || all < known ? 0 : (all - known) * question->growth;
+    size_t free_bytes = 0;
+    duct_error error;
+    return !gpu_free_bytes(task->transfer.memory.channel, &free_bytes, &error) &&
+           free_bytes >= later + 2 * job->settings->gpu_scratch_bytes;
+}
+
+/* Small jobs that would each have gained a little add up to the loading of the kernels. */
+static enum side begin_if_worthwhile(struct task *task, const struct side_question *question,
+                                     struct gpu_state state, double saving) {
+    struct job *job = task->job;
+    double left = 1 - (double)job->future->done_bytes / (double)job->future->total_bytes;
+    double gain = saving * left * (double)job->transformed_bytes - JOB_SECONDS - question->latency;
+    if (gain <= 0)
+        return SIDE_HOST_CHOSEN;
+    uint64_t missed = atomic_fetch_add(&task->io->missed_nanoseconds,
+                                       (uint64_t)(saving * (double)task_bytes(task) * 1e9));
+    if (!state.has_kernels_loaded && gain + (double)missed / 1e9 < LOADING_SECONDS)
+        return SIDE_HOST_CHOSEN;
+    if (!state.has_scratch && !has_free_memory(task, question))
+        return SIDE_HOST_NO_ROOM;
+    job->has_chosen_gpu = true;
+    return SIDE_GPU;
+}
+
+/* While tasks wait for the GPU, spare workers decode others. */
+static bool should_help(struct task *task, struct gpu_state state) {
+    uint64_t budget = task->job->settings->gpu_scratch_bytes;
+    if (state.waiting_bytes < budget / 4)
+        return false;
+    unsigned helpers = ++task->io->helping_tasks;
+    task->is_helping = helpers + FEEDING_WORKERS <= task->job->settings->threads ||
+                       state.waiting_bytes >= 2 * budget;
+    task->io->helping_tasks -= !task->is_helping;
+    return task->is_helping;
+}
+
+static enum side weigh(struct task *task, const struct side_question *question) {
+    double saving = seconds_saved(task, question);
+    if (question->suits_host || saving <= 0 || task_bytes(task) < LEAST_TASK_BYTES)
+        return SIDE_HOST_CHOSEN;
+    if (question->scratch_bytes > task->job->settings->gpu_scratch_bytes / 4)
+        return SIDE_HOST_NO_ROOM; /* for enough of them at once */
+    struct gpu_state state = gpu_batches_look(task);
+    if (!task->job->has_chosen_gpu)
+        return begin_if_worthwhile(task, question, state, saving);
+    return should_help(task, state) ? SIDE_HOST_CHOSEN : SIDE_GPU;
+}
+
+static enum side find_side(struct task *task, const struct side_question *question) {
+    duct_decode_on wanted = task->job->settings->decode_on;
+    if (task_is_on_host(task))
+        return SIDE_HOST_MEMORY;
+    if (wanted == DUCT_DECODE_HOST)
+        return SIDE_HOST_FORCED;
+    if (!question->has_kernels)
+        return SIDE_HOST_NO_KERNEL;
+    return wanted == DUCT_DECODE_GPU || question->is_dma || task->needs_whole_heap
+               ? SIDE_GPU
+               : weigh(task, question);
+}
+
+bool side_choose(struct task *task, const struct side_question *question) {
+    if (task->way.side == SIDE_NONE)
+        task->way.side = find_side(task, question);
+    if (task->way.side == SIDE_GPU || task->is_helping)
+        task->release_side = side_release;
+    return task->way.side == SIDE_GPU;
+}
+
+void side_keep_on_host(struct task *task) {
+    side_choose(task, &(struct side_question){.has_kernels = false});
+}
+
+void side_release(struct task *task) {
+    gpu_batches_withdraw(task);
+    task->io->helping_tasks -= task->is_helping;
+    task->is_helping = false;
+}
+
+enum task_state side_start_over(struct task *task, enum side side) {
+    task_clean_up(task);
+    task_drop_hold(task);
+    task->way = (struct way){.side = side};
+    task->step = task->first_step;
+    task->has_started_over = true;
+    task->wants_slot = !task->slot_range.nbytes;
+    task->on_return(task);
+    return TASK_WAITING;
+}

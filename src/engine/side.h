@@ -1,0 +1,28 @@
+/* Choosing whether a task's stages run on the host or on the GPU. */
+#pragma once
+
+#include "engine/task.h"
+
+/* All per byte of the values as stored, decompressed. */
+struct side_question {
+    bool has_kernels;    /* for all its stages */
+    bool is_dma;         /* so the host would have to take the bytes from the disk instead */
+    bool suits_host;     /* whatever the rest says */
+    double host_seconds; /* of one CPU, for the stages */
+    double host_crossing, gpu_crossing; /* the link's time with each side, in plain bytes */
+    double latency;                     /* of the kernels, in seconds for the task */
+    uint64_t scratch_bytes;             /* the most that the task needs */
+    size_t growth;                      /* of its cast */
+};
+
+/* Sets `task->way.side`, unless the GPU has been ruled out before. Says whether it is the GPU. */
+bool side_choose(struct task *task, const struct side_question *question);
+
+/* For stages that have no kernel. */
+void side_keep_on_host(struct task *task);
+
+/* Frees what the task holds for its side. */
+void side_release(struct task *task);
+
+/* Starts the task over, with a slot. `side` is why it stays off the GPU, or else SIDE_NONE. */
+enum task_state side_start_over(struct task *task, enum side side);
