@@ -23,6 +23,7 @@ struct trial {
     void (*check)(const struct trial *trial, duct_status status);
     duct_route route;
     duct_switch io_uring;
+    duct_decode_on decode_on;
     unsigned char *to; /* the source, for a save */
 };
 
@@ -30,6 +31,8 @@ static duct_status run_on_new_engine(const struct trial *trial) {
     duct_engine_options options = small_blocks(2, 4);
     options.route = trial->route;
     options.io_uring = trial->io_uring;
+    options.decode_on = trial->decode_on;
+    options.gpu_scratch_bytes = MIB;
     options.log = DUCT_LOG_OFF;
     duct_engine *runner = NULL;
     duct_status status = duct_engine_create(&options, &runner, &last_error);
@@ -119,7 +122,8 @@ static void in_a_load_onto_a_gpu(void **state) {
     for (const struct format_sample *sample = format_samples; sample->path; sample++) {
         struct trial trial = load_of(sample, ".");
         trial.to = duct_buffer_data(buffer);
-        if (format_sample_is_possible(sample))
+        for (trial.decode_on = DUCT_DECODE_HOST;
+             format_sample_is_possible(sample) && trial.decode_on <= DUCT_DECODE_GPU; trial.decode_on++)
             sweep_calls(&trial, ALLOCATIONS);
     }
     assert_true(!controls || (!controls->streams && !controls->events && !controls->pinned_bytes));

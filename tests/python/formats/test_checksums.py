@@ -266,17 +266,17 @@ def test_a_distributed_checkpoint(tmp_path, needle):
 BY_DMA = """
 import sys, tensorduct
 from driver_arrays import Array
-for checksums in True, False:
-    tensorduct.configure(checksums=checksums)
+for checksums, side in (True, "auto"), (True, "host"), (False, "host"):
+    tensorduct.configure(checksums=checksums, decode_on=side)
     tensorduct.load_into(sys.argv[1], {"a": Array(800_000)}, route="cufile")
     report = tensorduct.last_report()
     print(report.routes["cufile"], report.unchecked_bytes, "unchecked" in str(report))
 """
 
 
-def test_what_goes_by_dma_is_reported_as_unchecked(tmp_path):
+def test_what_goes_by_dma_without_the_kernels_is_reported_as_unchecked(tmp_path):
     torch.save({"a": torch.ones(800_000, dtype=torch.uint8)}, tmp_path / "a.pt")
     said = run_python(BY_DMA, tmp_path / "a.pt", **gds_environment()).stdout
-    assert said.splitlines() == ["800000 800000 True", "800000 0 False"]
+    assert said.splitlines() == ["800000 0 False", "800000 800000 True", "800000 0 False"]
     tensorduct.load(tmp_path / "a.pt")
     assert tensorduct.last_report().unchecked_bytes == 0
