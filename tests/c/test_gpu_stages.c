@@ -29,12 +29,13 @@ static int set_up(void **state) {
     for (size_t at = 1; at < total; at += 2)
         model.data[at] &= 7;
     for (size_t index = 0; index < TENSORS; index++)
-        sources[index] = (duct_source){sizeof *sources, model.names[index], DUCT_UINT16, 1, &length,
-                                       .data = model.data + model.offsets[index]};
+        sources[index] = (duct_source){sizeof *sources, model.names[index],
+                                       DUCT_UINT16,     1,
+                                       &length,         .data = model.data + model.offsets[index]};
     duct_save_options options = DUCT_SAVE_OPTIONS_INIT;
     options.durable = DUCT_OFF;
-    options.compress = true;
-    options.overwrite = true;
+    options.compress = DUCT_ON;
+    options.overwrite = DUCT_ON;
     assert_ok(duct_save("packed.zarr", sources, TENSORS, &options, &last_error));
     duct_engine_trim(NULL);
     configure(DUCT_DECODE_GPU);
@@ -151,7 +152,7 @@ static void the_host_does_what_the_gpu_cannot(void **state) {
         skip();
     controls->device_limit = controls->device_bytes + 1000;
     assert_loads("no_room");
-    controls->device_limit = controls->device_bytes + SCRATCH_BYTES / 2;
+    controls->device_limit = controls->device_bytes + (long)SCRATCH_BYTES / 2;
     assert_loads("kernels");
     controls->device_limit = 0;
     controls->capability = 70;

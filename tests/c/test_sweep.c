@@ -123,7 +123,8 @@ static void in_a_load_onto_a_gpu(void **state) {
         struct trial trial = load_of(sample, ".");
         trial.to = duct_buffer_data(buffer);
         for (trial.decode_on = DUCT_DECODE_HOST;
-             format_sample_is_possible(sample) && trial.decode_on <= DUCT_DECODE_GPU; trial.decode_on++)
+             format_sample_is_possible(sample) && trial.decode_on <= DUCT_DECODE_GPU;
+             trial.decode_on++)
             sweep_calls(&trial, ALLOCATIONS);
     }
     assert_true(!controls || (!controls->streams && !controls->events && !controls->pinned_bytes));
