@@ -197,7 +197,7 @@ static duct_status resolve_gds(duct_engine_options *settings, duct_error *error)
 
 static duct_status resolve_decoding(duct_engine_options *settings, duct_error *error) {
     struct amount scratch = {"gpu_scratch_bytes", "TENSORDUCT_GPU_SCRATCH_BYTES",
-                             DEFAULT_GPU_SCRATCH_BYTES, MIB, INT64_MAX};
+                             DEFAULT_GPU_SCRATCH_BYTES, 2 * MIB, INT64_MAX};
     duct_status status = resolve_choice(&sides, "TENSORDUCT_DECODE_ON", DUCT_DECODE_AUTO,
                                         &settings->decode_on, error);
     return status ? status : resolve_amount(scratch, &settings->gpu_scratch_bytes, error);

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/array.h"
+#include "base/clock.h"
 #include "base/thread.h"
 #include "memory/cuda/scratch.h"
 
@@ -45,7 +46,7 @@ struct gpu {
     duct_error unavailable;
     double heap_fraction; /* of the bound, that chunks are expected to need */
     struct queue waiting; /* shares */
-    uint64_t waiting_bytes;
+    size_t waiting_count;
     struct gpu_batch *open;
     struct queue idle;
     size_t running_count;
@@ -72,7 +73,7 @@ struct gpu_batches *gpu_batches_create(uint64_t budget) {
         free(batches);
         return NULL;
     }
-    batches->budget = budget;
+    batches->budget = round_down(budget, GPU_SCRATCH_GRAIN);
     brief_mutex_init(&batches->mutex);
     pthread_cond_init(&batches->has_created, NULL);
     return batches;
@@ -216,7 +217,8 @@ static void start_creating(struct gpu *gpu, const struct gpu_share *share, size_
     }
     batch->gpu = gpu;
     batch->creator = share->task->transfer.memory.channel;
-    batch->capacity = smaller(larger(gpu->all->budget / USUAL_BATCHES, nbytes), room);
+    batch->capacity = smaller(
+        round_up(larger(gpu->all->budget / USUAL_BATCHES, nbytes), GPU_SCRATCH_GRAIN), room);
     batch->work.run = create_batch;
     gpu->held_bytes += batch->capacity;
     gpu->is_creating = true;
@@ -257,7 +259,7 @@ static void serve(struct gpu *gpu, struct due *due) {
         struct gpu_share *share = CONTAINER_OF(gpu->waiting.first, struct gpu_share, link);
         if (!answer(gpu, share, due))
             break;
-        gpu->waiting_bytes -= share->data_bytes + share->heap_bound;
+        gpu->waiting_count--;
         queue_push(&due->shares, queue_pop(&gpu->waiting));
     }
     if (gpu->open && !gpu->open->pending_count && gpu->running_count < EAGER_BATCHES)
@@ -333,7 +335,10 @@ struct gpu_state gpu_batches_look(const struct task *task) {
     pthread_mutex_lock(&batches->mutex);
     const struct gpu *gpu = *link_to(batches, task);
     struct gpu_state state = {batches->has_kernels_loaded, gpu && gpu->held_bytes,
-                              gpu ? gpu->waiting_bytes : 0};
+                              gpu ? gpu->waiting_count : 0, 0};
+    if (state.waiting_count)
+        state.longest_wait =
+            clock_now() - CONTAINER_OF(gpu->waiting.first, struct gpu_share, link)->since;
     pthread_mutex_unlock(&batches->mutex);
     return state;
 }
@@ -358,7 +363,8 @@ enum task_state gpu_batches_reserve(struct task *task, task_step *then) {
     if (!is_answered) {
         task->step = take_answer;
         task_drop_hold(task);
-        gpu->waiting_bytes += share->data_bytes + share->heap_bound;
+        gpu->waiting_count++;
+        share->since = clock_now();
         queue_push(&gpu->waiting, &share->link);
     }
     unlock_and_do(batches, &due);

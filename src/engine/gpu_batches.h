@@ -14,7 +14,8 @@ void gpu_batches_destroy(struct gpu_batches *batches);
 /* What a task would meet on its GPU now. */
 struct gpu_state {
     bool has_kernels_loaded, has_scratch;
-    uint64_t waiting_bytes; /* of scratch that tasks wait for */
+    size_t waiting_count; /* of the tasks that wait for scratch memory */
+    double longest_wait;  /* of those, so far */
 };
 
 struct gpu_state gpu_batches_look(const struct task *task);

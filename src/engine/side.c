@@ -16,8 +16,10 @@
 #define LOADING_SECONDS 30e-3
 /* For less, handing a task to a batch costs more than its stages. */
 #define LEAST_TASK_BYTES (128 * KIB)
-/* These do not decode while the GPU does, so that it is never short of bytes. */
-enum { FEEDING_WORKERS = 4 };
+/* In units of what the host would take for a task. */
+enum { LONG_WAITS = 2, STALLED_WAITS = 6 };
+/* So many wait for the kernels to be loaded. */
+enum { FIRST_TASKS = 8 };
 
 static double seconds_saved(const struct task *task, const struct side_question *question) {
     double cpus = task->job->settings->threads;
@@ -59,14 +61,17 @@ static enum side begin_if_worthwhile(struct task *task, const struct side_questi
     return SIDE_GPU;
 }
 
-/* While tasks wait for the GPU, spare workers decode others. */
-static bool should_help(struct task *task, struct gpu_state state) {
-    uint64_t budget = task->job->settings->gpu_scratch_bytes;
-    if (state.waiting_bytes < budget / 4)
+/* Workers decode too while the kernels are being loaded, or if tasks wait longer for the GPU than
+ * the host would take. Unless they wait far longer, half the workers keep the GPU supplied. */
+static bool should_help(struct task *task, const struct side_question *question,
+                        struct gpu_state state) {
+    double host_seconds = question->host_seconds * (double)task_bytes(task);
+    bool is_stalled = state.has_kernels_loaded
+                          ? state.longest_wait > STALLED_WAITS * host_seconds + JOB_SECONDS
+                          : state.waiting_count >= FIRST_TASKS;
+    if (!is_stalled && state.longest_wait < LONG_WAITS * host_seconds + JOB_SECONDS)
         return false;
-    unsigned helpers = ++task->io->helping_tasks;
-    task->is_helping = helpers + FEEDING_WORKERS <= task->job->settings->threads ||
-                       state.waiting_bytes >= 2 * budget;
+    task->is_helping = 2 * ++task->io->helping_tasks <= task->job->settings->threads || is_stalled;
     task->io->helping_tasks -= !task->is_helping;
     return task->is_helping;
 }
@@ -80,7 +85,7 @@ static enum side weigh(struct task *task, const struct side_question *question) 
     struct gpu_state state = gpu_batches_look(task);
     if (!task->job->has_chosen_gpu)
         return begin_if_worthwhile(task, question, state, saving);
-    return should_help(task, state) ? SIDE_HOST_CHOSEN : SIDE_GPU;
+    return should_help(task, question, state) ? SIDE_HOST_CHOSEN : SIDE_GPU;
 }
 
 static enum side find_side(struct task *task, const struct side_question *question) {

@@ -13,8 +13,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Nearly all metadata is smaller, and takes one request. */
-#define FIRST_TEXT_BYTES (MIB - 1)
+/* Nearly all metadata is smaller, and takes one request. A second read of a file costs less than
+ * mapping that much memory. */
+#define FIRST_REMOTE_BYTES (MIB - 1)
+#define FIRST_LOCAL_BYTES (4 * KIB)
 
 void store_close_folder(struct store_folder *folder) {
     if (!folder)
@@ -79,15 +81,16 @@ duct_status store_fetch_document(struct store_folder *folder, const char *key, u
                                  double since, char **text, struct store_document *document,
                                  duct_error *error) {
     struct store_fetch fetch = {.key = key, .since = since};
+    size_t first_bytes = folder->is_remote ? FIRST_REMOTE_BYTES : FIRST_LOCAL_BYTES;
     *text = NULL;
-    duct_status status = fetch_more(folder, &fetch, FIRST_TEXT_BYTES, text, error);
+    duct_status status = fetch_more(folder, &fetch, first_bytes, text, error);
     size_t length = fetch.version.size;
     if (!status && length > most_bytes) {
         status = FAIL(error, DUCT_ERROR_LIMIT, "its %zu bytes are over the limit of %" PRIu64,
                       length, most_bytes);
         store_name_key(folder, key, error);
     }
-    fetch.offset = FIRST_TEXT_BYTES;
+    fetch.offset = first_bytes;
     if (!status && length > fetch.offset)
         status = fetch_more(folder, &fetch, length - fetch.offset, text, error);
     if (!status) {

@@ -35,7 +35,7 @@ SAME(CUDA_DEVICE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
 SAME(CUDA_DEVICE_CAPABILITY_MINOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 SAME(CUDA_DEVICE_PEER_DMA, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED);
 SAME(CUDA_DEVICE_PROCESSORS, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-SAME(CUDA_DEVICE_HAS_POOLS, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED);
+SAME(CUDA_DEVICE_HAS_MAPPING, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
 SAME(CUDA_MEMORY_HOST, CU_MEMORYTYPE_HOST);
 SAME(CUDA_MEMORY_DEVICE, CU_MEMORYTYPE_DEVICE);
 SAME(CUDA_DEVICE_INTEGRATED, CU_DEVICE_ATTRIBUTE_INTEGRATED);
@@ -46,12 +46,18 @@ SAME(CUDA_EVENT_DISABLE_TIMING, CU_EVENT_DISABLE_TIMING);
 SAME(CUDA_HOST_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE);
 SAME(CUDA_HOST_PORTABLE, CU_MEMHOSTALLOC_PORTABLE);
 SAME(CUDA_ALLOCATION_PINNED, CU_MEM_ALLOCATION_TYPE_PINNED);
+SAME(CUDA_ACCESS_READ_WRITE, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+SAME(sizeof(struct cuda_access), sizeof(CUmemAccessDesc));
+SAME(offsetof(struct cuda_access, flags), offsetof(CUmemAccessDesc, flags));
 SAME(CUDA_LOCATION_DEVICE, CU_MEM_LOCATION_TYPE_DEVICE);
 
-SAME(sizeof(struct cuda_pool_properties), sizeof(CUmemPoolProps));
-SAME(offsetof(struct cuda_pool_properties, allocation_type), offsetof(CUmemPoolProps, allocType));
-SAME(offsetof(struct cuda_pool_properties, location_type), offsetof(CUmemPoolProps, location.type));
-SAME(offsetof(struct cuda_pool_properties, device), offsetof(CUmemPoolProps, location.id));
+SAME(sizeof(struct cuda_allocation_properties), sizeof(CUmemAllocationProp));
+SAME(offsetof(struct cuda_allocation_properties, allocation_type),
+     offsetof(CUmemAllocationProp, type));
+SAME(offsetof(struct cuda_allocation_properties, location_type),
+     offsetof(CUmemAllocationProp, location.type));
+SAME(offsetof(struct cuda_allocation_properties, device),
+     offsetof(CUmemAllocationProp, location.id));
 
 #define SAME_PLACE(ours, theirs)                                                                   \
     SAME(offsetof(struct cuda_rows, ours), offsetof(CUDA_MEMCPY2D, theirs))

@@ -286,7 +286,7 @@ static void settings_come_from_options_then_the_environment(void **state) {
         {"TENSORDUCT_STAGING_BYTES", "99999999999G", "must be a number"},
         {"TENSORDUCT_CACHE", "sometimes", "one of auto, keep, bypass"},
         {"TENSORDUCT_DECODE_ON", "cpu", "one of auto, host, gpu"},
-        {"TENSORDUCT_GPU_SCRATCH_BYTES", "1023K", "from 1048576"},
+        {"TENSORDUCT_GPU_SCRATCH_BYTES", "2047K", "from 2097152"},
         {"TENSORDUCT_IO_URING", "2", "one of off, on"},
     };
     for (size_t index = 0; index < COUNT_OF(wrong); index++) {

@@ -28,7 +28,7 @@ static int tear_down(void **state) {
     cuda_memory.close(channel);
     copy_stream_trim();
     return controls && (controls->streams || controls->events || controls->modules ||
-                        controls->pools || controls->device_bytes || controls->pinned_bytes);
+                        controls->reservations || controls->device_bytes || controls->pinned_bytes);
 }
 
 static void need_kernels(bool on_the_double) {
@@ -151,18 +151,18 @@ static void what_is_lacking_is_named(void **state) {
     controls->capability = 70;
     assert_refused(DUCT_ERROR_UNSUPPORTED, "capability 7.0, and the kernels need 7.5");
     controls->capability = 75;
-    controls->refuse_pools = true;
-    assert_refused(DUCT_ERROR_UNSUPPORTED, "no memory pools");
-    controls->refuse_pools = false;
+    controls->refuse_mapping = true;
+    assert_refused(DUCT_ERROR_UNSUPPORTED, "no virtual memory management");
+    controls->refuse_mapping = false;
     controls->refuse_ptx = true;
     assert_refused(DUCT_ERROR_UNSUPPORTED, "cannot compile");
     controls->refuse_ptx = false;
     controls->device_limit = 1000;
-    assert_refused(DUCT_ERROR_MEMORY, "1048576 bytes of scratch memory on GPU 0");
+    assert_refused(DUCT_ERROR_MEMORY, "2097152 bytes of scratch memory on GPU 0");
     controls->device_limit = 0;
     struct cuda_driver whole = cuda;
-    cuda.pool_create = NULL;
-    assert_refused(DUCT_ERROR_UNSUPPORTED, "lacks cuMemPoolCreate");
+    cuda.map = NULL;
+    assert_refused(DUCT_ERROR_UNSUPPORTED, "lacks cuMemMap");
     cuda = whole;
     assert_ok(use_scratch(channel, &last_error));
     controls->capability = 0;
@@ -178,7 +178,7 @@ static void any_driver_call_may_fail(void **state) {
         controls->failing_call = 0;
         assert_true(!status || (was_reached && status == DUCT_ERROR_DEVICE));
         copy_stream_trim();
-        assert_false(controls->pools || controls->device_bytes || controls->modules);
+        assert_false(controls->reservations || controls->device_bytes || controls->modules);
         sweep_note(&sweep, was_reached);
     }
 }

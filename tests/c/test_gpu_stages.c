@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 enum { TENSORS = 12, TENSOR_BYTES = 60000, JOBS = 4 };
-#define SCRATCH_BYTES MIB
+#define SCRATCH_BYTES (4 * MIB)
 
 static duct_checkpoint *packed;
 
@@ -79,7 +79,7 @@ static void assert_loads(const char *code) {
     assert_int_equal(bytes_decoded(future, code), total);
     duct_future_release(future);
     assert_holds_sample(buffer, &model);
-    assert_true(!controls || !controls->pools);
+    assert_true(!controls || !controls->reservations);
 }
 
 static void jobs_share_one_budget_and_give_it_back(void **state) {
@@ -182,7 +182,7 @@ static void any_driver_call_may_fail(void **state) {
         else
             assert_holds_sample(buffer, &model);
         duct_engine_trim(engine);
-        assert_int_equal(controls->pools + controls->modules + controls->events, 0);
+        assert_int_equal(controls->reservations + controls->modules + controls->events, 0);
     }
     assert_true(failures > 0);
 }

@@ -32,7 +32,7 @@ static duct_status run_on_new_engine(const struct trial *trial) {
     options.route = trial->route;
     options.io_uring = trial->io_uring;
     options.decode_on = trial->decode_on;
-    options.gpu_scratch_bytes = MIB;
+    options.gpu_scratch_bytes = 2 * MIB;
     options.log = DUCT_LOG_OFF;
     duct_engine *runner = NULL;
     duct_status status = duct_engine_create(&options, &runner, &last_error);

@@ -77,7 +77,7 @@ cuda_result cuDeviceGetAttribute(int *value, unsigned attribute, int device) {
              : attribute == CUDA_DEVICE_CAPABILITY_MAJOR ? capability / 10
              : attribute == CUDA_DEVICE_CAPABILITY_MINOR ? capability % 10
              : attribute == CUDA_DEVICE_PROCESSORS       ? PROCESSORS
-             : attribute == CUDA_DEVICE_HAS_POOLS        ? !cuda_double_controls.refuse_pools
+             : attribute == CUDA_DEVICE_HAS_MAPPING      ? !cuda_double_controls.refuse_mapping
              : attribute == PCI_BUS                      ? device
              : attribute == PCI_DOMAIN                   ? 0xffff
                                                          : attribute == CUDA_DEVICE_PEER_DMA;

@@ -54,9 +54,6 @@ void forget_memory_of(cuda_context context);
 void close_streams_of(cuda_context context);
 void unload_modules_of(cuda_context context);
 
-/* As cuLaunchHostFunc, but it cannot fail and needs no current context. */
-void call_in_order(cuda_stream stream, void (*function)(void *), void *argument);
-
 /* Where the bytes of a range within one allocation really are, or NULL. Needs the lock. */
 unsigned char *device_bytes(cuda_address address, size_t length, int *device);
 bool is_pinned(const void *data, size_t length);

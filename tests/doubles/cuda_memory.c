@@ -8,8 +8,11 @@
 
 enum { ALIGNMENT = 256, GRAIN = 16 };
 
-struct CUmemPoolHandle_st {
-    atomic_long allocations, kept_bytes; /* what is freed stays with the pool */
+enum { MAPPING_GRAIN = 2 << 20 };
+
+/* Of cuMemCreate. Only its size counts until it is mapped. */
+struct allocation {
+    size_t length;
 };
 
 static struct region {
@@ -20,8 +23,8 @@ static struct region {
     cuda_context context;  /* NULL for stream-ordered memory, as in the real driver */
     int device;
     unsigned long long serial;
-    cuda_pool pool;
-    bool is_pending; /* until its stream reaches the allocation */
+    bool is_mapping; /* by cuMemMap, so its addresses outlast it */
+    bool is_pending; /* mapped, but not yet given access */
     void *block;     /* to free with it: the shadow, which a pair shares */
 } *regions;
 
@@ -90,7 +93,7 @@ static cuda_result remove_regions(uintptr_t start, cuda_context context) {
             continue;
         }
         *link = region->next;
-        if (region->shadow)
+        if (region->shadow && !region->is_mapping)
             munmap((void *)region->start, region->length);
         *(region->shadow ? &cuda_double_controls.device_bytes
                          : &cuda_double_controls.pinned_bytes) -= (long)region->length;
@@ -106,11 +109,15 @@ void forget_memory_of(cuda_context context) {
     remove_regions(0, context);
 }
 
+static bool has_room_for(size_t length) {
+    long limit = cuda_double_controls.device_limit;
+    return length <= DEVICE_BYTES &&
+           (!limit || cuda_double_controls.device_bytes + (long)length <= limit);
+}
+
 static cuda_result allocate(cuda_address *address, size_t length, cuda_context context) {
     cuda_result result = begin_in_context();
-    long limit = cuda_double_controls.device_limit;
-    if (result || !length || length > DEVICE_BYTES ||
-        (limit && cuda_double_controls.device_bytes + (long)length > limit))
+    if (result || !length || !has_room_for(length))
         return result ? result : length ? CUDA_OUT_OF_MEMORY : INVALID_VALUE;
     void *forbidden = mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     void *shadow = NULL;
@@ -142,76 +149,107 @@ cuda_result cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
     return begin_in_context();
 }
 
-cuda_result cuMemPoolCreate(cuda_pool *pool, const struct cuda_pool_properties *properties) {
+static cuda_result begin_mapping_call(size_t length) {
     cuda_result result = begin_in_context();
-    if (result || cuda_double_controls.refuse_pools)
-        return result ? result : NOT_SUPPORTED;
-    struct cuda_pool_properties usual = {.allocation_type = CUDA_ALLOCATION_PINNED,
-                                         .location_type = CUDA_LOCATION_DEVICE,
-                                         .device = current_context()->device};
-    if (memcmp(properties, &usual, sizeof usual) != 0)
-        misuse("a pool of another kind, or on another GPU");
-    if (!(*pool = calloc(1, sizeof **pool)))
+    return result                                ? result
+           : cuda_double_controls.refuse_mapping ? NOT_SUPPORTED
+           : !length || length % MAPPING_GRAIN   ? INVALID_VALUE
+                                                 : 0;
+}
+
+cuda_result cuMemAddressReserve(cuda_address *address, size_t length, size_t alignment,
+                                cuda_address wanted, unsigned long long flags) {
+    cuda_result result = begin_mapping_call(length);
+    if (result || alignment || wanted || flags)
+        return result ? result : INVALID_VALUE;
+    void *forbidden = mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (forbidden == MAP_FAILED)
         return CUDA_OUT_OF_MEMORY;
-    cuda_double_controls.pools++;
+    *address = (uintptr_t)forbidden;
+    cuda_double_controls.reservations++;
     return 0;
 }
 
-cuda_result cuMemPoolDestroy(cuda_pool pool) {
-    if (pool->allocations)
-        misuse("a pool was destroyed before its memory was free");
-    cuda_double_controls.device_bytes -= pool->kept_bytes;
-    cuda_double_controls.pools--;
-    free(pool);
+static struct region *mapping_at(cuda_address address, size_t length) {
+    pthread_mutex_lock(&double_mutex);
+    struct region *region = region_of(address, length);
+    pthread_mutex_unlock(&double_mutex);
+    if (region && (!region->is_mapping || region->length != length))
+        misuse("the range is not one whole mapping");
+    return region;
+}
+
+cuda_result cuMemAddressFree(cuda_address address, size_t length) {
+    if (mapping_at(address, length))
+        misuse("addresses were freed while they were mapped");
+    cuda_double_controls.reservations--;
+    return munmap((void *)(uintptr_t)address, length) ? INVALID_VALUE : 0;
+}
+
+cuda_result cuMemCreate(cuda_allocation *handle, size_t length,
+                        const struct cuda_allocation_properties *properties,
+                        unsigned long long flags) {
+    cuda_result result = begin_mapping_call(length);
+    if (result || !has_room_for(length))
+        return result ? result : CUDA_OUT_OF_MEMORY;
+    struct cuda_allocation_properties usual = {.allocation_type = CUDA_ALLOCATION_PINNED,
+                                               .location_type = CUDA_LOCATION_DEVICE,
+                                               .device = current_context()->device};
+    if (flags || memcmp(properties, &usual, sizeof usual) != 0)
+        misuse("memory of another kind, or on another GPU");
+    struct allocation *allocation = malloc(sizeof *allocation);
+    if (!allocation)
+        misuse("out of host memory");
+    allocation->length = length;
+    *handle = (uintptr_t)allocation;
     return 0;
 }
 
-static void finish_allocation(void *argument) {
+cuda_result cuMemRelease(cuda_allocation handle) {
+    free((void *)(uintptr_t)handle);
+    return 0;
+}
+
+static void fill_with_noise(unsigned char *bytes, size_t length) {
     enum { PERIOD = 4099 };
-    struct region *region = argument;
-    pthread_mutex_lock(&double_mutex);
-    for (size_t index = 0; index < PERIOD && index < region->length; index++)
-        region->shadow[index] =
-            (unsigned char)((index + region->serial) * index * 2654435761U >> 13);
-    for (size_t done = PERIOD; done < region->length; done *= 2)
-        memcpy(region->shadow + done, region->shadow, smaller(done, region->length - done));
-    region->is_pending = false;
-    pthread_mutex_unlock(&double_mutex);
+    for (size_t index = 0; index < PERIOD; index++)
+        bytes[index] = (unsigned char)((index + length) * index * 2654435761U >> 13);
+    for (size_t done = PERIOD; done < length; done *= 2)
+        memcpy(bytes + done, bytes, smaller(done, length - done));
 }
 
-cuda_result cuMemAllocFromPoolAsync(cuda_address *address, size_t length, cuda_pool pool,
-                                    cuda_stream stream) {
-    cuda_result result = allocate(address, length, NULL);
-    if (result)
-        return result;
+cuda_result cuMemMap(cuda_address address, size_t length, size_t offset, cuda_allocation handle,
+                     unsigned long long flags) {
+    cuda_result result = begin_mapping_call(length);
+    if (result || offset || flags || length != ((struct allocation *)(uintptr_t)handle)->length ||
+        mapping_at(address, length))
+        return result ? result : INVALID_VALUE;
+    void *shadow = NULL;
+    if (posix_memalign(&shadow, ALIGNMENT, length))
+        misuse("out of host memory");
+    fill_with_noise(shadow, length);
+    struct region *region = add_region((void *)(uintptr_t)address, length, shadow, NULL);
     pthread_mutex_lock(&double_mutex);
-    struct region *region = region_of(*address, length);
-    region->pool = pool;
-    region->is_pending = true;
+    region->is_mapping = region->is_pending = true;
     pthread_mutex_unlock(&double_mutex);
-    pool->allocations++;
-    call_in_order(stream, finish_allocation, region);
     return 0;
 }
 
-static void finish_free(void *argument) {
+cuda_result cuMemSetAccess(cuda_address address, size_t length, const struct cuda_access *access,
+                           size_t count) {
+    cuda_result result = begin_mapping_call(length);
+    struct region *region = mapping_at(address, length);
+    if (result || !region || count != 1 || access->location_type != CUDA_LOCATION_DEVICE)
+        return result ? result : INVALID_VALUE;
     pthread_mutex_lock(&double_mutex);
-    struct region region = *(struct region *)argument;
+    region->is_pending =
+        access->device != region->device || access->flags != CUDA_ACCESS_READ_WRITE;
     pthread_mutex_unlock(&double_mutex);
-    cuda_double_controls.device_bytes += (long)region.length;
-    remove_regions(region.start, NULL);
-    region.pool->kept_bytes += (long)region.length;
-    region.pool->allocations--;
+    return 0;
 }
 
-cuda_result cuMemFreeAsync(cuda_address address, cuda_stream stream) {
-    pthread_mutex_lock(&double_mutex);
-    struct region *region = region_of(address, 1);
-    pthread_mutex_unlock(&double_mutex);
-    if (!region || region->start != address || !region->pool)
-        misuse("freed what no pool gave");
-    call_in_order(stream, finish_free, region);
-    return 0;
+cuda_result cuMemUnmap(cuda_address address, size_t length) {
+    return mapping_at(address, length) ? remove_regions(address, NULL) : INVALID_VALUE;
 }
 
 cuda_result cuMemHostRegister_v2(void *data, size_t length, unsigned flags) {

@@ -188,17 +188,6 @@ static cuda_result enqueue(cuda_stream stream, struct operation operation) {
     return result;
 }
 
-void call_in_order(cuda_stream stream, void (*function)(void *), void *argument) {
-    struct operation *queued = malloc(sizeof *queued);
-    if (!queued)
-        misuse("out of host memory");
-    *queued = (struct operation){.kind = CALL, .function = function, .argument = argument};
-    pthread_mutex_lock(&double_mutex);
-    queue_push(&resolve(stream)->operations, &queued->link);
-    pthread_cond_broadcast(&changed);
-    pthread_mutex_unlock(&double_mutex);
-}
-
 cuda_result cuStreamCreate(cuda_stream *stream, unsigned flags) {
     cuda_result result = flags == CUDA_STREAM_NON_BLOCKING ? begin_in_context() : INVALID_VALUE;
     if (!result) {

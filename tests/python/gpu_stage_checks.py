@@ -197,7 +197,7 @@ def fallbacks(folder):
     assert codes(load(folder / "lz", array)) == {"no_kernel"}
 
     zarr_samples.write(folder / "large", array, [600, 1000], [BYTES, ZSTD])
-    tensorduct.configure(gpu_scratch_bytes=1 << 20)
+    tensorduct.configure(gpu_scratch_bytes=2 << 20)
     assert codes(load(folder / "large", array)) == {"no_room"}
     tensorduct.configure(gpu_scratch_bytes=None)
     assert codes(load(folder / "large", array)) == {"kernels"}
@@ -214,7 +214,7 @@ def heaps(folder):
     array = zarr_samples.values((96, 50_000))
     array[:64] = 7
     zarr_samples.write(folder / "array", array, [1, 50_000], [BYTES, ZSTD])
-    tensorduct.configure(gpu_scratch_bytes=1 << 20)
+    tensorduct.configure(gpu_scratch_bytes=2 << 20)
     assert_on_gpu(load(folder / "array", array))
 
 

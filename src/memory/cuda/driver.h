@@ -11,7 +11,7 @@ typedef struct CUstream_st *cuda_stream;
 typedef struct CUevent_st *cuda_event;
 typedef struct CUmod_st *cuda_module;
 typedef struct CUfunc_st *cuda_function;
-typedef struct CUmemPoolHandle_st *cuda_pool;
+typedef unsigned long long cuda_allocation;
 
 enum {
     CUDA_INVALID_VALUE = 1,
@@ -36,7 +36,7 @@ enum {
     CUDA_DEVICE_INTEGRATED = 18,
     CUDA_DEVICE_CAPABILITY_MAJOR = 75,
     CUDA_DEVICE_CAPABILITY_MINOR = 76,
-    CUDA_DEVICE_HAS_POOLS = 115,
+    CUDA_DEVICE_HAS_MAPPING = 102,
     CUDA_DEVICE_PEER_DMA = 116,
     CUDA_STREAM_NON_BLOCKING = 1,
     CUDA_STREAM_PER_THREAD_HANDLE = 2, /* the highest of the handles that name no one stream */
@@ -46,6 +46,7 @@ enum {
     CUDA_SOURCE_IN_STREAM_ORDER = 1,
     CUDA_ALLOCATION_PINNED = 1,
     CUDA_LOCATION_DEVICE = 1,
+    CUDA_ACCESS_READ_WRITE = 3,
 };
 
 struct cuda_copy_attributes {
@@ -68,10 +69,16 @@ struct cuda_rows {
     size_t row_bytes, count;
 };
 
-struct cuda_pool_properties {
+struct cuda_access {
+    unsigned location_type;
+    int device;
+    unsigned flags;
+};
+
+struct cuda_allocation_properties {
     unsigned allocation_type, handle_types, location_type;
     int device;
-    uint64_t unused[9];
+    uint64_t unused[2];
 };
 
 /* The header's own types for the arguments that are enums or structs there. */
@@ -124,7 +131,7 @@ struct cuda_pool_properties {
     cuda_address *, cuda_address *, size_t *, size_t,                                              \
         CUDA_TYPE(struct cuda_copy_attributes, CUmemcpyAttributes) *, size_t *, size_t
 
-/* Only the kernels need these. Pools came with CUDA 11.2. */
+/* Only the kernels need these. */
 #define CUDA_KERNEL_FUNCTIONS(X)                                                                   \
     X(module_load, cuModuleLoadData, (cuda_module *, const void *))                                \
     X(module_unload, cuModuleUnload, (cuda_module))                                                \
@@ -134,11 +141,18 @@ struct cuda_pool_properties {
        cuda_stream, void **, void **))                                                             \
     X(priority_range, cuCtxGetStreamPriorityRange, (int *, int *))                                 \
     X(stream_create_at, cuStreamCreateWithPriority, (cuda_stream *, unsigned, int))                \
-    X(pool_create, cuMemPoolCreate,                                                                \
-      (cuda_pool *, const CUDA_TYPE(struct cuda_pool_properties, CUmemPoolProps) *))               \
-    X(pool_destroy, cuMemPoolDestroy, (cuda_pool))                                                 \
-    X(pool_allocate, cuMemAllocFromPoolAsync, (cuda_address *, size_t, cuda_pool, cuda_stream))    \
-    X(pool_free, cuMemFreeAsync, (cuda_address, cuda_stream))
+    X(allocation_create, cuMemCreate,                                                              \
+      (cuda_allocation *, size_t,                                                                  \
+       const CUDA_TYPE(struct cuda_allocation_properties, CUmemAllocationProp) *,                  \
+       unsigned long long))                                                                        \
+    X(allocation_release, cuMemRelease, (cuda_allocation))                                         \
+    X(address_reserve, cuMemAddressReserve,                                                        \
+      (cuda_address *, size_t, size_t, cuda_address, unsigned long long))                          \
+    X(address_free, cuMemAddressFree, (cuda_address, size_t))                                      \
+    X(map, cuMemMap, (cuda_address, size_t, size_t, cuda_allocation, unsigned long long))          \
+    X(unmap, cuMemUnmap, (cuda_address, size_t))                                                   \
+    X(set_access, cuMemSetAccess,                                                                  \
+      (cuda_address, size_t, const CUDA_TYPE(struct cuda_access, CUmemAccessDesc) *, size_t))
 
 /* Batches came with CUDA 13.0 and 12.8. */
 #define CUDA_OPTIONAL_FUNCTIONS(X)                                                                 \

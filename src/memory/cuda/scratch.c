@@ -24,8 +24,9 @@ struct gpu_scratch {
     const struct module *module;
     cuda_stream stream;
     cuda_event event;
-    cuda_pool pool; /* since cuMemFree would wait for the whole GPU */
     cuda_address data;
+    size_t nbytes;
+    bool is_mapped;
     unsigned char *lists; /* in host memory, as they lie in the heap */
     size_t list_capacity;
 };
@@ -47,10 +48,10 @@ static duct_status check_software(duct_error *error) {
 }
 
 static duct_status survey_gpu(struct gpu_scratch *scratch, int gpu, duct_error *error) {
-    int major = 0, minor = 0, has_pools = 0, processors = 0;
+    int major = 0, minor = 0, can_map = 0, processors = 0;
     const unsigned questions[] = {CUDA_DEVICE_CAPABILITY_MAJOR, CUDA_DEVICE_CAPABILITY_MINOR,
-                                  CUDA_DEVICE_HAS_POOLS, CUDA_DEVICE_PROCESSORS};
-    int *answers[] = {&major, &minor, &has_pools, &processors};
+                                  CUDA_DEVICE_HAS_MAPPING, CUDA_DEVICE_PROCESSORS};
+    int *answers[] = {&major, &minor, &can_map, &processors};
     cuda_result result = cuda.device_get(&scratch->device, gpu);
     for (size_t index = 0; !result && index < COUNT_OF(questions); index++)
         result = cuda.device_attribute(answers[index], questions[index], scratch->device);
@@ -60,9 +61,9 @@ static duct_status survey_gpu(struct gpu_scratch *scratch, int gpu, duct_error *
         return FAIL(error, DUCT_ERROR_UNSUPPORTED,
                     "GPU %d has compute capability %d.%d, and the kernels need %d.%d", gpu, major,
                     minor, LEAST_CAPABILITY / 10, LEAST_CAPABILITY % 10);
-    if (!has_pools)
+    if (!can_map)
         return FAIL(error, DUCT_ERROR_UNSUPPORTED,
-                    "GPU %d has no memory pools, which the kernels need", gpu);
+                    "GPU %d has no virtual memory management, which the kernels need", gpu);
     scratch->processors = (uint32_t)processors;
     return DUCT_OK;
 }
@@ -81,20 +82,31 @@ static cuda_result open_stream(struct gpu_scratch *scratch) {
     return result;
 }
 
+/* The mapping keeps the memory alive. */
+static cuda_result map_new_memory(struct gpu_scratch *scratch) {
+    struct cuda_allocation_properties properties = {.allocation_type = CUDA_ALLOCATION_PINNED,
+                                                    .location_type = CUDA_LOCATION_DEVICE,
+                                                    .device = scratch->device};
+    cuda_allocation allocation = 0;
+    cuda_result result = cuda.allocation_create(&allocation, scratch->nbytes, &properties, 0);
+    if (result)
+        return result;
+    result = cuda.map(scratch->data, scratch->nbytes, 0, allocation, 0);
+    cuda.allocation_release(allocation);
+    scratch->is_mapped = !result;
+    struct cuda_access access = {CUDA_LOCATION_DEVICE, scratch->device, CUDA_ACCESS_READ_WRITE};
+    return result ? result : cuda.set_access(scratch->data, scratch->nbytes, &access, 1);
+}
+
+/* Not by cuMemAlloc, since cuMemFree waits for the whole GPU. Nor from a pool, since a process's
+ * first takes 10 to 40 ms. */
 static duct_status allocate(struct gpu_scratch *scratch, size_t nbytes, duct_error *error) {
-    struct cuda_pool_properties properties = {.allocation_type = CUDA_ALLOCATION_PINNED,
-                                              .location_type = CUDA_LOCATION_DEVICE,
-                                              .device = scratch->device};
-    cuda_pool pool = NULL;
     cuda_address data = 0;
-    cuda_result result = cuda.pool_create(&pool, &properties);
-    if (!result) {
-        scratch->pool = pool;
-        result = cuda.pool_allocate(&data, nbytes, pool, scratch->stream);
-    }
+    cuda_result result = cuda.address_reserve(&data, nbytes, 0, 0, 0);
     if (!result) {
         scratch->data = data;
-        result = cuda.stream_synchronize(scratch->stream);
+        scratch->nbytes = nbytes;
+        result = map_new_memory(scratch);
     }
     char action[96];
     snprintf(action, sizeof action, "allocate %zu bytes of scratch memory on GPU %d", nbytes,
@@ -112,7 +124,7 @@ static duct_status prepare(struct gpu_scratch *scratch, size_t nbytes, duct_erro
     if (!status)
         status = cuda_check(open_stream(scratch), "create a CUDA stream", error);
     if (!status)
-        status = allocate(scratch, nbytes, error);
+        status = allocate(scratch, round_up(nbytes, GPU_SCRATCH_GRAIN), error);
     cuda_leave();
     return status;
 }
@@ -140,11 +152,10 @@ void gpu_scratch_destroy(struct gpu_scratch *scratch) {
     if (!scratch)
         return;
     bool has_entered = scratch->stream && !cuda_enter(scratch->context, NULL);
-    /* A pool gives its memory back at once only if the host has seen the free end. */
-    if (scratch->data && !cuda.pool_free(scratch->data, scratch->stream))
-        cuda.stream_synchronize(scratch->stream);
-    if (scratch->pool)
-        cuda.pool_destroy(scratch->pool);
+    if (scratch->is_mapped)
+        cuda.unmap(scratch->data, scratch->nbytes);
+    if (scratch->data)
+        cuda.address_free(scratch->data, scratch->nbytes);
     if (scratch->event)
         cuda.event_destroy(scratch->event);
     if (scratch->stream)

@@ -6,6 +6,9 @@
 
 struct gpu_scratch;
 
+/* Its size is rounded up to this, the GPU's page. */
+enum { GPU_SCRATCH_GRAIN = 2 << 20 };
+
 /* Fails with DUCT_ERROR_UNSUPPORTED if the build lacks the kernels, or the GPU or its driver cannot
  * run them, and with DUCT_ERROR_MEMORY if there is no room. The first call for a context loads the
  * kernels, which may wait for other streams. Otherwise neither creating nor destroying does. The
