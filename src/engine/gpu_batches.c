@@ -18,6 +18,8 @@ enum {
 /* Heaps get this much more than the latest batches have needed. */
 #define HEAP_MARGIN 1.25
 #define LEAST_HEAP_FRACTION (1.0 / 64)
+/* Enough for most data. Chunks that run out are decoded again, with all that they may need. */
+#define FIRST_HEAP_FRACTION 0.4
 
 struct gpu_batch {
     struct link link;
@@ -44,7 +46,6 @@ struct gpu {
 
     uint64_t held_bytes, limit; /* the budget, or less once the GPU has refused memory */
     duct_error unavailable;
-    double heap_fraction; /* of the bound, that chunks are expected to need */
     struct queue waiting; /* shares */
     size_t waiting_count;
     struct gpu_batch *open;
@@ -60,6 +61,7 @@ struct gpu_batches {
     pthread_cond_t has_created;
     struct gpu *gpus;
     bool has_kernels_loaded;
+    double heap_fraction; /* of the bound, that chunks are expected to need */
 };
 
 /* What is done once the lock is dropped. */
@@ -74,6 +76,7 @@ struct gpu_batches *gpu_batches_create(uint64_t budget) {
         return NULL;
     }
     batches->budget = round_down(budget, GPU_SCRATCH_GRAIN);
+    batches->heap_fraction = FIRST_HEAP_FRACTION;
     brief_mutex_init(&batches->mutex);
     pthread_cond_init(&batches->has_created, NULL);
     return batches;
@@ -133,8 +136,7 @@ static struct gpu *join(struct gpu_batches *batches, const struct task *task) {
     if (!gpu && (gpu = *link = malloc(sizeof *gpu)))
         *gpu = (struct gpu){.all = batches,
                             .context = task->transfer.memory.channel->place.context,
-                            .limit = batches->budget,
-                            .heap_fraction = 1};
+                            .limit = batches->budget};
     if (!gpu || place_of(gpu, task->job) < gpu->job_count)
         return gpu;
     if (!array_reserve(&gpu->jobs, &gpu->job_capacity, gpu->job_count + 1, sizeof(struct job *)))
@@ -150,7 +152,7 @@ static size_t bytes_without_heap(const struct gpu_share *share) {
 }
 
 static size_t bytes_needed(const struct gpu *gpu, const struct gpu_share *share) {
-    double fraction = share->task->needs_whole_heap ? 1 : gpu->heap_fraction;
+    double fraction = share->task->needs_whole_heap ? 1 : gpu->all->heap_fraction;
     size_t heap = round_up((uint64_t)((double)share->heap_bound * fraction), GPU_SHARE_GRAIN);
     return smaller(bytes_without_heap(share) + heap, gpu->limit);
 }
@@ -292,9 +294,10 @@ static void create_batch(struct pool_work *work) {
 }
 
 /* The estimate rises at once and falls by halves. */
-static void learn_heap_need(struct gpu *gpu, uint64_t demand, uint64_t bound) {
+static void learn_heap_need(struct gpu_batches *batches, uint64_t demand, uint64_t bound) {
     double fraction = HEAP_MARGIN * (double)demand / (double)bound;
-    gpu->heap_fraction = fmin(fmax(fmax(fraction, gpu->heap_fraction / 2), LEAST_HEAP_FRACTION), 1);
+    batches->heap_fraction =
+        fmin(fmax(fmax(fraction, batches->heap_fraction / 2), LEAST_HEAP_FRACTION), 1);
 }
 
 static void run_batch(struct pool_work *work) {
@@ -322,7 +325,7 @@ static void run_batch(struct pool_work *work) {
     struct due due = {0};
     pthread_mutex_lock(&gpu->all->mutex);
     if (batch->heap_bound)
-        learn_heap_need(gpu, progress.heap_demand, batch->heap_bound);
+        learn_heap_need(gpu->all, progress.heap_demand, batch->heap_bound);
     gpu->running_count--;
     make_idle(batch);
     serve(gpu, &due);

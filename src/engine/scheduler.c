@@ -261,12 +261,15 @@ static void run_task(struct worker *worker, struct task *task, bool is_light) {
         wake_for(scheduler, true);
     pthread_mutex_unlock(&scheduler->mutex);
     workers_follow_gpu(&scheduler->workers, worker);
+    bool is_back_from_kernels = task && task->share && !task->slot_range.nbytes;
     enum task_state state = task ? task_advance(task) : TASK_WAITING;
     if (state == TASK_LONG) {
         copying_settle(&worker->copying, NULL, &done);
         state = task_advance(task);
     }
-    copying_settle(&worker->copying, state == TASK_COPYING ? task : NULL, &done);
+    /* That takes no time, and waiting for the copies after each would leave the link idle. */
+    if (!is_back_from_kernels)
+        copying_settle(&worker->copying, state == TASK_COPYING ? task : NULL, &done);
     if (state == TASK_DONE)
         queue_push(&done, &task->link);
     pthread_mutex_lock(&scheduler->mutex);

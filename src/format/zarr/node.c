@@ -275,7 +275,12 @@ duct_status zarr_node_add(const struct zarr_node *node, struct catalog *catalog,
     struct zarr_document document;
     struct reading reading = {.node = node, .catalog = catalog, .error = &failure};
     *is_group = false;
-    duct_status status = zarr_document_read(node->document, &document, &failure);
+    duct_status status =
+        node->parsed ? DUCT_OK : zarr_document_read(node->document, &document, &failure);
+    if (node->parsed) {
+        document = *node->parsed;
+        json_object_get(document.fields);
+    }
     reading.fields = document.fields;
     if (!status)
         status = read_kind(&reading, is_group);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "catalog/catalog.h"
-#include "format/json_members.h"
+#include "format/zarr/document.h"
 #include "store/fetch.h"
 
 struct zarr_node {
@@ -12,6 +12,7 @@ struct zarr_node {
     struct json_span document,
         attributes; /* the second only for version 2, and perhaps not there */
     bool is_consolidated;
+    const struct zarr_document *parsed; /* the document, if it has been parsed already */
 };
 
 /* An array that cannot be read as a tensor is omitted, or fails if it is the root. */

@@ -16,7 +16,7 @@
 #include <stdio.h>
 
 /* These threads mostly wait for a disk or a server, so their number does not depend on the CPUs. */
-enum { FETCHING_THREADS = 16, PLACES_AT_ONCE = 64 };
+enum { FETCHING_THREADS = 16, PLACES_AT_ONCE = 64, MOST_PARSED_AHEAD_BYTES = 4096 };
 
 static const char *const document_names[] = {
     [NODE_V3] = "zarr.json", [NODE_V2_ARRAY] = ".zarray", [NODE_V2_GROUP] = ".zgroup"};
@@ -25,6 +25,7 @@ static const char *const document_names[] = {
 struct place {
     struct zarr_node node;
     unsigned first_kind, last_kind; /* the kinds of document to look for */
+    struct zarr_document parsed;    /* by the thread that fetched it, unless it has no fields */
 };
 
 struct walk {
@@ -77,10 +78,18 @@ static duct_status fetch_place(void *context, size_t index, duct_error *error) {
     for (unsigned kind = place->first_kind;
          status == DUCT_ERROR_NO_FILE && kind <= place->last_kind; kind++)
         status = fetch_kind(walk->catalog->folder, &place->node, kind, error);
+    struct json_span text = place->node.document;
+    /* A failure is met again, and named, when the node is added. */
+    if (!status && text.end - text.start <= MOST_PARSED_AHEAD_BYTES &&
+        zarr_document_read(text, &place->parsed, error)) {
+        json_object_put(place->parsed.fields);
+        place->parsed.fields = NULL;
+    }
     return status == DUCT_ERROR_NO_FILE ? DUCT_OK : status;
 }
 
 static void free_place(struct place *place) {
+    json_object_put(place->parsed.fields);
     free((char *)place->node.name);
     free((char *)place->node.metadata_key);
     free((char *)place->node.document.start);
@@ -167,9 +176,12 @@ static duct_status walk_from(struct place *root, struct catalog *catalog, duct_e
         size_t count = smaller(walk.count - walk.next, PLACES_AT_ONCE);
         unsigned threads = catalog->folder->is_remote ? FETCHING_THREADS : (unsigned)count / 16 + 1;
         status = thread_for_each(count, threads, fetch_place, &walk, error);
-        for (; !status && count--; free_place(&walk.places[walk.next++]))
-            if (walk.places[walk.next].node.document.start)
-                status = enter(&walk, walk.places[walk.next].node, error);
+        for (; !status && count--; free_place(&walk.places[walk.next++])) {
+            struct place place = walk.places[walk.next]; /* since a group moves the list */
+            place.node.parsed = place.parsed.fields ? &place.parsed : NULL;
+            if (place.node.document.start)
+                status = enter(&walk, place.node, error);
+        }
     }
     for (size_t index = walk.next; index < walk.count; index++)
         free_place(&walk.places[index]);
