@@ -446,8 +446,8 @@ typedef struct duct_report {
     uint64_t snapshot_bytes; /* of a save; the rest was written from the caller's memory */
     size_t reason_count;
     const duct_reason *const *reasons;
-    /* Bytes whose stored checksum was not compared, because they were read by DMA or are only a
-     * small part of what the checksum covers. */
+    /* Bytes whose stored checksum was not compared, because they were read by DMA without the
+     * kernels, or are only a small part of what the checksum covers. */
     uint64_t unchecked_bytes;
     /* The bytes of `reasons` again, by where they were decoded. Plain copies are left out. */
     size_t decoding_count;

@@ -1,11 +1,19 @@
 #include "engine/copying.h"
 
+#include "engine/gpu_share.h"
+
 /* Enough for a worker to read on while the driver is held up. More gains nothing, and is pinned. */
 enum { MOST_TASKS = 16, MOST_BLOCKS = 2 };
 
+/* A range that the GPU widens leaves part of its slot unused. */
+static size_t bytes_of(const struct task *task) {
+    return task->share ? smaller(task->share->data_bytes, task->slot_range.nbytes)
+                       : task->slot_range.nbytes;
+}
+
 static bool has_room_for(const struct copying *copying, const struct task *task) {
-    return copying->count < MOST_TASKS && copying->nbytes + task->slot_range.nbytes <=
-                                              MOST_BLOCKS * task->job->settings->block_bytes;
+    return copying->count < MOST_TASKS &&
+           copying->nbytes + bytes_of(task) <= MOST_BLOCKS * task->job->settings->block_bytes;
 }
 
 void copying_settle(struct copying *copying, struct task *next, struct queue *done) {
@@ -15,7 +23,7 @@ void copying_settle(struct copying *copying, struct task *next, struct queue *do
             break;
         queue_pop(&copying->tasks);
         copying->count--;
-        copying->nbytes -= oldest->slot_range.nbytes;
+        copying->nbytes -= bytes_of(oldest);
         enum task_state state = TASK_COPYING;
         while (state == TASK_COPYING)
             state = task_advance(oldest);
@@ -25,6 +33,6 @@ void copying_settle(struct copying *copying, struct task *next, struct queue *do
     if (next) {
         queue_push(&copying->tasks, &next->link);
         copying->count++;
-        copying->nbytes += next->slot_range.nbytes;
+        copying->nbytes += bytes_of(next);
     }
 }

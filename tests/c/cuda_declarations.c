@@ -49,6 +49,9 @@ SAME(CUDA_ALLOCATION_PINNED, CU_MEM_ALLOCATION_TYPE_PINNED);
 SAME(CUDA_ACCESS_READ_WRITE, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
 SAME(sizeof(struct cuda_access), sizeof(CUmemAccessDesc));
 SAME(offsetof(struct cuda_access, flags), offsetof(CUmemAccessDesc, flags));
+#if CUDA_VERSION >= 13000
+SAME(CUDA_JIT_THREADS, CU_JIT_SPLIT_COMPILE);
+#endif
 SAME(CUDA_LOCATION_DEVICE, CU_MEM_LOCATION_TYPE_DEVICE);
 
 SAME(sizeof(struct cuda_allocation_properties), sizeof(CUmemAllocationProp));

@@ -23,7 +23,10 @@ struct CUmod_st {
 
 static cuda_module all_modules; /* also the unloaded ones, so that a later use is noticed */
 
-cuda_result cuModuleLoadData(cuda_module *module, const void *image) {
+cuda_result cuModuleLoadDataEx(cuda_module *module, const void *image, unsigned count,
+                               unsigned *options, void **values) {
+    if (count > 1 || (count && (*options != CUDA_JIT_THREADS || !*values)))
+        misuse("an unknown option of the compiler");
     cuda_result result = begin_in_context();
     if (result || cuda_double_controls.refuse_ptx || !strstr(image, ".target sm_75"))
         return result ? result : CUDA_INVALID_PTX;

@@ -60,7 +60,8 @@ duct_status zarr_add_consolidated_v3(struct json_span nodes, struct catalog *cat
         const struct member *member = &members.all[index];
         if (*member->key)
             status = add(
-                &(struct zarr_node){member->key, "zarr.json", NODE_V3, member->value, {0}, true, NULL},
+                &(struct zarr_node){
+                    member->key, "zarr.json", NODE_V3, member->value, {0}, true, NULL},
                 catalog, error);
     }
     free(members.all);
@@ -87,11 +88,11 @@ static duct_status add_v2(const struct members *members, const struct member *me
         const struct member *attributes = bsearch(&(struct member){.key = name}, members->all,
                                                   members->count, sizeof *member, compare_keys);
         *(slash ? slash : name) = '\0';
-        status =
-            add(&(struct zarr_node){name, ".zmetadata", is_array ? NODE_V2_ARRAY : NODE_V2_GROUP,
-                                    member->value,
-                                    attributes ? attributes->value : (struct json_span){0}, true, NULL},
-                catalog, error);
+        status = add(&(struct zarr_node){name, ".zmetadata",
+                                         is_array ? NODE_V2_ARRAY : NODE_V2_GROUP, member->value,
+                                         attributes ? attributes->value : (struct json_span){0},
+                                         true, NULL},
+                     catalog, error);
     }
     free(name);
     return status;

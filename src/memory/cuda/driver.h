@@ -47,6 +47,7 @@ enum {
     CUDA_ALLOCATION_PINNED = 1,
     CUDA_LOCATION_DEVICE = 1,
     CUDA_ACCESS_READ_WRITE = 3,
+    CUDA_JIT_THREADS = 34, /* from CUDA 13.0 */
 };
 
 struct cuda_copy_attributes {
@@ -133,7 +134,8 @@ struct cuda_allocation_properties {
 
 /* Only the kernels need these. */
 #define CUDA_KERNEL_FUNCTIONS(X)                                                                   \
-    X(module_load, cuModuleLoadData, (cuda_module *, const void *))                                \
+    X(module_load, cuModuleLoadDataEx,                                                             \
+      (cuda_module *, const void *, unsigned, unsigned *, void **))                                \
     X(module_unload, cuModuleUnload, (cuda_module))                                                \
     X(module_function, cuModuleGetFunction, (cuda_function *, cuda_module, const char *))          \
     X(launch, cuLaunchKernel,                                                                      \

@@ -19,6 +19,8 @@ __asm__(".pushsection .rodata\n"
 const char kernels_ptx[] = "";
 #endif
 
+enum { COMPILING_THREADS = 6 };
+
 struct module {
     cuda_module handle;
     size_t count;
@@ -47,6 +49,15 @@ static cuda_result find_kernels(struct module *module) {
     return result;
 }
 
+/* Unless the driver has cached the result, this takes over a second on one thread. */
+static cuda_result compile(struct module *module) {
+    int version = 0;
+    cuda.version(&version);
+    return cuda.module_load(&module->handle, kernels_ptx, version >= 13000,
+                            &(unsigned){CUDA_JIT_THREADS},
+                            &(void *){(void *)(uintptr_t)COMPILING_THREADS});
+}
+
 duct_status module_load(struct module **loaded, duct_error *error) {
     size_t count = 0;
     for (const char *name = kernels_ptx; (name = next_name(name));)
@@ -54,7 +65,7 @@ duct_status module_load(struct module **loaded, duct_error *error) {
     struct module *module = calloc(1, sizeof *module + count * sizeof *module->kernels);
     if (!module)
         return fail_memory(error);
-    cuda_result result = cuda.module_load(&module->handle, kernels_ptx);
+    cuda_result result = compile(module);
     if (!result && (result = find_kernels(module)))
         cuda.module_unload(module->handle);
     if (result)
