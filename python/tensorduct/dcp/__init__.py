@@ -1,6 +1,6 @@
 """Stands in for the file system reader and writer of `torch.distributed.checkpoint`."""
 
-from ._reader import FileSystemReader
-from ._writer import FileSystemWriter
+from .._dcp._reader import FileSystemReader
+from .._dcp._writer import FileSystemWriter
 
 __all__ = ["FileSystemReader", "FileSystemWriter"]

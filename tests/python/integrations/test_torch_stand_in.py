@@ -14,7 +14,7 @@ from samples import bytes_of, need_gpu, parameters, random_tensor
 
 import tensorduct
 import tensorduct.torch as ours
-from tensorduct.torch._dry_run import leaves_storages_alone
+from tensorduct._integration.torch_dry_run import leaves_storages_alone
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

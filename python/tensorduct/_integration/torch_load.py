@@ -15,12 +15,12 @@ import torch
 from .. import _native
 from .._engine.job import Job
 from .._errors import Error
-from .._integration.torch_crcs import ArchiveError, CheckedReader
 from .._loading import new_tensors, tensor_specs
 from .._loading.catalog import Catalog, EmbeddedArchives
 from .._loading.options import LoadOptions
 from .._loading.stored_tensor import StoredTensor
-from ._dry_run import leaves_storages_alone
+from .torch_crcs import ArchiveError, CheckedReader
+from .torch_dry_run import leaves_storages_alone
 
 _serialization: Any = torch.serialization
 
