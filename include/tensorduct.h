@@ -61,7 +61,8 @@ typedef enum duct_status {
     DUCT_ERROR_MEMORY = 8,       /* out of host or GPU memory, or of threads */
     DUCT_ERROR_DEVICE = 9,       /* no such GPU, or its driver failed */
     DUCT_ERROR_UNSUPPORTED = 10, /* a route, codec or dtype cannot work here */
-    DUCT_ERROR_CANCELLED = 11
+    DUCT_ERROR_CANCELLED = 11,
+    DUCT_ERROR_CHANGED = 12 /* a deferred source changed before it was copied */
 } duct_status;
 
 /* The caller allocates it. It is written only on failure. */
@@ -446,12 +447,15 @@ typedef struct duct_report {
     uint64_t snapshot_bytes; /* of a save; the rest was written from the caller's memory */
     size_t reason_count;
     const duct_reason *const *reasons;
-    /* Bytes whose stored checksum was not compared, because they were read by DMA without the
-     * kernels, or are only a small part of what the checksum covers. */
+    /* Bytes of whole tensors whose stored checksum was not compared, because they are only a small
+     * part of what it covers, or the build lacks ISA-L. */
     uint64_t unchecked_bytes;
     /* The bytes of `reasons` again, by where they were decoded. Plain copies are left out. */
     size_t decoding_count;
     const duct_decoding *const *decodings;
+    /* Of a save: the bytes that were read after the call had returned, and those of them for which
+     * the snapshot had no room, so that waiting for them meant waiting for the disk. */
+    uint64_t deferred_bytes, deferred_direct_bytes;
 } duct_report;
 
 /* Waits until the future resolves, and returns the outcome. May be called again. */
@@ -649,6 +653,12 @@ typedef struct duct_source {
     const void *data;       /* the first element */
     duct_memory memory;
     void *stream;
+    /* ON: you will leave it unchanged for a while, so a save in the background may copy it after
+     * the call has returned. The call takes its CRC on the GPU instead. If it changes too early all
+     * the same, the save fails with DUCT_ERROR_CHANGED, and replaces nothing. It is copied at once
+     * unless it is dense in GPU memory, the kernels can run, and the save is atomic. */
+    duct_switch defer;
+    const char *label; /* names it in that error; NULL for `name` */
 } duct_source;
 
 #define DUCT_SOURCE_INIT DUCT_INIT(duct_source)
@@ -694,6 +704,10 @@ typedef struct duct_save_options {
     /* In the form of duct_checkpoint_module_versions(), without JSON lists. Only "torch" stores
      * them, and not together with `pickle`. NULL means none, or in a conversion the source's. */
     const char *module_versions;
+    /* Needed for deferred sources, which are otherwise copied at once. On success it gets a future
+     * of yours to release. Once that has resolved, which it does without an error, the sources may
+     * change. It gets NULL if they may change at once. */
+    duct_future **copied;
 } duct_save_options;
 
 #define DUCT_SAVE_OPTIONS_INIT DUCT_INIT(duct_save_options)
@@ -736,10 +750,22 @@ typedef struct duct_snapshot duct_snapshot;
  * goes, or to NULL if it is empty. Once the future has resolved, the sources are free, and after
  * success the copies are complete. The memory is aligned to 4096 bytes and counts towards no
  * budget. If the machine has a GPU it is pinned, which starts CUDA, and a forked child does not
- * have it. Names are not used. */
+ * have it. Names are used only in messages. If any source is deferred, the call first waits for the
+ * others. */
 duct_status duct_snapshot_async(duct_engine *engine, const duct_source *sources, size_t count,
                                 void **copies, duct_snapshot **snapshot, duct_future **future,
                                 duct_error *error);
+
+/* Fails with DUCT_ERROR_CHANGED if the copy of a deferred source is not what that held at the call.
+ * Call it once the future has resolved with success. It reads those copies, on several threads. */
+duct_status duct_snapshot_check(duct_snapshot *snapshot, duct_error *error);
+
+/* Pins snapshot memory and loads the kernels in the background, so that the first save from this
+ * GPU need not. It stops at `nbytes`, or at half of the free memory. For duct_snapshot_async(),
+ * which needs each source in one piece, `largest_bytes` is the largest; otherwise pass 0. */
+duct_status duct_snapshot_prepare_async(duct_engine *engine, int gpu, uint64_t nbytes,
+                                        uint64_t largest_bytes, duct_future **future,
+                                        duct_error *error);
 
 /* Gives the memory back for the engine's next snapshot or save. Until then the copies stay valid,
  * also after the engine is trimmed or destroyed. Takes NULL. */

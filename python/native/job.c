@@ -217,9 +217,10 @@ PyObject *fields_of_report(const duct_report *report) {
             Py_CLEAR(reasons);
         Py_XDECREF(row);
     }
-    return Py_BuildValue("kdkNkkN", report->bytes, report->seconds, report->pinned_bytes, reasons,
+    return Py_BuildValue("kdkNkkNkk", report->bytes, report->seconds, report->pinned_bytes, reasons,
                          report->snapshot_bytes, report->unchecked_bytes,
-                         reasons ? decodings_of(report) : NULL);
+                         reasons ? decodings_of(report) : NULL, report->deferred_bytes,
+                         report->deferred_direct_bytes);
 }
 
 static PyObject *job_report(PyObject *Py_UNUSED(module), PyObject *capsule) {

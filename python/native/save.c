@@ -35,7 +35,7 @@ static bool parse_options(PyObject *row, duct_save_options *options) {
     return parse_route_and_cache(route, cache, &options->route, &options->cache);
 }
 
-enum { ROW_ITEMS = 8 };
+enum { ROW_ITEMS = 9 };
 
 /* The rows lie end to end in one tuple. */
 static size_t row_count(PyObject *rows) {
@@ -49,13 +49,14 @@ static bool parse_source(PyObject *rows, Py_ssize_t index, duct_source *source) 
     PyObject *owner;
     *source = (duct_source)DUCT_SOURCE_INIT;
     PyObject *row = PyTuple_GetSlice(rows, index * ROW_ITEMS, (index + 1) * ROW_ITEMS);
-    bool parsed = row && PyArg_ParseTuple(row, "ssy#z#kIkO", &source->name, &dtype, &source->shape,
+    bool parsed = row && PyArg_ParseTuple(row, "ssy#z#kIkOz", &source->name, &dtype, &source->shape,
                                           &shape_bytes, &source->strides, &stride_bytes, &data,
-                                          &source->memory, &stream, &owner);
+                                          &source->memory, &stream, &owner, &source->label);
     Py_XDECREF(row);
     if (!parsed)
         return false;
     source->rank = (uint32_t)((size_t)shape_bytes / sizeof *source->shape);
+    source->defer = switch_of(source->label != NULL);
     source->data = (void *)data;
     source->stream = (void *)stream;
     return parse_dtype(dtype, &source->dtype);
@@ -75,9 +76,10 @@ static PyObject *submit(const char *path, PyObject *rows, PyObject *settings, bo
     PyObject *owners = PyTuple_Pack(2, settings, options.snapshot == DUCT_ON ? Py_None : rows);
     if (!owners)
         return NULL;
-    duct_future *future = NULL;
+    duct_future *future = NULL, *copied = NULL;
     duct_error error;
     options.should_stop = has_signal_raised;
+    options.copied = &copied;
     duct_status status = WITHOUT_GIL(
         as_parts ? duct_save_parts_async(path, sources, count, &options, ends, &future, &error)
                  : duct_save_async(path, sources, count, &options, &future, &error));
@@ -85,7 +87,12 @@ static PyObject *submit(const char *path, PyObject *rows, PyObject *settings, bo
                     : PyErr_Occurred() ? NULL
                                        : raise_error(&error);
     Py_DECREF(owners);
-    return job ? Py_BuildValue("NN", job, tuple_of_numbers(ends, as_parts ? count : 0)) : NULL;
+    PyObject *copies = copied ? job_of_future(copied, rows) : Py_NewRef(Py_None);
+    if (job && copies)
+        return Py_BuildValue("NNN", job, tuple_of_numbers(ends, as_parts ? count : 0), copies);
+    Py_XDECREF(job);
+    Py_XDECREF(copies);
+    return NULL;
 }
 
 static PyObject *save_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -145,6 +152,27 @@ static PyObject *snapshot_begin(PyObject *Py_UNUSED(module), PyObject *arguments
     return result;
 }
 
+static PyObject *snapshot_check(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    duct_snapshot *snapshot = PyCapsule_GetPointer(capsule, snapshot_name);
+    duct_error error;
+    if (!snapshot)
+        return NULL;
+    return WITHOUT_GIL(duct_snapshot_check(snapshot, &error)) ? raise_error(&error)
+                                                              : Py_BuildValue("");
+}
+
+static PyObject *snapshot_prepare(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int gpu;
+    unsigned long nbytes, largest_bytes;
+    if (!PyArg_ParseTuple(arguments, "ikk", &gpu, &nbytes, &largest_bytes))
+        return NULL;
+    duct_future *future = NULL;
+    duct_error error;
+    duct_status status =
+        WITHOUT_GIL(duct_snapshot_prepare_async(NULL, gpu, nbytes, largest_bytes, &future, &error));
+    return status ? raise_error(&error) : job_of_future(future, Py_None);
+}
+
 static PyObject *convert_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *path, *dtype;
     PyObject *capsule, *settings;
@@ -198,6 +226,8 @@ static PyObject *dtype_sizes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
 PyMethodDef save_functions[] = {
     {"save_begin", save_begin, METH_VARARGS, NULL},
     {"snapshot_begin", snapshot_begin, METH_VARARGS, NULL},
+    {"snapshot_check", snapshot_check, METH_O, NULL},
+    {"snapshot_prepare", snapshot_prepare, METH_VARARGS, NULL},
     {"convert_begin", convert_begin, METH_VARARGS, NULL},
     {"extras", extras, METH_O, NULL},
     {"format_of_path", format_of_path, METH_VARARGS, NULL},

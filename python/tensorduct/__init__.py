@@ -24,6 +24,7 @@ from ._errors import (
     OutOfMemoryError,
     SliceError,
     StorageError,
+    TensorChangedError,
     UnsupportedError,
 )
 from ._frameworks.pinned import pinned_buffer
@@ -58,6 +59,7 @@ __all__ = [
     "SliceError",
     "StorageError",
     "StoredTensor",
+    "TensorChangedError",
     "UnmatchedNames",
     "UnsupportedError",
     "configure",

@@ -71,6 +71,10 @@ class CancelledError(Error, concurrent.futures.CancelledError):
     """The transfer was cancelled."""
 
 
+class TensorChangedError(Error, RuntimeError):
+    """An optimizer's tensor changed before a save had copied it, so nothing was saved."""
+
+
 # By duct_status.
 _CLASSES: dict[int, type[Error]] = {
     1: ArgumentError,
@@ -84,6 +88,7 @@ _CLASSES: dict[int, type[Error]] = {
     9: DeviceError,
     10: UnsupportedError,
     11: CancelledError,
+    12: TensorChangedError,
 }
 
 

@@ -73,6 +73,7 @@ duct_status duct_save(const char *path, const duct_source *sources, size_t count
     duct_future *future = NULL;
     duct_status status = import_save_options(path, options, &ours, error);
     ours.snapshot = DUCT_OFF;
+    ours.copied = NULL;
     if (!status)
         status = start(path, sources, count, &ours, NULL, &future, error);
     return await_and_release(status, future, error);

@@ -18,8 +18,11 @@ static struct copy next_copy(const struct packed_run *run, size_t done) {
         return (struct copy){.to = run->data, .from = run->bytes, .length = run->length};
     struct rectangle rows =
         arrangement_rectangle(run->scatter, run->scatter_offset + done, run->length - done);
-    return (struct copy){run->data + rows.place, run->bytes + done, rows.row_bytes, rows.count - 1,
-                         rows.stride};
+    return (struct copy){.to = run->data + rows.place,
+                         .from = run->bytes + done,
+                         .length = rows.row_bytes,
+                         .more_rows = rows.count - 1,
+                         .to_stride = rows.stride};
 }
 
 bool delivery_add(struct delivery *delivery, struct packed_run run) {

@@ -32,5 +32,5 @@ enum task_state delivery_end(struct delivery *delivery);
 /* The step that follows the fetch of a range: checks its rows, gathers them, and delivers them. */
 enum task_state task_deliver(struct task *task);
 
-/* For a read whose bytes the host never sees: reports those that a CRC would have covered. */
+/* For a build without ISA-L: reports the bytes that a CRC would have covered. */
 void task_skip_checks(const struct task *task);

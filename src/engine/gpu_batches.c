@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/array.h"
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/thread.h"
 #include "memory/cuda/scratch.h"
 
@@ -219,8 +220,11 @@ static void start_creating(struct gpu *gpu, const struct gpu_share *share, size_
     }
     batch->gpu = gpu;
     batch->creator = share->task->transfer.memory.channel;
-    batch->capacity = smaller(
-        round_up(larger(gpu->all->budget / USUAL_BATCHES, nbytes), GPU_SCRATCH_GRAIN), room);
+    bool only_sums = !share->data_bytes;
+    batch->capacity =
+        smaller(round_up(larger(only_sums ? 0 : gpu->all->budget / USUAL_BATCHES, nbytes),
+                         GPU_SCRATCH_GRAIN),
+                room);
     batch->work.run = create_batch;
     gpu->held_bytes += batch->capacity;
     gpu->is_creating = true;
@@ -230,9 +234,14 @@ static void start_creating(struct gpu *gpu, const struct gpu_share *share, size_
 /* Gives the share a place, or finds that it can have none. False if it has to wait. */
 static bool answer(struct gpu *gpu, struct gpu_share *share, struct due *due) {
     if (gpu->unavailable.status || bytes_without_heap(share) > gpu->limit) {
-        if (gpu->unavailable.status)
-            report_note_unavailable(&share->task->job->future->report, &gpu->unavailable);
         share->task->way.side = gpu->unavailable.status ? SIDE_HOST_UNAVAILABLE : SIDE_HOST_NO_ROOM;
+        if (gpu->unavailable.status)
+            share->refusal = gpu->unavailable;
+        else
+            error_set(&share->refusal, DUCT_ERROR_MEMORY, 0,
+                      "%zu KiB of scratch memory are needed at once, which is more than %s",
+                      bytes_without_heap(share) >> 10,
+                      gpu->limit < gpu->all->budget ? "the GPU has free" : "gpu_scratch_bytes");
         return true;
     }
     size_t nbytes = bytes_needed(gpu, share);
@@ -347,6 +356,8 @@ struct gpu_state gpu_batches_look(const struct task *task) {
 }
 
 static enum task_state take_answer(struct task *task) {
+    if (task->share->refusal.status)
+        task_explain_side(task, task->way.side, "%s", task->share->refusal.message);
     if (!task->share->batch)
         gpu_batches_withdraw(task);
     return task->after_reserving(task);

@@ -94,17 +94,18 @@ static bool wants_dma(struct task *task, bool wants_cache) {
 bool gpu_chunks_choose(struct task *task) {
     struct chunk_task *chunks = task->chunks;
     struct gpu_recipe recipe;
-    struct side_question question = {0};
+    struct side_question question = {.lack = "its codecs, or chunks of its size"};
     bool may_use_gpu = task->way.side == SIDE_NONE && !task_is_on_host(task) &&
                        task->job->settings->decode_on != DUCT_DECODE_HOST;
     if (may_use_gpu && gpu_recipe_find(coding_of(task), &recipe)) {
         question.has_kernels = survey_uses(task, &recipe, &question);
+        question.lack = "so many axes";
         question.suits_host = chunk_read_wants_cache(&chunks->read);
-        question.is_dma = question.has_kernels && wants_dma(task, question.suits_host);
+        question.needs_gpu = question.has_kernels && wants_dma(task, question.suits_host);
     }
     if (side_choose(task, &question) && !(chunks->gpu = malloc(sizeof *chunks->gpu)))
         task->way.side = SIDE_HOST_NO_ROOM;
-    if (!question.is_dma || !chunks->gpu)
+    if (!question.needs_gpu || !chunks->gpu)
         task->way.route = DUCT_ROUTE_AUTO;
     if (!chunks->gpu) {
         if (!coding_of(task)->stage_count && !has_cast(task))
@@ -112,7 +113,7 @@ bool gpu_chunks_choose(struct task *task) {
         return false;
     }
     chunks->gpu->recipe = recipe;
-    chunks->gpu->is_dma = question.is_dma;
+    chunks->gpu->is_dma = question.needs_gpu;
     chunks->gpu->needs_host = false;
     chunks->gpu->run = chunks->gpu->within = chunks->gpu->copy_count = 0;
     return true;
@@ -213,7 +214,10 @@ static bool has_trouble(const struct task *task) {
 
 static enum task_state give_up(struct task *task) {
     if (task->chunks->gpu->needs_host)
-        return side_start_over(task, SIDE_HOST_NO_KERNEL);
+        return side_start_over(task,
+                               task->chunks->read.file.is_absent || !task->chunks->gpu->stored.count
+                                   ? SIDE_HOST_NOT_STORED
+                                   : SIDE_HOST_NO_KERNEL);
     side_release(task);
     chunk_task_end_read(task->chunks);
     return chunk_task_finish(task);
@@ -226,6 +230,11 @@ static enum task_state take_verdicts(struct task *task) {
         verdict = (uint32_t)larger(verdict, work->chunks[index].verdict);
     if (verdict == GPU_DECODED)
         return chunk_task_finish(task);
+    if (verdict == GPU_REFUSED)
+        task_explain_side(task, SIDE_HOST_NO_KERNEL,
+                          "%s: the kernels declined a chunk, as they do blosc with other codecs "
+                          "than zstd and lz4",
+                          task->transfer.range.object->path);
     if (verdict == GPU_REFUSED || task->needs_whole_heap)
         return side_start_over(task,
                                verdict == GPU_REFUSED ? SIDE_HOST_NO_KERNEL : SIDE_HOST_NO_ROOM);

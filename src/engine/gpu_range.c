@@ -14,6 +14,13 @@ static bool is_summed(const struct task *task, const struct piece *piece) {
     return task->plan->add_crc || (piece->adds_to_check && task_wants_checks(task));
 }
 
+size_t gpu_range_sum_count(const struct task *task) {
+    size_t count = 0;
+    for (size_t index = 0; index < task->transfer.memory.count; index++)
+        count += is_summed(task, &task->transfer.memory.pieces[index]);
+    return count;
+}
+
 /* Without a cast a piece may end within an element, and is then moved byte by byte. */
 static bool describe_move(const struct piece *piece, struct cast cast, struct gpu_move *move) {
     const struct arrangement *scatter = piece->scatter;
@@ -49,8 +56,8 @@ static struct side_question question_for(const struct task *task, bool is_dma) {
     double nbytes = (double)task_bytes(task);
     struct side_question question = {
         /* The parts of a coalesced request use one slot in turn, so they cannot wait. */
-        .has_kernels = task->first_part == task && !task->next_part,
-        .is_dma = is_dma,
+        .has_kernels = task->first_part == task && !task->next_part && !task->plan->may_change,
+        .needs_gpu = is_dma,
         .host_seconds = cast.to ? CAST_SECONDS : 0,
         .host_crossing = (double)cast_bytes(cast, task_bytes(task)) / nbytes,
         .gpu_crossing = (double)transfer->range.length / nbytes,
@@ -70,9 +77,7 @@ static struct side_question question_for(const struct task *task, bool is_dma) {
 
 bool gpu_range_choose(struct task *task, bool is_dma) {
     const struct memory_end *memory = &task->transfer.memory;
-    size_t sums = 0;
-    for (size_t index = 0; index < memory->count; index++)
-        sums += is_summed(task, &memory->pieces[index]);
+    size_t sums = gpu_range_sum_count(task);
     if (!sums && task_is_verbatim(task))
         return false;
     struct side_question question = question_for(task, is_dma);

@@ -8,6 +8,9 @@
  * caller's memory. */
 bool gpu_range_choose(struct task *task, bool is_dma);
 
+/* How many of its pieces a CRC covers. */
+size_t gpu_range_sum_count(const struct task *task);
+
 /* Whether the kernels will sum what its CRCs cover. */
 bool gpu_range_has_sums(const struct task *task);
 

@@ -17,7 +17,8 @@ struct gpu_share {
     struct gpu_work work;
     struct gpu_move *moves; /* the work's, to be written */
 
-    double since; /* when it began to wait for room */
+    double since;       /* when it began to wait for room */
+    duct_error refusal; /* if it can have none */
     /* From the reservation until the run. */
     struct gpu_batch *batch;
     unsigned char *data; /* in GPU memory, at a multiple of GPU_SHARE_GRAIN */

@@ -150,6 +150,14 @@ duct_status batch_wait_for(struct batch *batch, struct channel *channel, void *s
     return status;
 }
 
+duct_status batch_wait_like(struct batch *batch, const struct batch *other, duct_error *error) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < other->gate_count; index++)
+        status =
+            batch_wait_for(batch, other->gates[index].channel, other->gates[index].stream, error);
+    return status;
+}
+
 static void open_gate(struct gate *gate) {
     if (gate->fence)
         gate->channel->place.memory->release(gate->fence);

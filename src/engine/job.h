@@ -124,6 +124,9 @@ void job_finish(struct job *job, uint64_t pinned_bytes);
 duct_status batch_wait_for(struct batch *batch, struct channel *channel, void *stream,
                            duct_error *error);
 
+/* Makes the batch wait for the same streams as another. */
+duct_status batch_wait_like(struct batch *batch, const struct batch *other, duct_error *error);
+
 /* Opens the gates whose work has run, and says whether all are open. */
 duct_status batch_poll(struct batch *batch, bool *is_open, duct_error *error);
 

@@ -48,10 +48,11 @@ static const struct {
 static const struct {
     const char *code, *text;
 } sides[SIDE_COUNT] = {
-    [SIDE_GPU] = {"kernels", "the stored bytes crossed the link"},
-    [SIDE_HOST_CHOSEN] = {"chosen", "the host was faster, or had CPUs free"},
+    [SIDE_GPU] = {"kernels", "by its kernels"},
+    [SIDE_HOST_CHOSEN] = {"chosen", "the GPU was expected to gain nothing, or was busy"},
     [SIDE_HOST_FORCED] = {"forced", "the host was asked for"},
     [SIDE_HOST_MEMORY] = {"host_memory", "the tensors are in host memory"},
+    [SIDE_HOST_NOT_STORED] = {"not_stored", "read together with a chunk that is not stored"},
     [SIDE_HOST_NO_KERNEL] = {"no_kernel", "no kernel takes this codec, layout or chunk"},
     [SIDE_HOST_NO_ROOM] = {"no_room",
                            "too little GPU memory is free, or allowed by gpu_scratch_bytes"},
@@ -84,11 +85,15 @@ bool report_note_refusal(struct report *report, const duct_error *refusal) {
     return is_first;
 }
 
-bool report_note_unavailable(struct report *report, const duct_error *cause) {
-    bool is_first = !atomic_exchange(&report->has_unavailable, true);
-    if (is_first)
-        report->unavailable = *cause;
-    return is_first;
+duct_error *report_first_cause(struct report *report, enum side side) {
+    struct side_cause *cause = &report->causes[side - SIDE_HOST_NO_KERNEL];
+    return cause->is_noted || atomic_exchange(&cause->is_noted, true) ? NULL : &cause->words;
+}
+
+static const duct_error *cause_of(const struct report *report, enum side side) {
+    return side >= SIDE_HOST_NO_KERNEL && report->causes[side - SIDE_HOST_NO_KERNEL].is_noted
+               ? &report->causes[side - SIDE_HOST_NO_KERNEL].words
+               : NULL;
 }
 
 void report_add(struct report *sum, const struct report *part) {
@@ -98,8 +103,11 @@ void report_add(struct report *sum, const struct report *part) {
         sum->side_bytes[side] += part->side_bytes[side];
     if (part->has_refusal)
         report_note_refusal(sum, &part->refusal);
-    if (part->has_unavailable)
-        report_note_unavailable(sum, &part->unavailable);
+    for (enum side side = 0; side < SIDE_COUNT; side++) {
+        duct_error *room = cause_of(part, side) ? report_first_cause(sum, side) : NULL;
+        if (room)
+            *room = *cause_of(part, side);
+    }
     sum->unchecked_bytes += part->summary.unchecked_bytes;
 }
 
@@ -108,12 +116,12 @@ static void list_decodings(struct report *report) {
     for (enum side side = SIDE_GPU; side < SIDE_COUNT; side++) {
         if (!report->side_bytes[side])
             continue;
-        bool has_cause = side == SIDE_HOST_UNAVAILABLE && report->has_unavailable;
+        const duct_error *cause = cause_of(report, side);
         report->decodings[count] =
             (duct_decoding){.side = side == SIDE_GPU ? "gpu" : "host",
                             .bytes = report->side_bytes[side],
                             .code = sides[side].code,
-                            .text = has_cause ? report->unavailable.message : sides[side].text};
+                            .text = cause ? cause->message : sides[side].text};
         report->decoding_pointers[count] = &report->decodings[count];
         count++;
     }

@@ -43,6 +43,8 @@ enum side {
     SIDE_HOST_CHOSEN,
     SIDE_HOST_FORCED,
     SIDE_HOST_MEMORY,
+    SIDE_HOST_NOT_STORED,
+    /* The rest may have a cause in words. */
     SIDE_HOST_NO_KERNEL,
     SIDE_HOST_NO_ROOM,
     SIDE_HOST_UNAVAILABLE,
@@ -76,8 +78,10 @@ struct report {
     duct_reason reasons[MOST_WAYS];
     const duct_reason *pointers[MOST_WAYS];
     uint64_t side_bytes[SIDE_COUNT];
-    atomic_bool has_unavailable;
-    duct_error unavailable; /* the text of SIDE_HOST_UNAVAILABLE */
+    struct side_cause {
+        atomic_bool is_noted;
+        duct_error words;
+    } causes[SIDE_COUNT - SIDE_HOST_NO_KERNEL];
     duct_decoding decodings[SIDE_COUNT];
     const duct_decoding *decoding_pointers[SIDE_COUNT];
 };
@@ -88,8 +92,8 @@ void report_count(struct report *report, struct way way, uint64_t nbytes);
 /* Keeps the first refusal of a job, and says whether this was it. */
 bool report_note_refusal(struct report *report, const duct_error *refusal);
 
-/* The same for why the kernels cannot run. */
-bool report_note_unavailable(struct report *report, const duct_error *cause);
+/* Room for the cause of one of the last sides. NULL unless this is the first call for that side. */
+duct_error *report_first_cause(struct report *report, enum side side);
 
 /* Adds the counts and the texts of a closed report. */
 void report_add(struct report *sum, const struct report *part);

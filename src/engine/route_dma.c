@@ -11,6 +11,7 @@
 #include "gds/move.h"
 #include "memory/cuda/driver.h"
 #include "store/local/io.h"
+#include "transform/crc_check.h"
 
 static struct dma_use use_of(const struct task *task) {
     struct local_file *file =
@@ -131,8 +132,7 @@ static void move_range(struct task *task) {
         task->step = route_uncached;
     } else if (task->share) {
         task->step = gpu_range_run;
-    } else {
-        task->way.side = SIDE_NONE;
+    } else if (!crc_check_is_possible()) {
         task_skip_checks(task);
     }
 }
@@ -142,11 +142,10 @@ static enum task_state pass_over(struct task *task, enum reason reason) {
     return route_uncached(task);
 }
 
-/* Without the kernels, a load stays on DMA and leaves its CRCs unchecked. */
 static enum task_state take_if_possible(struct task *task) {
     if (!task->share && !task_is_verbatim(task))
         return pass_over(task, task->transfer.cast.to ? REASON_NEEDS_CAST : REASON_NEEDS_GATHER);
-    if (!task->share && (task->plan->add_crc || task->has_started_over))
+    if (!task->share && gpu_range_sum_count(task))
         return pass_over(task, REASON_NEEDS_CHECKSUM);
     return task_wait_for_disk(task, move_range);
 }

@@ -2,13 +2,21 @@
 
 #include "base/array.h"
 #include "base/error.h"
+#include "engine/gpu_batches.h"
 #include "engine/route.h"
+#include "engine/side.h"
+#include "memory/locate.h"
 
 /* A worker waits for its transfer, so this bounds how long other jobs go without that worker. It is
  * about 5 ms on the link. */
 #define LINK_TRANSFER_BYTES (256 * MIB)
 /* Enough to keep a GPU's link busy while a worker wakes up and sends its next transfer. */
 enum { DEPTH_PER_GPU = 3 };
+/* While the program runs on, its own copies to the host wait behind ours. So a GPU has only one of
+ * this size in flight. */
+#define PACED_TRANSFER_BYTES (16 * MIB)
+/* A kernel counts in 32 bits. */
+#define MOST_SUMMED_BYTES GIB
 
 /* Neighbouring copies that make one transfer. */
 struct run {
@@ -26,6 +34,23 @@ struct snapshot_plan {
 
 static bool is_from_host(const struct snapshot_copy *copy) {
     return copy->channel->place.memory->is_addressable;
+}
+
+static bool is_paced(const struct snapshot_copy *copy) {
+    return copy->to && copy->deferral && !copy->deferral->is_unsummed;
+}
+
+static duct_status fail_changed(const struct deferral *deferral, const char *how,
+                                duct_error *error) {
+    return FAIL(error, DUCT_ERROR_CHANGED,
+                "tensor '%.400s' %s before it was copied, so nothing was saved", deferral->label,
+                how);
+}
+
+duct_status deferral_check(const struct deferral *deferral, uint32_t crc, duct_error *error) {
+    return deferral->is_unsummed || deferral->at_call.value == crc
+               ? DUCT_OK
+               : fail_changed(deferral, "changed", error);
 }
 
 /* ---- The plan ---- */
@@ -69,12 +94,16 @@ duct_status snapshot_plan_add(struct plan *base, struct snapshot_copy copy, duct
     for (uint64_t left = copy.nbytes; left; left -= copy.nbytes) {
         if (!array_reserve(&plan->copies, &plan->capacity, plan->count + 1, sizeof copy))
             return fail_memory(error);
-        copy.nbytes = copy.slab ? smaller(left, SLAB_BYTES) : left;
+        copy.nbytes = smaller(left, !copy.to          ? MOST_SUMMED_BYTES
+                                    : is_paced(&copy) ? PACED_TRANSFER_BYTES
+                                    : copy.slab       ? SLAB_BYTES
+                                                      : left);
+        copy.bytes_after = left - copy.nbytes;
         plan->copies[plan->count++] = copy;
         base->nbytes += copy.nbytes;
         copy.data = copy.data ? copy.data + copy.nbytes : NULL;
         copy.position += copy.nbytes;
-        copy.to += copy.nbytes;
+        copy.to = copy.to ? copy.to + copy.nbytes : NULL;
     }
     return DUCT_OK;
 }
@@ -82,7 +111,8 @@ duct_status snapshot_plan_add(struct plan *base, struct snapshot_copy copy, duct
 /* Copies may share a transfer if this gives 0. */
 static int compare_kinds(const struct snapshot_copy *first, const struct snapshot_copy *second) {
     int order = compare_numbers(first->channel->serial, second->channel->serial);
-    return order ? order : compare_numbers(!first->object, !second->object);
+    order = order ? order : compare_numbers(!first->object, !second->object);
+    return order ? order : compare_numbers(!first->to, !second->to);
 }
 
 static int compare_copies(const void *left, const void *right) {
@@ -112,8 +142,10 @@ static bool fill_run(const struct snapshot_plan *plan, struct run *run) {
          copy < end && run->count < MOST_PIECES && !compare_kinds(first, copy); copy++) {
         bool is_for_cpu = has_cpu_work || needs_cpu(copy);
         nbytes += copy->slab ? copy->nbytes : 0;
-        if (copy > first &&
-            (nbytes > (is_for_cpu ? SLAB_BYTES : LINK_TRANSFER_BYTES) || copy->object))
+        uint64_t most = is_for_cpu       ? SLAB_BYTES
+                        : is_paced(copy) ? PACED_TRANSFER_BYTES
+                                         : LINK_TRANSFER_BYTES;
+        if (copy > first && (nbytes > most || copy->object))
             break;
         has_cpu_work = is_for_cpu;
         run->count++;
@@ -133,7 +165,7 @@ duct_status snapshot_plan_seal(struct plan *base, struct job *job, duct_error *e
         const struct snapshot_copy *copy = &plan->copies[first];
         if (!first || copy->channel != copy[-1].channel) {
             ordinal = 0;
-            job->snapshot_depth += is_from_host(copy) ? 0 : DEPTH_PER_GPU;
+            job->snapshot_depth += is_from_host(copy) ? 0 : is_paced(copy) ? 1 : DEPTH_PER_GPU;
         }
         struct run *run = &plan->runs[plan->run_count++];
         *run = (struct run){.first = first, .ordinal = ordinal};
@@ -175,7 +207,10 @@ static duct_status copy_all(const struct task *task, duct_error *error) {
     bool is_pinned = true;
     for (size_t index = 0; index < source->count; index++) {
         const struct snapshot_copy *copy = source->pieces[index].owner;
-        copies[index] = (struct copy){.to = copy->to, .from = copy->data, .length = copy->nbytes};
+        copies[index] = (struct copy){.to = copy->to,
+                                      .from = copy->data,
+                                      .length = copy->nbytes,
+                                      .may_be_freed = is_paced(copy)};
         is_pinned &= pin(task->job, copy);
     }
     struct fence *fence = NULL;
@@ -188,13 +223,57 @@ static duct_status copy_all(const struct task *task, duct_error *error) {
     return status;
 }
 
+/* Replaces the driver's error if a deferred source has been freed. */
+static void explain(const struct task *task, duct_error *error) {
+    const struct memory_end *source = &task->transfer.memory;
+    for (size_t index = 0; index < source->count; index++) {
+        const struct snapshot_copy *copy = source->pieces[index].owner;
+        struct location location;
+        if (is_paced(copy) && !memory_locate(DUCT_MEMORY_AUTO, copy->data, NULL, &location, NULL) &&
+            location.place.memory->is_addressable)
+            fail_changed(copy->deferral, "was freed", error);
+    }
+}
+
+static enum task_state take_sums(struct task *task) {
+    const struct memory_end *source = &task->transfer.memory;
+    for (size_t index = 0; index < source->count; index++) {
+        const struct snapshot_copy *copy = source->pieces[index].owner;
+        if (task->share)
+            checksum_add(&copy->deferral->at_call, task->share->work.sums[index].value,
+                         copy->bytes_after);
+        else
+            copy->deferral->is_unsummed = true;
+    }
+    return TASK_DONE;
+}
+
+static enum task_state run_sums(struct task *task) {
+    const struct memory_end *source = &task->transfer.memory;
+    for (size_t index = 0; task->share && index < source->count; index++) {
+        const struct snapshot_copy *copy = source->pieces[index].owner;
+        task->share->work.sums[index] = (struct gpu_sum){
+            .data = copy->data, .length = (uint32_t)copy->nbytes, .kind = GPU_CRC32};
+    }
+    return task->share ? gpu_batches_run(task, take_sums) : take_sums(task);
+}
+
+static enum task_state sum_all(struct task *task) {
+    bool has_share =
+        side_choose(task, &(struct side_question){.has_kernels = true, .needs_gpu = true}) &&
+        gpu_share_create(task, task->transfer.memory.count, 0, 0);
+    return has_share ? gpu_batches_reserve(task, run_sums) : take_sums(task);
+}
+
 enum task_state route_snapshot(struct task *task) {
     const struct snapshot_copy *first = task->transfer.memory.pieces[0].owner;
+    if (!first->to)
+        return sum_all(task);
     if (first->object)
         return task_wait_for_disk(task, read_object);
     duct_error error;
     if (!copy_all(task, &error))
         return TASK_DONE;
-    error_prefix(&error, "%s", task->job->options.path);
-    return task_fail(task, &error);
+    explain(task, &error);
+    return task_fail_naming_file(task, &error);
 }

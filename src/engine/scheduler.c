@@ -165,7 +165,7 @@ static struct task *take_transfer(struct scheduler *scheduler, struct job *job) 
     task->plan = first_batch(job)->plan;
     task->step = route_begin;
     task->is_lost = task->is_summed = task->is_holding = false;
-    task->has_started_over = task->wants_slot = task->is_helping = task->needs_whole_heap = false;
+    task->wants_slot = task->is_helping = task->needs_whole_heap = false;
     task->fence = NULL;
     task->clean_up = task->release_side = NULL;
     task->share = NULL;

@@ -4,6 +4,7 @@
 #include "engine/io_queues.h"
 #include "memory/cuda/scratch.h"
 
+#include <inttypes.h>
 #include <math.h>
 
 /* A model of the machine, in seconds per byte. It only has to tell clear gains from the rest. */
@@ -33,14 +34,20 @@ static double seconds_saved(const struct task *task, const struct side_question 
 }
 
 /* Scratch memory must not take what the caller is about to allocate for the job's later tensors. */
-static bool has_free_memory(const struct task *task, const struct side_question *question) {
+static enum side side_by_free_memory(const struct task *task,
+                                     const struct side_question *question) {
     const struct job *job = task->job;
     uint64_t all = job->options.stored_bytes, known = job->future->total_bytes;
     uint64_t later = job->is_closed || all < known ? 0 : (all - known) * question->growth;
     size_t free_bytes = 0;
     duct_error error;
-    return !gpu_free_bytes(task->transfer.memory.channel, &free_bytes, &error) &&
-           free_bytes >= later + 2 * job->settings->gpu_scratch_bytes;
+    uint64_t needed = later + 2 * job->settings->gpu_scratch_bytes;
+    if (!gpu_free_bytes(task->transfer.memory.channel, &free_bytes, &error) && free_bytes >= needed)
+        return SIDE_GPU;
+    return task_explain_side(task, SIDE_HOST_NO_ROOM,
+                             "the GPU has %zu MiB free, but twice gpu_scratch_bytes and the job's "
+                             "later tensors take %" PRIu64,
+                             free_bytes >> 20, needed >> 20);
 }
 
 /* Small jobs that would each have gained a little add up to the loading of the kernels. */
@@ -55,7 +62,7 @@ static enum side begin_if_worthwhile(struct task *task, const struct side_questi
                                        (uint64_t)(saving * (double)task_bytes(task) * 1e9));
     if (!state.has_kernels_loaded && gain + (double)missed / 1e9 < LOADING_SECONDS)
         return SIDE_HOST_CHOSEN;
-    if (!state.has_scratch && !has_free_memory(task, question))
+    if (!state.has_scratch && side_by_free_memory(task, question) != SIDE_GPU)
         return SIDE_HOST_NO_ROOM;
     job->has_chosen_gpu = true;
     return SIDE_GPU;
@@ -81,7 +88,10 @@ static enum side weigh(struct task *task, const struct side_question *question) 
     if (question->suits_host || saving <= 0 || task_bytes(task) < LEAST_TASK_BYTES)
         return SIDE_HOST_CHOSEN;
     if (question->scratch_bytes > task->job->settings->gpu_scratch_bytes / 4)
-        return SIDE_HOST_NO_ROOM; /* for enough of them at once */
+        return task_explain_side(
+            task, SIDE_HOST_NO_ROOM,
+            "%s: gpu_scratch_bytes cannot hold four of its chunks with their work space",
+            task->transfer.range.object->path);
     struct gpu_state state = gpu_batches_look(task);
     if (!task->job->has_chosen_gpu)
         return begin_if_worthwhile(task, question, state, saving);
@@ -95,8 +105,10 @@ static enum side find_side(struct task *task, const struct side_question *questi
     if (wanted == DUCT_DECODE_HOST)
         return SIDE_HOST_FORCED;
     if (!question->has_kernels)
-        return SIDE_HOST_NO_KERNEL;
-    return wanted == DUCT_DECODE_GPU || question->is_dma || task->needs_whole_heap
+        return task_explain_side(
+            task, SIDE_HOST_NO_KERNEL, "%s: no kernel takes %s", task->transfer.range.object->path,
+            question->lack ? question->lack : "this layout, or a coalesced request");
+    return wanted == DUCT_DECODE_GPU || question->needs_gpu || task->needs_whole_heap
                ? SIDE_GPU
                : weigh(task, question);
 }
@@ -110,7 +122,7 @@ bool side_choose(struct task *task, const struct side_question *question) {
 }
 
 void side_keep_on_host(struct task *task) {
-    side_choose(task, &(struct side_question){.has_kernels = false});
+    side_choose(task, &(struct side_question){.lack = "a tensor that needs decoding"});
 }
 
 void side_release(struct task *task) {
@@ -124,7 +136,6 @@ enum task_state side_start_over(struct task *task, enum side side) {
     task_drop_hold(task);
     task->way = (struct way){.side = side};
     task->step = task->first_step;
-    task->has_started_over = true;
     task->wants_slot = !task->slot_range.nbytes;
     task->on_return(task);
     return TASK_WAITING;

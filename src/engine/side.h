@@ -6,7 +6,8 @@
 /* All per byte of the values as stored, decompressed. */
 struct side_question {
     bool has_kernels;    /* for all its stages */
-    bool is_dma;         /* so the host would have to take the bytes from the disk instead */
+    bool needs_gpu;      /* the bytes would not otherwise pass the host, as on a DMA route */
+    const char *lack;    /* otherwise what has none, for the report; or NULL */
     bool suits_host;     /* whatever the rest says */
     double host_seconds; /* of one CPU, for the stages */
     double host_crossing, gpu_crossing; /* the link's time with each side, in plain bytes */

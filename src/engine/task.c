@@ -1,10 +1,14 @@
 #include "engine/task.h"
 
 #include "base/error.h"
+#include "base/settings.h"
 #include "base/thread.h"
 #include "engine/io_queues.h"
 #include "transform/crc_check.h"
 #include "transform/isal.h"
+
+#include <stdarg.h>
+#include <stdio.h>
 
 _Static_assert((size_t)MOST_PIECES <= (size_t)MOST_COPIES, "every piece may become a copy");
 
@@ -60,6 +64,22 @@ void task_drop_hold(struct task *task) {
     task->is_holding = false;
 }
 
+enum side task_explain_side(const struct task *task, enum side side, const char *format, ...) {
+    duct_error *cause = report_first_cause(&task->job->future->report, side);
+    if (!cause)
+        return side;
+    char text[sizeof cause->message];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    error_set(cause, DUCT_ERROR_UNSUPPORTED, 0, "%s", text);
+    if (task->job->settings->decode_on == DUCT_DECODE_GPU)
+        settings_log(task->job->settings, DUCT_LOG_WARNING, "%s; the host does the work",
+                     cause->message);
+    return side;
+}
+
 enum task_state task_fail(struct task *task, const duct_error *error) {
     task->is_lost = true;
     future_fail(task->job->future, error);
@@ -67,7 +87,8 @@ enum task_state task_fail(struct task *task, const duct_error *error) {
 }
 
 enum task_state task_fail_naming_file(struct task *task, duct_error *error) {
-    error_prefix(error, "%s", task->transfer.range.object->path);
+    const struct store_object *object = task->transfer.range.object; /* a snapshot has none */
+    error_prefix(error, "%s", object ? object->path : task->job->options.path);
     return task_fail(task, error);
 }
 
@@ -172,7 +193,8 @@ enum task_state task_fetch(struct task *task, task_step *then) {
         const struct piece *piece = &source->pieces[index];
         copies[index] = (struct copy){.to = task_staged(task) + piece->offset,
                                       .from = piece->data,
-                                      .length = piece->row_bytes};
+                                      .length = piece->row_bytes,
+                                      .may_be_freed = task->plan->may_change};
     }
     return task_start_copies(task, copies, source->count, end_fetch);
 }

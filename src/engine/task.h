@@ -39,8 +39,7 @@ struct task {
     bool is_lost;    /* failed, or passed over because the job is stopping */
     bool in_place;   /* storage reaches the caller's memory without the slot */
     bool is_summed;
-    bool has_started_over;
-    bool wants_slot; /* for that, having given up its own */
+    bool wants_slot; /* it starts over, and has given up its own */
     bool is_holding; /* counted among its future's holders */
     task_step *after_fetch;
     struct fence *fence;
@@ -106,6 +105,11 @@ unsigned char *task_staged(const struct task *task);
  */
 bool task_hold(struct task *task);
 void task_drop_hold(struct task *task);
+
+/* Says why the task's stages stay on the host. The job's first cause for a side is reported, and
+ * logged. Returns `side`. */
+__attribute__((format(printf, 3, 4))) enum side
+task_explain_side(const struct task *task, enum side side, const char *format, ...);
 
 /* Fails the task's job. */
 enum task_state task_fail(struct task *task, const duct_error *error);

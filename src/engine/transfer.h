@@ -70,5 +70,6 @@ struct plan {
     uint64_t transformed_bytes; /* those that are decoded, cast or spread out */
     /* Of a read of local files: `nbytes` with the short gaps between rows. Otherwise 0. */
     uint64_t spanned_bytes;
+    bool may_change;    /* its sources, so the host must sum the very bytes that it writes */
     bool is_all_remote; /* its ranges are all of objects behind URLs, and are read */
 };

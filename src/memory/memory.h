@@ -32,6 +32,8 @@ struct copy {
     /* Only for `send` from the host: further rows of that length, back to back at `from`. */
     size_t more_rows;
     ptrdiff_t to_stride;
+    /* From the place to the host, and an error if the source has been freed by now. */
+    bool may_be_freed;
 };
 
 enum { MOST_COPIES = 256 };

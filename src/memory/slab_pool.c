@@ -10,6 +10,7 @@ struct slab_pool {
     pthread_mutex_t mutex;
     struct pool_slab *idle;
     uint64_t idle_bytes, claimed_bytes;
+    atomic_uint_fast64_t leased_bytes;
     size_t lease_count;
     bool is_closed;
     unsigned generation; /* of the process that made it */
@@ -98,8 +99,10 @@ struct pool_slab *slab_lease_grow(struct slab_lease *lease, size_t least_bytes, 
     struct pool_slab *slab = *link ? take_idle(pool, link) : NULL;
     /* A new slab replaces those that were too small, so the pool does not keep both. */
     unlock_and_shrink(pool, slab ? 0 : new_bytes);
-    if (slab || (slab = create_slab(new_bytes)))
+    if (slab || (slab = create_slab(new_bytes))) {
         push(&lease->slabs, slab);
+        pool->leased_bytes += slab->nbytes;
+    }
     return slab;
 }
 
@@ -114,11 +117,29 @@ void slab_lease_end(struct slab_lease *lease) {
         lease->slabs = slab->next;
         push(&pool->idle, slab);
         pool->idle_bytes += slab->nbytes;
+        pool->leased_bytes -= slab->nbytes;
     }
     pool->claimed_bytes -= lease->claimed_bytes;
     pool->lease_count--;
     unlock_and_shrink(pool, pool->is_closed ? UINT64_MAX : 0);
     *lease = (struct slab_lease){0};
+}
+
+bool slab_pool_stock(struct slab_pool *pool, uint64_t wanted, size_t slab_bytes,
+                     struct channel *channel, duct_error *error) {
+    pthread_mutex_lock(&pool->mutex);
+    uint64_t held = pool->idle_bytes + pool->leased_bytes;
+    pthread_mutex_unlock(&pool->mutex);
+    bool has_room = held < wanted && held + slab_bytes <= (machine_free_memory("") + held) / 2;
+    struct pool_slab *slab = has_room ? create_slab(slab_bytes) : NULL;
+    if (!slab)
+        return false;
+    bool is_pinned = slab_pin(slab, channel, error);
+    pthread_mutex_lock(&pool->mutex);
+    push(&pool->idle, slab);
+    pool->idle_bytes += slab->nbytes;
+    pthread_mutex_unlock(&pool->mutex);
+    return is_pinned;
 }
 
 /* The driver would fault the pages in under its own lock, one slab at a time. */

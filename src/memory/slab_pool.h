@@ -41,5 +41,10 @@ struct pool_slab *slab_lease_grow(struct slab_lease *lease, size_t least_bytes, 
 
 void slab_lease_end(struct slab_lease *lease);
 
+/* Adds one pinned, idle slab, unless the pool has `wanted` bytes, or may have no more. Says whether
+ * it did. */
+bool slab_pool_stock(struct slab_pool *pool, uint64_t wanted, size_t slab_bytes,
+                     struct channel *channel, duct_error *error);
+
 /* As staging_pin. */
 bool slab_pin(struct pool_slab *slab, struct channel *channel, duct_error *error);

@@ -16,6 +16,8 @@ struct write_plan {
     uint64_t taken; /* of the next item */
     atomic_uint_fast64_t written_bytes;
     atomic_bool is_awaited;
+    void (*on_written)(void *context);
+    void *context;
 };
 
 struct write_item write_item_split(struct write_item *item, uint64_t nbytes) {
@@ -85,8 +87,12 @@ static void add_to_checksum(struct plan *base, const struct transfer *transfer,
 
 static void note_arrival(struct plan *base, const struct transfer *transfer) {
     struct write_plan *plan = (struct write_plan *)base;
-    uint64_t before = atomic_fetch_add(&plan->written_bytes, transfer->range.length);
-    if (before + transfer->range.length < base->nbytes || !plan->is_awaited)
+    uint64_t length = transfer->range.length;
+    if (atomic_fetch_add(&plan->written_bytes, length) + length < base->nbytes)
+        return;
+    if (plan->on_written)
+        plan->on_written(plan->context);
+    if (!plan->is_awaited)
         return;
     process_lock();
     process_wake();
@@ -118,6 +124,7 @@ duct_status write_plan_add(struct write_plan *plan, const struct write_item *ite
         return fail_memory(error);
     plan->items[plan->count++] = *item;
     plan->base.nbytes += item->nbytes;
+    plan->base.may_change |= item->deferral != NULL;
     if (item->checksum)
         plan->base.add_crc = add_to_checksum;
     return DUCT_OK;
@@ -139,6 +146,11 @@ duct_status write_plan_seal(struct write_plan *plan, duct_error *error) {
                         item->offset);
     }
     return DUCT_OK;
+}
+
+void write_plan_notify(struct write_plan *plan, void (*on_written)(void *context), void *context) {
+    plan->on_written = on_written;
+    plan->context = context;
 }
 
 bool write_plan_wait(struct write_plan *plan, const atomic_bool *job_is_stopping) {

@@ -21,6 +21,7 @@ struct write_item {
     uint64_t position;
     struct checksum *checksum; /* or NULL */
     uint64_t bytes_after;      /* that the checksum also covers */
+    struct deferral *deferral; /* or NULL. If it has one, it also has a checksum */
 };
 
 /* Cuts the first `nbytes` off the item, and returns them. */
@@ -38,6 +39,9 @@ duct_status write_plan_add(struct write_plan *plan, const struct write_item *ite
 
 /* Call after the last item. Fails if two overlap in their file. */
 duct_status write_plan_seal(struct write_plan *plan, duct_error *error);
+
+/* `on_written` will run once every byte has been written. Call this before the plan starts. */
+void write_plan_notify(struct write_plan *plan, void (*on_written)(void *context), void *context);
 
 /* Waits until every byte has been written, or the job is stopping. False if the thread should stop
  * first. The thread must have a stop flag (see base/thread.h), or it would not notice the job's. */

@@ -176,6 +176,8 @@ struct write_item save_item(const struct save *save, const struct save_file *fil
         .data = origin->data,
         .object = origin->object,
         .position = origin->position,
-        .checksum = save->destination.writer->has_checksums ? &tensor->checksum : NULL,
+        .checksum =
+            save->destination.writer->has_checksums || origin->deferral ? &tensor->checksum : NULL,
+        .deferral = origin->deferral,
     };
 }

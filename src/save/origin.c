@@ -1,8 +1,13 @@
 #include "save/origin.h"
 
 #include "base/error.h"
+#include "base/settings.h"
+#include "engine/route_snapshot.h"
+#include "transform/crc_check.h"
+
 #include "base/limits.h"
 #include "decode/view.h"
+#include <string.h>
 
 #include <inttypes.h>
 #include <string.h>
@@ -85,6 +90,20 @@ duct_status origin_find(struct batch_builder *builder, struct arena *arena,
 }
 
 /* An origin without strides only borrows its object. */
+duct_status origin_defer(struct arena *arena, const duct_source *source, struct origin *origin,
+                         duct_error *error) {
+    duct_status status = settings_check_switch(source->defer, "defer", error);
+    if (status || source->defer != DUCT_ON || !origin->data ||
+        origin->channel->place.memory->is_addressable || !crc_check_is_possible())
+        return status;
+    const char *label = source->label ? source->label : source->name ? source->name : "";
+    if (!(label = arena_copy_text(arena, label, strlen(label))) ||
+        !(origin->deferral = arena_allocate(arena, sizeof *origin->deferral)))
+        return fail_memory(error);
+    *origin->deferral = (struct deferral){.label = label};
+    return DUCT_OK;
+}
+
 void origin_close(const struct origin *origin) {
     if (origin->strides)
         store_close(origin->object);

@@ -13,6 +13,7 @@ struct origin {
     /* With the dtype and the shape, tells which tensors have the same elements. */
     const void *identity;
     const int64_t *strides;
+    struct deferral *deferral; /* NULL if it is to be copied at once */
 };
 
 /* Checks the source's dtype and shape, and gives its size. */
@@ -21,6 +22,10 @@ duct_status origin_measure(const duct_source *source, uint64_t *nbytes, duct_err
 /* For a source that is not empty. Makes the builder wait for its stream. */
 duct_status origin_find(struct batch_builder *builder, struct arena *arena,
                         const duct_source *source, struct origin *origin, duct_error *error);
+
+/* Gives an origin that was found its deferral, if the source asks for one and can have it. */
+duct_status origin_defer(struct arena *arena, const duct_source *source, struct origin *origin,
+                         duct_error *error);
 
 /* Closes what origin_find opened. Takes any origin. */
 void origin_close(const struct origin *origin);

@@ -59,6 +59,8 @@ static duct_status commit_output(void *context, duct_error *error) {
     if (!status)
         status = check_origins(save, error);
     if (!status)
+        status = snapshot_check_deferred(save, error);
+    if (!status)
         status = output_of(save)->finish(save, error);
     if (!status && save->job->future->stopping)
         status =
@@ -75,6 +77,7 @@ static duct_status commit_output(void *context, duct_error *error) {
 
 static void end_save(void *context) {
     struct save *save = context;
+    snapshot_free_sources(save);
     for (size_t index = 0; index < save->file_count; index++)
         store_close(save->files[index].target.object);
     temp_dir_close(&save->temp_dir, NULL);
@@ -188,6 +191,7 @@ duct_status save_begin(const char *path, const duct_save_options *options,
         return FAIL_MEMORY(error, path);
     *save = (struct save){
         .options = *options,
+        .feeders = 1,
         .has_unique_names = writer != &torch_parts_writer,
         .temp_dir = {.folder = -1, .descriptor = -1, .is_durable = options->durable != DUCT_OFF}};
     if (!writer && options->format)
@@ -233,12 +237,15 @@ duct_status save_submit(struct save *save, duct_status status, duct_error *failu
     }
     if (status)
         error_prefix(failure, "%s", save->destination.path);
-    if (status || (takes_snapshot && snapshot_and_start(save, failure)))
+    duct_future *copied = NULL;
+    if (status || (takes_snapshot && snapshot_and_start(save, &copied, failure)))
         return abandon(save, failure);
     /* A job that has failed may still be reading the sources. */
     bool must_wait = takes_snapshot && save->job->future->stopping;
     *future = save->job->future;
-    scheduler_close_job(save->job);
+    if (save->options.copied)
+        *save->options.copied = copied;
+    snapshot_stop_feeding(save);
     if (must_wait)
         duct_future_wait(*future, NULL);
     return DUCT_OK;

@@ -34,6 +34,8 @@ struct snapshot {
     struct segment *segments;
     size_t segment_count, segment_capacity;
     struct channel *spare_channel;
+    bool must_await_writes; /* they read a source that is not deferred */
+    duct_future *late_copies;
 };
 
 /* Moves as much of the item into the room as fits. */
@@ -74,23 +76,39 @@ static duct_status place_in_spare(struct snapshot *snapshot, duct_error *error) 
     return status;
 }
 
-/* Over budget, the first tensors are written directly, so the disk works in the files' order. */
+static duct_status write_directly(struct snapshot *snapshot, const struct write_item *item,
+                                  duct_error *error) {
+    duct_report *report = &snapshot->save->job->future->report.summary;
+    report->deferred_direct_bytes += item->deferral ? item->nbytes : 0;
+    snapshot->must_await_writes |= item->nbytes && !item->deferral;
+    return write_plan_add(snapshot->save->plan, item, error);
+}
+
+/* Over budget, the first tensors are written directly, so the disk works in the files' order. The
+ * deferred ones go before all others, since the call need not wait for those. */
 static duct_status place_in_slabs(struct snapshot *snapshot, duct_error *error) {
     struct save *save = snapshot->save;
-    uint64_t left = 0;
-    for (size_t index = 0; index < snapshot->count; index++)
+    uint64_t left = 0, deferred = 0;
+    for (size_t index = 0; index < snapshot->count; index++) {
         left += snapshot->items[index].nbytes;
+        deferred += snapshot->items[index].deferral ? snapshot->items[index].nbytes : 0;
+    }
     uint64_t asked = save->options.budget_bytes;
     uint64_t budget = asked == 0 ? UINT64_MAX : asked == 1 ? 0 : asked;
     save->snapshot = slab_lease_begin(save->job->snapshots, left, budget);
+    uint64_t all_excess = left - save->snapshot.claimed_bytes;
+    uint64_t deferred_excess = smaller(all_excess, deferred),
+             other_excess = all_excess - deferred_excess;
+    left -= all_excess;
     struct room room = {0};
     duct_status status = DUCT_OK;
     for (struct write_item *item = snapshot->items;
          !status && item < snapshot->items + snapshot->count; item++) {
-        uint64_t excess = left - smaller(left, save->snapshot.claimed_bytes);
+        uint64_t *excess = item->deferral ? &deferred_excess : &other_excess;
+        struct write_item direct = write_item_split(item, smaller(item->nbytes, *excess));
+        *excess -= direct.nbytes;
         left -= item->nbytes;
-        struct write_item direct = write_item_split(item, smaller(item->nbytes, excess));
-        status = write_plan_add(save->plan, &direct, error);
+        status = write_directly(snapshot, &direct, error);
         while (!status && item->nbytes) {
             uint64_t wanted = round_up(left + item->nbytes + FRAME_ALIGNMENT, HUGE_PAGE_BYTES);
             if (!room.left && !slab_lease_grow(&save->snapshot, 0, smaller(wanted, SLAB_BYTES)))
@@ -100,18 +118,14 @@ static duct_status place_in_slabs(struct snapshot *snapshot, duct_error *error) 
             status = place(snapshot, item, &room, save->snapshot.slabs, error);
         }
         if (!status)
-            status = write_plan_add(save->plan, item, error);
+            status = write_directly(snapshot, item, error);
     }
     return status;
 }
 
-static duct_status plan_copies(const struct snapshot *snapshot, const struct batch_builder *builder,
-                               duct_error *error) {
-    const struct batch *sources = snapshot->save->builder.batch;
+static duct_status plan_copies(const struct snapshot *snapshot, bool are_deferred,
+                               struct plan *plan, duct_error *error) {
     duct_status status = DUCT_OK;
-    for (size_t index = 0; !status && index < sources->gate_count; index++)
-        status = batch_wait_for(builder->batch, sources->gates[index].channel,
-                                sources->gates[index].stream, error);
     for (size_t index = 0; !status && index < snapshot->segment_count; index++) {
         const struct segment *segment = &snapshot->segments[index];
         const struct write_item *item = &segment->item;
@@ -120,35 +134,70 @@ static duct_status plan_copies(const struct snapshot *snapshot, const struct bat
                                      .object = item->object,
                                      .position = item->position,
                                      .nbytes = item->nbytes,
+                                     .deferral = item->deferral,
                                      .to = segment->copy,
                                      .slab = segment->slab,
                                      .pinner =
                                          item->channel->place.memory->pin ? item->channel : NULL};
-        status = snapshot_plan_add(builder->batch->plan, copy, error);
+        if (are_deferred == (item->deferral != NULL))
+            status = snapshot_plan_add(plan, copy, error);
     }
-    return status ? status : snapshot_plan_seal(builder->batch->plan, builder->job, error);
+    return status;
+}
+
+static bool is_deferred(const struct save *save, size_t index) {
+    return save->origins[index].deferral && !save->tensors[index].duplicate_of;
+}
+
+/* What the call waits for: the sums of the deferred sources, and the copies of the others. */
+static duct_status plan_early(const struct snapshot *snapshot, struct batch *batch,
+                              duct_error *error) {
+    const struct save *save = snapshot->save;
+    duct_status status = batch_wait_like(batch, save->builder.batch, error);
+    for (size_t index = 0; !status && index < save->count; index++) {
+        const struct origin *origin = &save->origins[index];
+        struct snapshot_copy sum = {.channel = origin->channel,
+                                    .data = origin->data,
+                                    .nbytes = save->tensors[index].info.nbytes,
+                                    .deferral = origin->deferral};
+        if (is_deferred(save, index))
+            status = snapshot_plan_add(batch->plan, sum, error);
+    }
+    return status ? status : plan_copies(snapshot, false, batch->plan, error);
 }
 
 static void keep_context(void *context) {
     (void)context;
 }
 
-/* The snapshot's job borrows the channels of the save's, which stays open for longer. */
-static duct_status start_copies(const struct snapshot *snapshot, duct_future **future,
+static void end_late_copies(void *context);
+
+/* The snapshot's jobs borrow the channels of the save's, which stays open for longer. `future` is
+ * set if the job has started, also after a failure. */
+static duct_status start_copies(struct snapshot *snapshot, bool is_late, duct_future **future,
                                 duct_error *error) {
-    const struct save *save = snapshot->save;
-    struct job_options options = {
-        .kind = JOB_SNAPSHOT, .path = save->destination.path, .on_end = keep_context};
+    struct save *save = snapshot->save;
+    struct job_options options = {.kind = JOB_SNAPSHOT,
+                                  .path = save->destination.path,
+                                  .on_end = is_late ? end_late_copies : keep_context,
+                                  .context = snapshot};
     struct job *job = NULL;
     duct_status status = scheduler_start_job(save->job->scheduler, &options, &job, error);
     if (status)
         return status;
+    save->feeders += is_late;
     struct batch_builder builder;
     status = batch_begin(&builder, job, snapshot_plan_create(), error);
     if (!status)
-        status = plan_copies(snapshot, &builder, error);
+        status = is_late ? plan_copies(snapshot, true, builder.batch->plan, error)
+                         : plan_early(snapshot, builder.batch, error);
+    if (!status)
+        status = snapshot_plan_seal(builder.batch->plan, job, error);
     batch_submit(&builder, status);
+    if (status)
+        future_fail(job->future, error);
     *future = job->future;
+    snapshot->late_copies = is_late ? job->future : NULL;
     scheduler_close_job(job);
     return status;
 }
@@ -180,6 +229,7 @@ static duct_status start_writes(const struct snapshot *snapshot, duct_error *err
         item.channel = segment->slab ? save->host : snapshot->spare_channel;
         item.data = segment->copy;
         item.object = NULL;
+        item.deferral = NULL;
         status = write_plan_add(plan, &item, error);
         save->job->future->report.summary.snapshot_bytes += item.nbytes;
     }
@@ -203,34 +253,147 @@ static duct_status divide(struct snapshot *snapshot, duct_error *error) {
     return status ? status : write_plan_seal(save->plan, error);
 }
 
-static duct_status copy_and_write(struct snapshot *snapshot, duct_error *error) {
+/* The future is taken from the save, so that it resolves once. */
+void snapshot_free_sources(struct save *save) {
+    duct_future *copied = atomic_exchange(&save->copied, NULL);
+    if (copied)
+        future_resolve(copied);
+    duct_future_release(copied);
+}
+
+static void end_reader(void *context) {
+    struct save *save = context;
+    if (!--save->readers)
+        snapshot_free_sources(save);
+}
+
+void snapshot_stop_feeding(struct save *save) {
+    if (!--save->feeders)
+        scheduler_close_job(save->job);
+}
+
+static void free_snapshot(struct snapshot *snapshot) {
+    free(snapshot->items);
+    free(snapshot->segments);
+    free(snapshot);
+}
+
+static void end_late_copies(void *context) {
+    struct snapshot *snapshot = context;
+    struct save *save = snapshot->save;
+    duct_error error;
+    duct_status status = future_failure(snapshot->late_copies, &error);
+    if (!status && (status = start_writes(snapshot, &error)))
+        error_prefix(&error, "%s", save->destination.path);
+    if (status)
+        future_fail(save->job->future, &error);
+    free_snapshot(snapshot);
+    end_reader(save);
+    snapshot_stop_feeding(save);
+}
+
+/* The bytes of the deferred sources; 0 unless all of them have their sums. */
+static uint64_t bytes_summed(const struct save *save) {
+    uint64_t nbytes = 0;
+    for (size_t index = 0; index < save->count; index++) {
+        if (is_deferred(save, index) && save->origins[index].deferral->is_unsummed)
+            return 0;
+        nbytes += is_deferred(save, index) ? save->tensors[index].info.nbytes : 0;
+    }
+    return nbytes;
+}
+
+static bool has_deferred(const struct save *save) {
+    size_t index = 0;
+    while (index < save->count && !is_deferred(save, index))
+        index++;
+    return index < save->count;
+}
+
+/* Starts the direct writes too. */
+static duct_status copy_early(struct snapshot *snapshot, bool *writes_directly, duct_error *error) {
     struct save *save = snapshot->save;
     duct_future *copies = NULL;
     duct_status status = divide(snapshot, error);
-    if (!status && snapshot->segment_count)
-        status = start_copies(snapshot, &copies, error);
-    bool writes_directly = write_plan_base(save->plan)->nbytes;
-    batch_submit(&save->builder, status);
+    if (!status && (snapshot->segment_count || has_deferred(save)))
+        status = start_copies(snapshot, false, &copies, error);
+    *writes_directly = write_plan_base(save->plan)->nbytes;
+    save->readers = 1 + *writes_directly;
+    write_plan_notify(save->plan, end_reader, save);
+    bool is_brief = !snapshot->must_await_writes; /* then the writes would only delay the call */
+    if (!is_brief)
+        batch_submit(&save->builder, status);
     if (status && copies)
         await_and_release(DUCT_OK, copies, NULL);
-    else if (copies && await_copies(save, copies, error))
-        return error->status;
-    if (status || (status = start_writes(snapshot, error))) {
+    if (status)
         error_prefix(error, "%s", save->destination.path);
-        return status;
-    }
-    return writes_directly && !write_plan_wait(save->plan, &save->job->future->stopping)
-               ? fail_cancelled(save, error)
-               : DUCT_OK;
+    else if (copies)
+        status = await_copies(save, copies, error);
+    if (is_brief)
+        batch_submit(&save->builder, status);
+    return status;
 }
 
-duct_status snapshot_and_start(struct save *save, duct_error *error) {
-    struct snapshot snapshot = {.save = save};
+/* Takes the snapshot over. `late` is set if the copies of the deferred sources have started. */
+static duct_status go_on(struct snapshot *snapshot, duct_future **late, duct_error *error) {
+    struct save *save = snapshot->save;
+    duct_status status = has_deferred(save) ? start_copies(snapshot, true, late, error)
+                                            : start_writes(snapshot, error);
+    if (!*late)
+        free_snapshot(snapshot);
+    return WITH_PREFIX(status, error, "%s", save->destination.path);
+}
+
+static duct_status copy_and_write(struct snapshot *snapshot, duct_future **copied,
+                                  duct_error *error) {
+    struct save *save = snapshot->save;
+    duct_report *report = &save->job->future->report.summary;
+    bool writes_directly = false;
+    duct_status status = copy_early(snapshot, &writes_directly, error);
+    if (status) {
+        free_snapshot(snapshot);
+        return status;
+    }
+    uint64_t deferred_bytes = bytes_summed(save);
+    *copied = save->copied = deferred_bytes ? future_create() : NULL;
+    bool must_await_writes = writes_directly && (snapshot->must_await_writes || !*copied);
+    report->deferred_bytes = *copied ? deferred_bytes : 0;
+    report->deferred_direct_bytes = *copied ? report->deferred_direct_bytes : 0;
+    duct_future *late = NULL;
+    status = go_on(snapshot, &late, error);
+    if (!status && must_await_writes && !write_plan_wait(save->plan, &save->job->future->stopping))
+        status = fail_cancelled(save, error);
+    if (status) {
+        duct_future_cancel(late);
+        await_and_release(late ? DUCT_OK : status, late, NULL);
+        duct_future_release(*copied);
+        return status;
+    }
+    if (late && !*copied)
+        return await_copies(save, late, error);
+    duct_future_release(late);
+    return DUCT_OK;
+}
+
+duct_status snapshot_and_start(struct save *save, duct_future **copied, duct_error *error) {
+    struct snapshot *snapshot = calloc(1, sizeof *snapshot);
+    if (!snapshot) {
+        batch_destroy(save->builder.batch);
+        return FAIL_MEMORY(error, save->destination.path);
+    }
+    snapshot->save = save;
     atomic_bool is_interrupted = false;
     thread_set_stop_callback(&is_interrupted, save->options.should_stop, save->options.user);
-    duct_status status = copy_and_write(&snapshot, error);
+    duct_status status = copy_and_write(snapshot, copied, error);
     thread_set_stop_flag(NULL);
-    free(snapshot.items);
-    free(snapshot.segments);
     return status;
+}
+
+duct_status snapshot_check_deferred(const struct save *save, duct_error *error) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < save->count; index++)
+        if (is_deferred(save, index))
+            status = deferral_check(save->origins[index].deferral,
+                                    save->tensors[index].checksum.value, error);
+    return WITH_PREFIX(status, error, "%s", save->destination.path);
 }

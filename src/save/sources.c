@@ -19,9 +19,16 @@ static duct_status add_named(struct save *save, const duct_source *source, duct_
     info->shape = arena_copy(&save->arena, source->shape, source->rank * sizeof(uint64_t));
     if (!info->name || !info->shape)
         return fail_memory(error);
-    return info->nbytes ? origin_find(&save->builder, &save->arena, source,
-                                      &save->origins[save->count], error)
-                        : DUCT_OK;
+    if (!info->nbytes)
+        return DUCT_OK;
+    const duct_save_options *options = &save->options;
+    struct origin *origin = &save->origins[save->count];
+    status = origin_find(&save->builder, &save->arena, source, origin, error);
+    bool may_defer = options->copied && options->snapshot != DUCT_OFF &&
+                     options->atomic != DUCT_OFF && !options->spare_bytes;
+    if (!status && may_defer && (status = origin_defer(&save->arena, source, origin, error)))
+        origin_close(origin);
+    return status;
 }
 
 duct_status save_add_source(struct save *save, const duct_source *source, duct_error *error) {

@@ -55,6 +55,11 @@ struct save {
     struct write_plan *plan;
     struct channel *host;
     struct slab_lease snapshot;
+    atomic_uint
+        feeders; /* who may add to the job: the caller, and the copies of deferred sources */
+    _Atomic(duct_future *)
+        copied;          /* resolves when no deferred source is needed any more; or NULL */
+    atomic_uint readers; /* of those: the copies, and the direct writes */
     struct temp_dir temp_dir;
     struct commit_order order;
 };

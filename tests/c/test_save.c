@@ -35,8 +35,8 @@ static void draw_source(struct trial *trial, size_t index) {
     memcpy(strides, choices[random_below(COUNT_OF(choices))], sizeof choices[0]);
     unsigned char *first =
         (unsigned char *)duct_buffer_data(trial->holder) + SPAN / 4 + 8 * random_below(4096);
-    *source = (duct_source){sizeof *source,   NULL, dtype, 2, shape, strides, first,
-                            DUCT_MEMORY_AUTO, NULL};
+    *source = (duct_source){sizeof *source, NULL,    dtype, 2,
+                            shape,          strides, first, .memory = DUCT_MEMORY_AUTO};
     if (index && !random_below(6))
         *source = source[-1];
     snprintf(trial->names[index], sizeof trial->names[index], "t\"%zu", index);

@@ -134,8 +134,8 @@ static void sides_are_counted_without_splitting_a_reason(void **state) {
     report_count(&part, way, 2000000);
     way.side = SIDE_GPU;
     report_count(&part, way, 4000000);
-    assert_true(report_note_unavailable(&part, &(duct_error){.message = "too old"}));
-    assert_false(report_note_unavailable(&part, &(duct_error){.message = "later"}));
+    *report_first_cause(&part, SIDE_HOST_UNAVAILABLE) = (duct_error){.message = "too old"};
+    assert_null(report_first_cause(&part, SIDE_HOST_UNAVAILABLE));
     report_close(&part, 1, 0);
     report_add(&sum, &part);
     report_add(&sum, &part);

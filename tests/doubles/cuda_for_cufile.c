@@ -72,8 +72,11 @@ cuda_result cuGetExportTable(const void **table, const void *name) {
         return cuMemcpyAsync(to, from, length, stream);                                            \
     }
 COPY(cuMemcpyHtoD)
-COPY(cuMemcpyDtoH)
 COPY(cuMemcpyDtoD)
+
+cuda_result cuMemcpyDtoH_v2(cuda_address to, cuda_address from, size_t length) {
+    return cuMemcpy(to, from, length);
+}
 
 /* Looked up, but not called in that mode. */
 #define UNCALLED(symbol)                                                                           \

@@ -290,6 +290,15 @@ cuda_result cuMemcpyAsync(cuda_address to, cuda_address from, size_t length, cud
                    (struct operation){.kind = COPY, .to = to, .from = from, .length = length});
 }
 
+cuda_result cuMemcpyDtoHAsync_v2(void *to, cuda_address from, size_t length, cuda_stream stream) {
+    while (cuda_double_controls.hold_copies_to_host)
+        usleep(100);
+    pthread_mutex_lock(&double_mutex);
+    bool is_on_device = device_bytes(from, length, &(int){0}) != NULL;
+    pthread_mutex_unlock(&double_mutex);
+    return is_on_device ? cuMemcpyAsync((uintptr_t)to, from, length, stream) : INVALID_VALUE;
+}
+
 /* Refuses rows in more than one allocation, as a driver may. */
 cuda_result cuMemcpy2DAsync_v2(const struct cuda_rows *rows, cuda_stream stream) {
     if (rows->from.memory_type != CUDA_MEMORY_HOST || rows->to.memory_type != CUDA_MEMORY_DEVICE ||

@@ -192,13 +192,15 @@ def damage(folder):
 def fallbacks(folder):
     array = zarr_samples.values((600, 1000))
     zarr_samples.write(folder / "gzip", array, [300, 500], [BYTES, GZIP])
-    assert codes(load(folder / "gzip", array)) == {"no_kernel"}
+    (decoding,) = load(folder / "gzip", array).decodings
+    assert decoding.code == "no_kernel"
+    assert str(folder / "gzip") in decoding.text
     zarr_samples.write(folder / "lz", array, [300, 500], [BYTES, blosc(cname="blosclz")])
     assert codes(load(folder / "lz", array)) == {"no_kernel"}
 
     zarr_samples.write(folder / "large", array, [600, 1000], [BYTES, ZSTD])
     tensorduct.configure(gpu_scratch_bytes=2 << 20)
-    assert codes(load(folder / "large", array)) == {"no_room"}
+    assert "more than gpu_scratch_bytes" in str(load(folder / "large", array))
     tensorduct.configure(gpu_scratch_bytes=None)
     assert codes(load(folder / "large", array)) == {"kernels"}
 
@@ -207,6 +209,7 @@ def fallbacks(folder):
         zarr_samples.write(folder / name, array, [200, 500], codecs)
         report = load(folder / name, array)
         assert 0 < report.decoded_on["gpu"] < report.bytes
+        assert codes(report) <= {"kernels", "not_stored"}
 
 
 def heaps(folder):

@@ -3,7 +3,9 @@
 import copy
 import gc
 import queue
+import threading
 import weakref
+from collections import UserDict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,9 +14,11 @@ import numpy
 import torch
 from torch.distributed.tensor import DTensor
 
-from .._errors import UnsupportedError
+from .. import _native
+from .._engine.future import Future
+from .._errors import Error, UnsupportedError
 from .._frameworks.pinned import HostBytes
-from .._saving import sources
+from .._saving import overlap, sources
 
 _RETURN_SECONDS = 0.02
 
@@ -92,7 +96,45 @@ def _in_place_of(tensor: torch.Tensor, local: torch.Tensor) -> Any:
     return staged
 
 
-def stage(state_dict: Any) -> Any:
+class _Unsavable:
+    """Fails the save when it is written, which is where `dcp` tells all ranks of an error."""
+
+    def __init__(self, error: Error) -> None:
+        self._error = error
+
+    def __reduce__(self) -> Any:
+        raise self._error
+
+
+class _Arriving(UserDict[Any, Any]):
+    """A staged state dict whose copies are under way. Its first reader waits for them."""
+
+    def __init__(self, staged: Any, copies: Future[None], snapshot: object) -> None:
+        self._staged, self._lock = staged, threading.Lock()
+        self._pending: tuple[Future[None], object] | None = copies, snapshot
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        with self._lock:
+            if self._pending:
+                try:
+                    self._pending[0].result()
+                    _native.snapshot_check(self._pending[1])
+                except Error as error:
+                    self._staged["tensorduct_failure"] = _Unsavable(error)
+                self._pending = None
+        return self._staged
+
+    def copy(self) -> Any:
+        return self.data.copy()
+
+    __copy__ = copy
+
+    def __reduce__(self) -> Any:
+        return dict, (self.data,)
+
+
+def stage(state_dict: Any, optimizers: list[Any]) -> Any:
     """A copy with every tensor on the host. None if it holds an unknown kind of tensor."""
     tensors = list({id(tensor): tensor for tensor in _tensors_in(state_dict)}.values())
     parts = [_local(tensor) for tensor in tensors]
@@ -110,7 +152,8 @@ def stage(state_dict: Any) -> Any:
     except UnsupportedError:
         return None
     _await_return()
-    job, owner, addresses = sources.start_snapshot(named)
+    deferred = overlap.deferred_among(named, state_dict, optimizers)
+    job, owner, addresses = sources.start_snapshot(named, deferred)
     with job:  # the rest happens while the tensors cross the link
         snapshot = _Snapshot(owner)
         staged: dict[int, Any] = {}
@@ -120,5 +163,8 @@ def stage(state_dict: Any) -> Any:
                 local = local.movedim(tuple(range(local.ndim)), tuple(axes))
             staged[id(tensor)] = _in_place_of(tensor, local)
         copied = copy.deepcopy(state_dict, staged)
-        job.outcome()
-    return copied
+        if not deferred:
+            job.outcome()
+            return copied
+        overlap.hold_steps(optimizers, job)
+        return _Arriving(copied, Future(job, is_write=True), owner)

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from .._errors import UnsupportedError
-from .._saving import sources
+from .._saving import overlap, sources
 from . import _stager
 
 # The rank, our token if the file is ours, and a number.
@@ -86,7 +86,18 @@ def _resolves_in_place(planner: SavePlanner) -> bool:
 
 
 class FileSystemWriter(filesystem.FileSystemWriter):
-    """Writes from GPU or host memory at the disk's speed, and stages for `async_save`."""
+    """Writes from GPU or host memory at the disk's speed, and stages for `async_save`.
+
+    The tensors of `optimizer` are staged while training goes on, as in `save_async`.
+    """
+
+    def __init__(self, *args: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._optimizers = overlap.optimizers_of(optimizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a save by another process, which gets the staged tensors."""
+        return vars(self) | {"_optimizers": []}
 
     @property
     def path(self) -> Any:
@@ -228,6 +239,6 @@ class FileSystemWriter(filesystem.FileSystemWriter):
         self._remove_unnamed(old)
 
     def stage(self, state_dict: Any) -> Any:
-        staged = _stager.stage(state_dict)
+        staged = _stager.stage(state_dict, self._optimizers)
         self.per_thread_copy_ahead = 0  # as the stock stager does: nothing is left on a GPU
         return super().stage(state_dict) if staged is None else staged

@@ -59,9 +59,13 @@ class Report:
     snapshot_bytes: int = 0
     """Of `save_async`. The rest was written while the caller waited."""
     unchecked_bytes: int = 0
-    """Whose stored checksum was not compared: read by DMA, or a small part of what it covers."""
+    """Of whole tensors that are too small a part of what a stored checksum covers to compare it."""
     decodings: tuple[Decoding, ...] = ()
     """The bytes of `reasons` again, by where they were decoded. Plain copies are left out."""
+    deferred_bytes: int = 0
+    """Of `save_async` with `optimizer`: what was read after the call had returned."""
+    deferred_direct_bytes: int = 0
+    """Of those, what the snapshot had no room for, so that the next step waited for the disk."""
 
     @property
     def routes(self) -> dict[str, int]:
@@ -81,6 +85,12 @@ class Report:
             parts.append(f"{_amount(each.bytes)} decoded on {each.side}: {each.text}")
         if self.unchecked_bytes:
             parts.append(f"{_amount(self.unchecked_bytes)} unchecked: no CRC was compared")
+        if self.deferred_bytes:
+            parts.append(f"{_amount(self.deferred_bytes)} read while training went on")
+        if direct := self.deferred_direct_bytes:
+            parts.append(
+                f"{_amount(direct)} did not fit the snapshot: the step waited for the disk"
+            )
         return "; ".join(parts)
 
 
@@ -88,7 +98,8 @@ def report_of(fields: "_native.ReportFields | None") -> Report | None:
     if fields is None:
         return None
     reasons = tuple(Reason(*each) for each in fields[3])
-    return Report(*fields[:3], reasons, *fields[4:6], tuple(Decoding(*each) for each in fields[6]))
+    decodings = tuple(Decoding(*each) for each in fields[6])
+    return Report(*fields[:3], reasons, *fields[4:6], decodings, *fields[7:9])
 
 
 _Share = TypeVar("_Share", Reason, Decoding)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from .. import _native
-from .._engine.future import Future, in_background
+from .._engine.future import Future
 from .._engine.job import Job, Progress
 from .._engine.paths import Path, path_text
 from .._engine.sizes import Size, size_in_bytes
@@ -19,7 +19,7 @@ from .._loading import name_rules
 from .._loading.catalog import opened
 from .._loading.checkpoint import Source, unwrapped
 from .._loading.remote_options import StorageOptions
-from . import sources
+from . import overlap, sources
 from .sources import Named, Options
 
 Metadata = Mapping[str, Any] | None
@@ -153,6 +153,7 @@ def save_async(
     path: Path,
     metadata: Metadata = None,
     *,
+    optimizer: Any = None,
     snapshot: str = "host",
     budget: Size = None,
     format: str | None = None,
@@ -169,6 +170,9 @@ def save_async(
     """Like `save`, but return once a snapshot is taken. Later changes never reach the file.
 
     Args:
+        optimizer: A torch optimizer, or a list of them. Its parameters and state are copied from
+            the GPU while training goes on, and its next step waits for that. If one of them changes
+            earlier in another way, the save fails with `TensorChangedError`, and replaces nothing.
         snapshot: "host" copies into pinned memory, which is kept for the next save. "gpu" copies
             into spare GPU memory as far as that goes, and the rest to the host.
         budget: The most memory for snapshots; by default half of what the host has free. What does
@@ -180,7 +184,7 @@ def save_async(
     )
     named, options = _take(path, tensors, options, stream)
     options = sources.with_snapshot(path, options, named, snapshot, budget)
-    return in_background(sources.start(path, named, options, progress))
+    return overlap.start(path, named, options, tensors, optimizer, progress)
 
 
 def convert(

@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from .. import _frameworks, _native
@@ -13,6 +13,8 @@ from .._frameworks.view import Span, View
 from .._loading.name_rules import ITEM_BYTES
 
 Named = Collection[tuple[str, View]]
+Deferred = Mapping[str, str]
+"""The sources that may be copied after the call, with what errors call them."""
 
 _NO_LIMIT = (1 << 64) - 1
 # What aligning may add to each tensor in a snapshot.
@@ -80,29 +82,38 @@ def with_snapshot(
     return options._replace(snapshot=True, budget_bytes=host_bytes, spare=spare)
 
 
-def _rows(named: Named) -> tuple[object, ...]:
+def _rows(named: Named, deferred: Deferred) -> tuple[object, ...]:
     """One flat tuple, since a tuple for each of many tensors would cause garbage collections."""
     rows: list[object] = []
     for name, source in named:
         layout = f"{len(source.shape)}q"
         strides = None if source.strides is None else struct.pack(layout, *source.strides)
         rows += name, source.dtype, struct.pack(layout, *source.shape), strides
-        rows += source.address, source.memory, source.stream, source.owner
+        rows += source.address, source.memory, source.stream, source.owner, deferred.get(name)
     return tuple(rows)
 
 
 def start(path: str, named: Named, options: Options, progress: Progress = None) -> Job[None]:
-    handle, _ = _native.save_begin(os.fsencode(path), _rows(named), options, False)
-    return Job(handle, lambda: None, progress)
+    return start_deferring(path, named, {}, options, progress)[0]
 
 
-def start_snapshot(named: Named) -> tuple[Job[None], object, list[int]]:
+def start_deferring(
+    path: str, named: Named, deferred: Deferred, options: Options, progress: Progress = None
+) -> tuple[Job[None], Job[None] | None]:
+    """The save, and a job that ends when the deferred sources may change."""
+    handle, _, copies = _native.save_begin(
+        os.fsencode(path), _rows(named, deferred), options, False
+    )
+    return Job(handle, lambda: None, progress), copies and Job(copies, lambda: None, None)
+
+
+def start_snapshot(named: Named, deferred: Deferred) -> tuple[Job[None], object, list[int]]:
     """Copy the tensors to pinned memory. Also returns that memory's owner, and the addresses."""
-    handle, owner, addresses = _native.snapshot_begin(_rows(named))
+    handle, owner, addresses = _native.snapshot_begin(_rows(named, deferred))
     return Job(handle, lambda: None, None), owner, list(memoryview(addresses).cast("P"))
 
 
 def save_parts(path: str, named: Named, options: Options) -> tuple[int, ...]:
     """Save each tensor as an archive of its own, in one file. Returns where each ends."""
-    handle, ends = _native.save_begin(os.fsencode(path), _rows(named), options, True)
+    handle, ends, _ = _native.save_begin(os.fsencode(path), _rows(named, {}), options, True)
     return Job(handle, lambda: ends, None).wait()

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .._engine.future import Future, in_background
+from .._engine.future import Future
 from .._engine.sizes import Size
-from .._saving import sources
+from .._saving import overlap, sources
 from .._saving.sources import Named, Options
 from .._saving.torch_pickle import pickled
 
@@ -54,6 +54,7 @@ def save_async(
     pickle_module: Any = pickle,
     pickle_protocol: int = 2,
     *,
+    optimizer: Any = None,
     snapshot: str = "host",
     budget: Size = None,
 ) -> Future[None]:
@@ -61,4 +62,4 @@ def save_async(
     path = os.fsdecode(f)
     named, options = _take(path, obj, pickle_module, pickle_protocol)
     options = sources.with_snapshot(path, options, named, snapshot, budget)
-    return in_background(sources.start(path, named, options))
+    return overlap.start(path, named, options, obj, optimizer)

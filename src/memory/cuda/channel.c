@@ -33,8 +33,8 @@ struct copy_batch {
     atomic_bool is_launched, has_arrived;
     cuda_address to[BATCH_COPIES], from[BATCH_COPIES];
     size_t lengths[BATCH_COPIES];
-    size_t strided_count;
-    struct copy strided[BATCH_COPIES];
+    size_t special_count; /* strided, or from memory that may be freed */
+    struct copy special[BATCH_COPIES];
 };
 
 struct cuda_channel {
@@ -195,8 +195,12 @@ static cuda_result enqueue(struct copy_batch *batch, cuda_stream stream) {
     for (size_t index = 0; !result && index < singles; index++)
         result =
             cuda.copy_async(batch->to[index], batch->from[index], batch->lengths[index], stream);
-    for (size_t index = 0; !result && index < batch->strided_count; index++)
-        result = enqueue_rows(batch->strided[index], stream);
+    /* The other calls would take a freed address for the host's, and read it. */
+    for (const struct copy *copy = batch->special;
+         !result && copy < batch->special + batch->special_count; copy++)
+        result = copy->may_be_freed
+                     ? cuda.copy_to_host(copy->to, (uintptr_t)copy->from, copy->length, stream)
+                     : enqueue_rows(*copy, stream);
     if (!result)
         result = cuda.event_record(batch->fence.event, stream);
     if (result)
@@ -252,17 +256,17 @@ static enum addition add_copies(struct cuda_channel *channel, const struct copy 
     if (!channel->gathering && channel->idle_batches) {
         struct copy_batch *fresh = channel->gathering = channel->idle_batches;
         channel->idle_batches = fresh->next_idle;
-        fresh->holders = fresh->count = fresh->strided_count = fresh->nbytes = 0;
+        fresh->holders = fresh->count = fresh->special_count = fresh->nbytes = 0;
         fresh->all_pinned = true;
         fresh->is_launched = fresh->has_arrived = false;
     }
     struct copy_batch *batch = channel->gathering;
-    if (!batch || batch->count + batch->strided_count + count > BATCH_COPIES)
+    if (!batch || batch->count + batch->special_count + count > BATCH_COPIES)
         return batch ? NO_ROOM : NO_BATCH;
     for (const struct copy *copy = copies; copy < copies + count; copy++) {
         batch->nbytes += copy->length * (copy->more_rows + 1);
-        if (copy->more_rows) {
-            batch->strided[batch->strided_count++] = *copy;
+        if (copy->more_rows || copy->may_be_freed) {
+            batch->special[batch->special_count++] = *copy;
             continue;
         }
         batch->to[batch->count] = (uintptr_t)copy->to;

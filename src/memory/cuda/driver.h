@@ -126,6 +126,7 @@ struct cuda_allocation_properties {
     X(copy, cuMemcpy, (cuda_address, cuda_address, size_t))                                        \
     X(copy_rows, cuMemcpy2DAsync_v2,                                                               \
       (const CUDA_TYPE(struct cuda_rows, CUDA_MEMCPY2D) *, cuda_stream))                           \
+    X(copy_to_host, cuMemcpyDtoHAsync_v2, (void *, cuda_address, size_t, cuda_stream))             \
     X(copy_async, cuMemcpyAsync, (cuda_address, cuda_address, size_t, cuda_stream))
 
 #define CUDA_BATCH_ARGUMENTS                                                                       \

@@ -183,4 +183,4 @@ def test_a_training_state_with_a_freed_tensor_is_not_saved(tmp_path):
         tensorduct.save(state, tmp_path / "m.pt")
     assert not any(tmp_path.iterdir())
     with pytest.raises(tensorduct.ArgumentError, match="larger than its storage"):
-        _stager.stage(state)
+        _stager.stage(state, [])

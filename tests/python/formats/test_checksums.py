@@ -270,13 +270,13 @@ for checksums, side in (True, "auto"), (True, "host"), (False, "host"):
     tensorduct.configure(checksums=checksums, decode_on=side)
     tensorduct.load_into(sys.argv[1], {"a": Array(800_000)}, route="cufile")
     report = tensorduct.last_report()
-    print(report.routes["cufile"], report.unchecked_bytes, "unchecked" in str(report))
+    print(*report.routes, report.reasons[0].code, report.unchecked_bytes)
 """
 
 
-def test_what_goes_by_dma_without_the_kernels_is_reported_as_unchecked(tmp_path):
+def test_crcs_keep_a_load_from_dma_only_without_the_kernels(tmp_path):
     torch.save({"a": torch.ones(800_000, dtype=torch.uint8)}, tmp_path / "a.pt")
     said = run_python(BY_DMA, tmp_path / "a.pt", **gds_environment()).stdout
-    assert said.splitlines() == ["800000 0 False", "800000 800000 True", "800000 0 False"]
+    assert said.splitlines() == ["cufile forced 0", "uncached needs_checksum 0", "cufile forced 0"]
     tensorduct.load(tmp_path / "a.pt")
     assert tensorduct.last_report().unchecked_bytes == 0
