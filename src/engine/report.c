@@ -159,6 +159,8 @@ void report_close(struct report *report, double seconds, uint64_t pinned_bytes) 
                                     .reason_count = report->way_count,
                                     .reasons = report->pointers,
                                     .snapshot_bytes = report->summary.snapshot_bytes,
+                                    .deferred_bytes = report->summary.deferred_bytes,
+                                    .deferred_direct_bytes = report->summary.deferred_direct_bytes,
                                     .unchecked_bytes = report->unchecked_bytes};
     qsort(report->tallies, report->way_count, sizeof *report->tallies, compare_tallies);
     for (size_t index = 0; index < report->way_count; index++) {

@@ -111,19 +111,31 @@ class _Arriving(UserDict[Any, Any]):
 
     def __init__(self, staged: Any, copies: Future[None], snapshot: object) -> None:
         self._staged, self._lock = staged, threading.Lock()
+        self._failure: Error | None = None
         self._pending: tuple[Future[None], object] | None = copies, snapshot
 
-    @property
-    def data(self) -> Any:  # type: ignore[override]
+    def _await(self) -> None:
         with self._lock:
             if self._pending:
                 try:
                     self._pending[0].result()
                     _native.snapshot_check(self._pending[1])
                 except Error as error:
-                    self._staged["tensorduct_failure"] = _Unsavable(error)
+                    self._failure = error
                 self._pending = None
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        self._await()
+        if self._failure:
+            raise self._failure
         return self._staged
+
+    def items(self) -> Any:
+        """`dcp.save` starts with this, and an error here would leave the other ranks waiting."""
+        self._await()
+        failures = {"tensorduct_failure": _Unsavable(self._failure)} if self._failure else {}
+        return {**self._staged, **failures}.items()
 
     def copy(self) -> Any:
         return self.data.copy()

@@ -87,15 +87,18 @@ def test_gpu_memory_runs_out(tmp_path, model, framework):
     assert contents_of(tensorduct.load(model[0], "cuda", framework=framework)) == model[1]
 
 
-def test_a_load_in_the_background_leaves_a_graph_capture_alone(tmp_path):
+@pytest.mark.parametrize("name", ["file", "compressed.zarr"])
+def test_a_load_in_the_background_leaves_a_graph_capture_alone(tmp_path, configure, name):
     contents = write_random(tmp_path / "file", {"a": ("U8", [64 << 20])})
+    tensorduct.convert(tmp_path / "file", tmp_path / "compressed.zarr", compress=True)
+    configure(decode_on="gpu")  # which also unloads the kernels
     into, counter = torch.zeros(64 << 20, dtype=torch.uint8, device="cuda"), torch.zeros(1).cuda()
     graph, busy = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     counter += 1
     torch.cuda.synchronize()
     with torch.cuda.stream(busy):
         torch.cuda._sleep(BUSY_CYCLES)
-        future = tensorduct.load_into_async(tmp_path / "file", {"a": into})
+        future = tensorduct.load_into_async(tmp_path / name, {"a": into})
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
         counter += 1
