@@ -85,7 +85,8 @@ static duct_status append_tensor(struct cat *cat, const duct_tensor *tensor, duc
 duct_status command_cat(const struct invocation *invocation, duct_error *error) {
     struct cat cat = {.invocation = invocation};
     const duct_tensor *tensor = NULL;
-    duct_status status = duct_checkpoint_open(invocation->path, NULL, &cat.checkpoint, error);
+    duct_status status =
+        duct_checkpoint_open(invocation->path, &invocation->open, &cat.checkpoint, error);
     if (!status)
         status = duct_checkpoint_find(cat.checkpoint, invocation->name, &tensor, error);
     if (!status)

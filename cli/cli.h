@@ -15,6 +15,7 @@ struct invocation {
     uint64_t max_shard_bytes;
     bool json, compress, is_not_atomic, overwrite;
     int device; /* a GPU's number, or one of the constants above */
+    duct_open_options open;
     duct_load_options load;
     unsigned required_routes; /* a bit for each duct_route */
     double timeout_seconds;

@@ -50,7 +50,8 @@ duct_status command_convert(const struct invocation *invocation, duct_error *err
     options.overwrite = invocation->overwrite ? DUCT_ON : DUCT_OFF;
     duct_checkpoint *checkpoint = NULL;
     duct_future *future = NULL;
-    duct_status status = duct_checkpoint_open(invocation->path, NULL, &checkpoint, error);
+    duct_status status =
+        duct_checkpoint_open(invocation->path, &invocation->open, &checkpoint, error);
     if (!status)
         status = duct_convert_async(checkpoint, invocation->name, &options, &future, error);
     if (!status) {

@@ -87,7 +87,8 @@ static void print_as_table(const duct_checkpoint *checkpoint) {
 
 duct_status command_inspect(const struct invocation *invocation, duct_error *error) {
     duct_checkpoint *checkpoint;
-    duct_status status = duct_checkpoint_open(invocation->path, NULL, &checkpoint, error);
+    duct_status status =
+        duct_checkpoint_open(invocation->path, &invocation->open, &checkpoint, error);
     if (status)
         return status;
     warn_of_omitted(checkpoint);

@@ -157,7 +157,8 @@ static void print_as_text(const struct load *load, const duct_report *report, do
 duct_status command_load(const struct invocation *invocation, duct_error *error) {
     struct load load = {.invocation = invocation};
     double start = seconds_now();
-    duct_status status = duct_checkpoint_open(invocation->path, NULL, &load.checkpoint, error);
+    duct_status status =
+        duct_checkpoint_open(invocation->path, &invocation->open, &load.checkpoint, error);
     double opening_seconds = seconds_now() - start;
     if (!status) {
         warn_of_omitted(load.checkpoint);

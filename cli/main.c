@@ -22,6 +22,8 @@ static const struct flag {
      "--route R    auto, cached (the page cache), uncached (O_DIRECT), cufile, fgds or remote"},
     {{"cache", required_argument, NULL, 'c'},
      "--cache C    what route auto does with uncached data: auto, keep or bypass"},
+    {{"part", required_argument, NULL, 'p'},
+     "--part P     only the tensors whose names start with P and a dot, without that prefix"},
     {{"format", required_argument, NULL, 'f'},
      "--format F   safetensors, torch or zarr; by default what DST's ending says"},
     {{"dtype", required_argument, NULL, 'y'},
@@ -49,7 +51,8 @@ enum { FLAG_COUNT = sizeof flags / sizeof *flags };
 
 static const char path_help[] =
     "PATH is a safetensors, torch.save, GGUF or NumPy file, an index file, a model folder,\n"
-    "a Zarr array or group, or the URL of one: http(s)://, s3://, gs://, az:// or abfs://.";
+    "a torch.distributed.checkpoint folder, a Zarr array or group, or the URL of one:\n"
+    "http(s)://, s3://, gs://, az:// or abfs://.";
 
 static const struct command {
     const char *name, *operands;
@@ -57,15 +60,15 @@ static const struct command {
     const char *flags, *summary, *operand_help;
     duct_status (*run)(const struct invocation *invocation, duct_error *error);
 } commands[] = {
-    {"inspect", "PATH", 1, 1, "jh", "list the tensors", path_help, command_inspect},
-    {"cat", "PATH NAME", 2, 2, "rch",
+    {"inspect", "PATH", 1, 1, "pjh", "list the tensors", path_help, command_inspect},
+    {"cat", "PATH NAME", 2, 2, "prch",
      "write a tensor's elements to standard output, in C order, little-endian", path_help,
      command_cat},
-    {"load", "PATH", 1, 1, "drcjh", "load everything, and report the speed and the routes",
+    {"load", "PATH", 1, 1, "pdrcjh", "load everything, and report the speed and the routes",
      path_help, command_load},
-    {"verify", "PATH", 1, 1, "rch", "check the structure, every byte and every checksum", path_help,
-     command_verify},
-    {"convert", "SRC DST", 2, 2, "fymzaorch",
+    {"verify", "PATH", 1, 1, "prch", "check the structure, every byte and every checksum",
+     path_help, command_verify},
+    {"convert", "SRC DST", 2, 2, "pfymzaorch",
      "write the tensors of SRC in another format or dtype, atomically",
      "DST ends in .safetensors, .zarr, .pt, .pth, .bin or .ckpt, or is a folder.", command_convert},
     {"doctor", "[DIR]", 0, 1, "qtjh",
@@ -152,6 +155,8 @@ static int take_flag(int flag, const char *value, struct invocation *invocation)
         (flag == 'y' && duct_dtype_parse(value, &invocation->dtype, &error)) ||
         (flag == 'c' && duct_cache_parse(value, &invocation->load.cache, &error)))
         return wrong_call("%s", error.message);
+    if (flag == 'p')
+        invocation->open.part = value;
     if (flag == 'f')
         invocation->format = value;
     if (flag == 'm' && (duct_shard_size_parse(value, &invocation->max_shard_bytes, NULL) ||
@@ -187,7 +192,8 @@ static int parse(const struct command *command, int count, char **words,
 }
 
 static int run_command(const struct command *command, int count, char **words) {
-    struct invocation invocation = {.device = DEVICE_ANY, .load = DUCT_LOAD_OPTIONS_INIT};
+    struct invocation invocation = {
+        .device = DEVICE_ANY, .open = DUCT_OPEN_OPTIONS_INIT, .load = DUCT_LOAD_OPTIONS_INIT};
     invocation.load.as_opened = DUCT_ON;
     int outcome = parse(command, count, words, &invocation);
     if (outcome != KEEP_GOING)

@@ -1,5 +1,6 @@
 #include "output.h"
 
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -130,11 +131,15 @@ duct_status fail_for(const char *path, duct_status status, const char *message, 
 }
 
 void warn_of_omitted(const duct_checkpoint *checkpoint) {
-    const duct_node *node;
-    for (size_t index = 0; (node = duct_checkpoint_node(checkpoint, index)); index++) {
+    /* A distributed checkpoint has an entry for every number in the state. */
+    size_t most = strcmp(duct_checkpoint_format(checkpoint), "dcp") == 0 ? 3 : SIZE_MAX, index = 0;
+    for (const duct_node *node; (node = duct_checkpoint_node(checkpoint, index)); index++) {
         const duct_tensor *none;
         duct_error error;
-        if (node->problem && duct_checkpoint_find(checkpoint, node->name, &none, &error))
+        if (index < most && node->problem &&
+            duct_checkpoint_find(checkpoint, node->name, &none, &error))
             fprintf(stderr, "tensorduct: %s; it is left out\n", error.message);
     }
+    if (index > most)
+        fprintf(stderr, "tensorduct: entries left out besides these: %zu\n", index - most);
 }

@@ -22,7 +22,8 @@ static void print_verdict(const duct_checkpoint *checkpoint, uint64_t nbytes) {
 duct_status command_verify(const struct invocation *invocation, duct_error *error) {
     duct_checkpoint *checkpoint = NULL;
     duct_future *future = NULL;
-    duct_status status = duct_checkpoint_open(invocation->path, NULL, &checkpoint, error);
+    duct_status status =
+        duct_checkpoint_open(invocation->path, &invocation->open, &checkpoint, error);
     if (!status)
         status = duct_verify_async(checkpoint, &invocation->load, &future, error);
     if (!status)

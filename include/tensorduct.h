@@ -290,9 +290,10 @@ typedef struct duct_tensor {
     uint32_t stored_rank;
     const uint64_t *stored_shape;
     const char *stored_device; /* what it was saved from, such as "cuda:0"; or NULL */
-    const char *file;          /* the file that holds it */
+    const char *file;          /* the file that holds it, or that lists its shards */
     uint64_t offset;           /* where in that file its bytes start */
-    bool is_plain; /* stored exactly as delivered: not strided, compressed or byte-swapped */
+    bool is_plain; /* stored exactly as delivered: not strided, sharded, compressed or byte-swapped
+                    */
 
     /* The next four describe a Zarr array, and are NULL if absent. An array's `file` is its
      * folder. */
@@ -332,14 +333,19 @@ typedef struct duct_open_options {
     duct_credentials_callback *on_expired;
     duct_stop_callback *should_stop; /* while a checkpoint is being opened */
     void *user;
+    /* Opens only the tensors of a checkpoint whose names start with this and a dot or a slash, and
+     * takes that prefix off. If there is none, opening fails with DUCT_ERROR_NO_TENSOR. NULL or ""
+     * opens all. */
+    const char *part;
 } duct_open_options;
 
 #define DUCT_OPEN_OPTIONS_INIT DUCT_INIT(duct_open_options)
 
-/* Opens a file, an index file, a model folder, or a Zarr array or group, by its path or its URL,
- * and checks all its metadata. The format is recognised by the content, not by the name. Nothing in
- * a pickle is run. If a file such as "model.safetensors" is missing, its index
- * "model.safetensors.index.json" is opened instead. */
+/* Opens a file, an index file, a model folder, a torch.distributed.checkpoint folder, or a Zarr
+ * array or group, by its path or its URL, and checks all its metadata. Only the headers of a
+ * distributed checkpoint's shards are left to the first call that submits a read of them. The
+ * format is recognised by the content, not by the name. Nothing in a pickle is run. If a file such
+ * as "model.safetensors" is missing, its index "model.safetensors.index.json" is opened instead. */
 duct_status duct_checkpoint_open(const char *path, const duct_open_options *options,
                                  duct_checkpoint **checkpoint, duct_error *error);
 
@@ -376,7 +382,7 @@ void duct_checkpoint_close(duct_checkpoint *checkpoint);
  * first. */
 const char *duct_checkpoint_path(const duct_checkpoint *checkpoint);
 
-/* "safetensors", "torch", "zarr", "gguf", "npy" or "npz". */
+/* "safetensors", "torch", "dcp", "zarr", "gguf", "npy" or "npz". */
 const char *duct_checkpoint_format(const duct_checkpoint *checkpoint);
 
 /* The text of a JSON object, or NULL if none is stored. */
@@ -585,7 +591,7 @@ duct_status duct_verify_share_async(duct_checkpoint *checkpoint, const char *con
                                     duct_error *error);
 
 /* How many checksums duct_verify_async() compares. Those of Zarr, which every read checks, are not
- * counted. */
+ * counted. Of a distributed checkpoint, all are counted only after that call. */
 size_t duct_checkpoint_checksum_count(const duct_checkpoint *checkpoint);
 
 /* ---- Bounded streams ------------------------------------------------------------------------- */

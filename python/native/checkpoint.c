@@ -26,8 +26,8 @@ static PyObject *wrap(duct_status status, duct_checkpoint *checkpoint, const duc
 static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *rows, *renew;
     duct_open_options options = DUCT_OPEN_OPTIONS_INIT;
-    if (!PyArg_ParseTuple(arguments, "O!zO", &PyTuple_Type, &rows, &options.storage_options,
-                          &renew))
+    if (!PyArg_ParseTuple(arguments, "O!zzO", &PyTuple_Type, &rows, &options.part,
+                          &options.storage_options, &renew))
         return NULL;
     options.on_expired = renew == Py_None ? NULL : renew_credentials;
     options.user = renew;

@@ -34,7 +34,11 @@ def trim() -> None: ...
 
 # The storage options as JSON, and a function that gives them anew.
 def open(
-    paths: tuple[bytes, ...], options: str | None, renew: Callable[[], bytes] | None, /
+    paths: tuple[bytes, ...],
+    part: str | None,
+    options: str | None,
+    renew: Callable[[], bytes] | None,
+    /,
 ) -> CheckpointHandle: ...
 
 # For the exit: no such function is called after this.

@@ -5,6 +5,7 @@
 #include "base/thread.h"
 #include "engine/engine.h"
 #include "format/open.h"
+#include "format/part.h"
 #include "format/quantised.h"
 #include "format/torch/parts.h"
 #include "store/fetch.h"
@@ -33,6 +34,15 @@ static duct_status read_catalog(const duct_part *parts, const char *const *given
     return status;
 }
 
+static duct_status take_part(struct catalog *catalog, const char *path, duct_error *error) {
+    duct_status status =
+        catalog->part ? format_take_part(catalog, catalog->part, path, error) : DUCT_OK;
+    catalog->part = NULL;
+    if (status)
+        format_close(catalog);
+    return status;
+}
+
 /* Opening has read some members whole, such as a pickle. */
 static duct_status check_crcs(duct_engine *engine, struct catalog *catalog, duct_error *error) {
     duct_engine_options settings;
@@ -58,8 +68,9 @@ static duct_status open_checkpoint(const duct_part *parts, const char *const *pa
     const char *path = remote ? remote_path(remote, 0) : *paths;
     duct_checkpoint *checkpoint = calloc(1, sizeof *checkpoint + strlen(path) + 1);
     if (checkpoint)
-        checkpoint->catalog =
-            (struct catalog){.remote = remote, .caches = engine_caches(ours.engine)};
+        checkpoint->catalog = (struct catalog){.remote = remote,
+                                               .caches = engine_caches(ours.engine),
+                                               .part = ours.part && *ours.part ? ours.part : NULL};
     atomic_bool stopping = false;
     thread_set_stop_callback(&stopping, ours.should_stop, ours.user);
     status = checkpoint ? read_catalog(parts, paths, count, &checkpoint->catalog, error)
@@ -67,6 +78,8 @@ static duct_status open_checkpoint(const duct_part *parts, const char *const *pa
     thread_set_stop_flag(NULL);
     if (!status)
         status = check_crcs(ours.engine, &checkpoint->catalog, error);
+    if (!status)
+        status = take_part(&checkpoint->catalog, path, error);
     if (checkpoint && stopping) {
         format_close(&checkpoint->catalog);
         status = FAIL(error, DUCT_ERROR_CANCELLED, "%s: opening it was cancelled", path);

@@ -8,6 +8,7 @@
 #include "decode/remainders.h"
 #include "engine/batch_builder.h"
 #include "engine/engine.h"
+#include "format/dcp/archives.h"
 #include "plan/chunk_plan.h"
 #include "plan/range_plan.h"
 
@@ -122,6 +123,20 @@ static duct_status add_request(duct_loader *loader, struct batch_builder *builde
     return WITH_PREFIX(status, error, "%s: tensor '%s'", tensor->file, tensor->name);
 }
 
+static duct_status open_shards(const duct_loader *loader, duct_error *error) {
+    const struct read_plan *plan = loader->plan;
+    duct_status status = dcp_open_archives(plan->shard_reads, plan->shard_read_count, error);
+    for (size_t index = 0; !status && index < plan->shard_read_count; index++) {
+        struct shard_read read = plan->shard_reads[index];
+        const struct shard_contents *contents = read.shard->contents;
+        if (loader->job->settings->checksums != DUCT_OFF)
+            status = catalog_check_crcs(&contents->catalog, error);
+        if (!status)
+            status = note_partial_read(loader->job, contents->tensor, read.nbytes, error);
+    }
+    return status;
+}
+
 static duct_status fill_batch(duct_loader *loader, struct batch_builder *builder,
                               const duct_request *requests, size_t count, duct_error *error) {
     loader->plan =
@@ -137,7 +152,7 @@ static duct_status fill_batch(duct_loader *loader, struct batch_builder *builder
     for (size_t index = 0; !status && index < count; index++)
         status = add_request(loader, builder, (const char *)requests + index * requests->size,
                              loader->request_count + index, error);
-    return status;
+    return status ? status : open_shards(loader, error);
 }
 
 duct_status duct_loader_add(duct_loader *loader, const duct_request *requests, size_t count,

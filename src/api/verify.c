@@ -1,10 +1,12 @@
 #include "api/checkpoint.h"
 #include "api/sized.h"
 #include "base/arithmetic.h"
+#include "base/array.h"
 #include "base/error.h"
 #include "base/settings.h"
 #include "engine/batch_builder.h"
 #include "engine/engine.h"
+#include "format/dcp/archives.h"
 #include "plan/chunk_plan.h"
 #include "plan/verify_plan.h"
 #include "transform/crc_check.h"
@@ -16,8 +18,8 @@
 struct verification {
     duct_checkpoint *checkpoint;
     struct catalog_extent *extents; /* those to read */
-    size_t count;
-    struct checksum found[]; /* for each of them */
+    size_t count, capacity;
+    struct checksum *found; /* for each of them */
 };
 
 /* One caller's part in checking some tensors. */
@@ -27,11 +29,21 @@ struct share {
     uint32_t number, total;
 };
 
-size_t duct_checkpoint_checksum_count(const duct_checkpoint *checkpoint) {
+static size_t count_checksums(const struct catalog *catalog) {
     size_t count = 0;
-    for (size_t index = 0; index < checkpoint->catalog.extent_count; index++)
-        count += checkpoint->catalog.extents[index].check != NULL;
+    for (size_t index = 0; index < catalog->extent_count; index++)
+        count += catalog->extents[index].check != NULL;
+    for (size_t number = 0; number < catalog->sharding_count; number++)
+        for (size_t index = 0; index < catalog->shardings[number]->count; index++) {
+            const struct shard_contents *contents =
+                catalog->shardings[number]->shards[index].contents;
+            count += contents ? count_checksums(&contents->catalog) : 0;
+        }
     return count;
+}
+
+size_t duct_checkpoint_checksum_count(const duct_checkpoint *checkpoint) {
+    return count_checksums(&checkpoint->catalog);
 }
 
 static duct_status compare_checksums(void *context, duct_error *error) {
@@ -54,6 +66,7 @@ static void end_verification(void *context) {
     struct verification *verification = context;
     duct_checkpoint_close(verification->checkpoint);
     free(verification->extents);
+    free(verification->found);
     free(verification);
 }
 
@@ -61,29 +74,83 @@ static int compare_addresses(const void *left, const void *right) {
     return compare_numbers(*(const uintptr_t *)left, *(const uintptr_t *)right);
 }
 
-static duct_status keep_extents_of(struct verification *verification, const struct share *share,
-                                   duct_error *error) {
-    const struct catalog *catalog = &verification->checkpoint->catalog;
-    uintptr_t *checks = calloc(share->count + 1, sizeof *checks);
-    duct_status status = checks ? DUCT_OK : fail_memory(error);
-    for (size_t index = 0; !status && index < share->count; index++) {
+static bool add_extents(struct verification *verification, const struct catalog *catalog) {
+    if (!array_reserve(&verification->extents, &verification->capacity,
+                       verification->count + catalog->extent_count, sizeof *catalog->extents))
+        return false;
+    for (size_t index = 0; index < catalog->extent_count; index++)
+        verification->extents[verification->count++] = catalog->extents[index];
+    return true;
+}
+
+/* The sorted addresses of the checks and shardings of some tensors. With NULL, it has all. */
+struct address_set {
+    uintptr_t *all;
+    size_t count;
+};
+
+static bool has_address(struct address_set set, const void *address) {
+    return !set.all || (address && bsearch(&(uintptr_t){(uintptr_t)address}, set.all, set.count,
+                                           sizeof *set.all, compare_addresses));
+}
+
+static duct_status find_addresses(const struct catalog *catalog, const struct share *share,
+                                  struct address_set *set, duct_error *error) {
+    *set = (struct address_set){calloc(share->count + 1, sizeof *set->all), share->count};
+    if (!set->all)
+        return fail_memory(error);
+    for (size_t index = 0; index < share->count; index++) {
         const char *name = share->names[index] ? share->names[index] : "";
         const struct catalog_tensor *tensor = catalog_find(catalog, name);
-        if (tensor)
-            checks[index] = (uintptr_t)tensor->check;
-        else
-            status = FAIL(error, DUCT_ERROR_NO_TENSOR, "there is no tensor '%s'", name);
+        if (!tensor)
+            return FAIL(error, DUCT_ERROR_NO_TENSOR, "there is no tensor '%s'", name);
+        set->all[index] = tensor->sharding ? (uintptr_t)tensor->sharding : (uintptr_t)tensor->check;
     }
-    if (!status)
-        qsort(checks, share->count, sizeof *checks, compare_addresses);
+    qsort(set->all, set->count, sizeof *set->all, compare_addresses);
+    return DUCT_OK;
+}
+
+static void keep_extents_of(struct verification *verification, struct address_set wanted) {
     size_t kept = 0;
-    for (size_t index = 0; !status && index < verification->count; index++) {
-        uintptr_t check = (uintptr_t)verification->extents[index].check;
-        if (check && bsearch(&check, checks, share->count, sizeof check, compare_addresses))
+    for (size_t index = 0; index < verification->count; index++)
+        if (has_address(wanted, verification->extents[index].check))
             verification->extents[kept++] = verification->extents[index];
-    }
     verification->count = kept;
-    free(checks);
+}
+
+static int compare_archives(const void *left, const void *right) {
+    const struct tensor_shard *first = ((const struct shard_read *)left)->shard,
+                              *second = ((const struct shard_read *)right)->shard;
+    int order = compare_numbers(first->file_number, second->file_number);
+    return order ? order : compare_numbers(first->archive.offset, second->archive.offset);
+}
+
+/* The shards are dealt out before their archives are opened, so that each caller opens only its
+ * own. */
+static duct_status add_shards(struct verification *verification, const struct share *share,
+                              struct address_set wanted, duct_error *error) {
+    struct shard_read *reads = NULL;
+    size_t count = 0, capacity = 0, dealt = 0;
+    duct_status status = DUCT_OK;
+    const struct catalog *catalog = &verification->checkpoint->catalog;
+    for (size_t number = 0; !status && number < catalog->sharding_count; number++) {
+        const struct sharding *each = catalog->shardings[number];
+        size_t shards = has_address(wanted, each) ? each->count : 0;
+        if (!array_reserve(&reads, &capacity, count + shards + 1, sizeof *reads))
+            status = fail_memory(error);
+        for (size_t index = 0; !status && index < shards; index++)
+            if (!share || dealt++ % share->total == share->number)
+                reads[count++] = (struct shard_read){.shard = &each->shards[index]};
+    }
+    if (!status && count) {
+        qsort(reads, count, sizeof *reads, compare_archives);
+        status = dcp_open_archives(reads, count, error);
+    }
+    for (size_t index = 0; !status && index < count; index++) {
+        const struct shard_contents *contents = reads[index].shard->contents;
+        status = add_extents(verification, &contents->catalog) ? DUCT_OK : fail_memory(error);
+    }
+    free(reads);
     return status;
 }
 
@@ -106,16 +173,22 @@ static void keep_own_part(struct verification *verification, const struct share 
 static duct_status choose_extents(struct verification *verification, const struct share *share,
                                   duct_error *error) {
     const struct catalog *catalog = &verification->checkpoint->catalog;
-    verification->extents = calloc(catalog->extent_count + 1, sizeof *catalog->extents);
-    if (!verification->extents)
-        return fail_memory(error);
-    for (; verification->count < catalog->extent_count; verification->count++)
-        verification->extents[verification->count] = catalog->extents[verification->count];
-    duct_status status = share ? keep_extents_of(verification, share, error) : DUCT_OK;
-    if (!status && share)
+    struct address_set wanted = {0};
+    duct_status status = add_extents(verification, catalog) ? DUCT_OK : fail_memory(error);
+    if (!status && share && !(status = find_addresses(catalog, share, &wanted, error))) {
+        keep_extents_of(verification, wanted);
         keep_own_part(verification, share);
+    }
+    if (!status)
+        status = add_shards(verification, share, wanted, error);
+    free(wanted.all);
     if (share && !crc_check_is_possible())
         verification->count = 0;
+    if (!status && !share && duct_checkpoint_checksum_count(verification->checkpoint))
+        status = isal_check("checking CRCs", error);
+    if (!status &&
+        !(verification->found = calloc(verification->count + 1, sizeof(struct checksum))))
+        status = fail_memory(error);
     return status;
 }
 
@@ -125,12 +198,9 @@ static duct_status start_job(duct_checkpoint *checkpoint, const struct share *sh
     duct_status status = sized_import(&ours, theirs, "duct_load_options", error);
     if (!status)
         status = settings_check_route(ours.route, ours.cache, error);
-    if (!status && !share && duct_checkpoint_checksum_count(checkpoint))
-        status = isal_check("checking CRCs", error);
     if (status)
         return status;
-    struct verification *verification = calloc(
-        1, sizeof *verification + checkpoint->catalog.extent_count * sizeof(struct checksum));
+    struct verification *verification = calloc(1, sizeof *verification);
     if (!verification)
         return fail_memory(error);
     verification->checkpoint = checkpoint;

@@ -19,6 +19,9 @@ enum {
     LIMIT_PICKLE_DEPTH = 1000,
     LIMIT_PICKLE_SCALARS = 10000,    /* NumPy scalars; any more are omitted */
     LIMIT_PICKLE_VISITS = 100000000, /* a shared container counts each time */
+    /* A distributed checkpoint's metadata grows with the ranks, so its values may also take: */
+    LIMIT_DCP_MEMORY_PER_BYTE = 32,
+    LIMIT_DCP_COVERAGE_STEPS = 20000000, /* beyond what a grid of shards needs */
     LIMIT_NPY_HEADER_BYTES = 65536,
     LIMIT_GGUF_VALUES = 10000000,   /* the largest vocabularies have 1,500,000 */
     LIMIT_CHUNK_BYTES = 2000000000, /* of one that has to be decoded */

@@ -35,6 +35,14 @@ bool catalog_add_node(struct catalog *catalog, const duct_node *node) {
     return true;
 }
 
+bool catalog_add_sharding(struct catalog *catalog, struct sharding *sharding) {
+    if (!array_reserve(&catalog->shardings, &catalog->sharding_capacity,
+                       catalog->sharding_count + 1, sizeof(struct sharding *)))
+        return false;
+    catalog->shardings[catalog->sharding_count++] = sharding;
+    return true;
+}
+
 /* Both are JSON objects, so one's closing brace and the other's opening one give way to a comma. */
 static bool join_versions(struct bytes *all, const struct bytes *more) {
     if (more->length <= strlen("{}"))
@@ -52,6 +60,9 @@ bool catalog_adopt(struct catalog *catalog, struct catalog *shard) {
                        sizeof *catalog->tensors) ||
         !array_reserve(&catalog->extents, &catalog->extent_capacity,
                        catalog->extent_count + shard->extent_count, sizeof *catalog->extents) ||
+        !array_reserve(&catalog->shardings, &catalog->sharding_capacity,
+                       catalog->sharding_count + shard->sharding_count,
+                       sizeof(struct sharding *)) ||
         !array_reserve(&catalog->nodes, &catalog->node_capacity,
                        catalog->node_count + shard->node_count, sizeof *catalog->nodes) ||
         !array_reserve(&catalog->objects, &catalog->object_capacity,
@@ -65,6 +76,8 @@ bool catalog_adopt(struct catalog *catalog, struct catalog *shard) {
         catalog->extents[catalog->extent_count++] = shard->extents[index];
     for (size_t index = 0; index < shard->node_count; index++)
         catalog->nodes[catalog->node_count++] = shard->nodes[index];
+    for (size_t index = 0; index < shard->sharding_count; index++)
+        catalog->shardings[catalog->sharding_count++] = shard->shardings[index];
     if (!catalog->not_carried)
         catalog->not_carried = shard->not_carried;
     arena_adopt(&catalog->arena, &shard->arena);
@@ -153,7 +166,9 @@ void catalog_free(struct catalog *catalog) {
     free(catalog->by_name);
     free(catalog->objects);
     free(catalog->extents);
+    free(catalog->shardings);
     free(catalog->nodes);
     arena_free(&catalog->arena);
-    *catalog = (struct catalog){.remote = catalog->remote, .caches = catalog->caches};
+    *catalog = (struct catalog){
+        .remote = catalog->remote, .caches = catalog->caches, .part = catalog->part};
 }

@@ -10,6 +10,7 @@ struct caches;
 struct crc_check;
 struct grid;
 struct remote;
+struct sharding;
 struct store_folder;
 struct store_object;
 struct zarr_verbatim;
@@ -21,9 +22,10 @@ struct chunk {
 };
 
 struct catalog_tensor {
-    duct_tensor info;        /* first, so that a public pointer leads back here */
-    struct chunk chunk;      /* all of its elements, raw, in C order */
-    const struct grid *grid; /* if it is stored in chunks, as all of its catalog then are */
+    duct_tensor info;                /* first, so that a public pointer leads back here */
+    struct chunk chunk;              /* all of its elements, raw, in C order */
+    const struct grid *grid;         /* if it is stored in chunks, as all of its catalog then are */
+    const struct sharding *sharding; /* if it is stored in shards, which `chunk` then joins */
     /* If its stored bytes are under a CRC: that, and `chunk.object` with reads that check it. */
     struct crc_check *check;
     struct store_object *checked_object;
@@ -40,9 +42,10 @@ struct catalog_extent {
 
 /* A zeroed catalog is empty. */
 struct catalog {
-    /* These two are not its own, and are kept when it is emptied. Either may be NULL. */
+    /* These three are not its own, and are kept when it is emptied. Each may be NULL. */
     struct remote *remote; /* for URLs */
     struct caches *caches; /* its engine's */
+    const char *part; /* while it is being opened: a format may skip the data of other tensors */
     const char *format;
     const char *model_folder;       /* absolute, if a local one was opened; in the arena */
     char *metadata;                 /* a JSON object's text, or NULL; owned */
@@ -55,14 +58,17 @@ struct catalog {
     size_t object_count, object_capacity;
     struct catalog_extent *extents;
     size_t extent_count, extent_capacity;
+    struct sharding **shardings; /* in the arena; their shards have extents of their own */
+    size_t sharding_count, sharding_capacity;
     struct store_folder *folder; /* of the chunks; closed with the objects */
     duct_node *nodes;
     size_t node_count, node_capacity;
-    const struct zarr_verbatim *verbatim; /* the last node with a problem that can be copied */
+    struct zarr_verbatim *verbatim; /* the last node with a problem that can be copied */
     /* What the source holds beyond flat named tensors and string metadata, which a conversion
      * would drop: a phrase that can follow "holds", or NULL. Static, or in the arena. */
     const char *not_carried;
-    struct arena arena; /* names and shapes */
+    bool has_other_parts; /* one part was opened, and the source holds more */
+    struct arena arena;   /* names and shapes */
 };
 
 /* These return false when out of memory. */
@@ -70,8 +76,9 @@ bool catalog_add(struct catalog *catalog, const struct catalog_tensor *tensor);
 bool catalog_add_object(struct catalog *catalog, struct store_object *object);
 bool catalog_add_extent(struct catalog *catalog, const struct catalog_extent *extent);
 bool catalog_add_node(struct catalog *catalog, const duct_node *node);
+bool catalog_add_sharding(struct catalog *catalog, struct sharding *sharding);
 
-/* Moves the tensors, objects, extents and nodes of `shard` to the end of `catalog`. */
+/* Moves the tensors, objects, extents, shardings and nodes of `shard` to the end of `catalog`. */
 bool catalog_adopt(struct catalog *catalog, struct catalog *shard);
 
 /* Puts the tensors of one file in storage order. A tie keeps its order. */

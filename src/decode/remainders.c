@@ -4,6 +4,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "catalog/sharding.h"
 #include "store/store.h"
 #include "transform/crc_check.h"
 
@@ -117,6 +118,15 @@ duct_status remainders_check_cheap(struct partial_reads *reads, uint64_t *unchec
     return status;
 }
 
+static duct_status check_shards(const struct sharding *sharding, duct_error *error) {
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < sharding->count; index++) {
+        const struct shard_contents *contents = sharding->shards[index].contents;
+        status = contents ? remainders_check_all(&contents->catalog, error) : DUCT_OK;
+    }
+    return status;
+}
+
 duct_status remainders_check_all(const struct catalog *catalog, duct_error *error) {
     duct_status status = DUCT_OK;
     for (size_t index = 0; !status && index < catalog->count; index++) {
@@ -125,6 +135,8 @@ duct_status remainders_check_all(const struct catalog *catalog, duct_error *erro
             status = read_remainder(tensor->check, error);
         if (!status && tensor->check)
             status = crc_check_verdict(tensor->check, error);
+        if (!status && tensor->sharding)
+            status = check_shards(tensor->sharding, error);
     }
     return status;
 }

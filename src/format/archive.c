@@ -13,8 +13,7 @@ static duct_status read_archive(struct store_object *object, struct catalog *cat
     if (ending && strcmp(ending, ".distcp") == 0)
         return FAIL(error, DUCT_ERROR_FORMAT,
                     "%s: this is one piece of a distributed checkpoint, whose .metadata file has "
-                    "the names and shapes; load its folder with torch.distributed.checkpoint and "
-                    "tensorduct.dcp.FileSystemReader",
+                    "the names and shapes; open its folder",
                     object->path);
     struct zip zip;
     struct chunk whole = {object, 0, object->size};

@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "format/archive.h"
+#include "format/dcp/dcp.h"
 #include "format/gguf/gguf.h"
 #include "format/numpy/numpy.h"
 #include "format/safetensors/safetensors.h"
@@ -15,8 +16,8 @@
 #include <strings.h>
 
 /* safetensors comes before zip: it has no magic number, and its length may look like zip's. */
-static const struct format *const formats[] = {&gguf_format, &npy_format, &safetensors_format,
-                                               &archive_format, &torch_format};
+static const struct format *const formats[] = {&gguf_format,        &npy_format,     &dcp_format,
+                                               &safetensors_format, &archive_format, &torch_format};
 
 /* Recognises the files that people often get in place of a checkpoint. */
 static const char *describe_wrong_file(const struct file_head *head) {

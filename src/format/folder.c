@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/retry.h"
+#include "format/dcp/dcp.h"
 #include "format/detect.h"
 #include "format/folder_rules.h"
 #include "format/index.h"
@@ -117,15 +118,14 @@ static duct_status open_choice(const char *folder, const struct store_listing *e
                                const struct folder_choice *choice, struct catalog *catalog,
                                duct_error *error) {
     const struct store_listing *files = &choice->files;
-    if (!files->count && store_listing_has(entries, ".metadata"))
-        return FAIL(error, DUCT_ERROR_FORMAT,
-                    "%s: this is a distributed checkpoint; load it with tensorduct.dcp", folder);
     if (!files->count && store_listing_has(entries, "model_index.json"))
         return FAIL(error, DUCT_ERROR_FORMAT,
                     "%s: this is a diffusers pipeline; name the folder of one of its parts",
                     folder);
     if (!files->count)
         return fail_with_choices(folder, "the folder has no checkpoint; it holds", entries, error);
+    if (choice->takes == DISTRIBUTED)
+        return dcp_open_folder(folder, entries, files, catalog, error);
     if (choice->takes == ONE_FILE || choice->takes == ZARR_FOLDER)
         return files->count > 1 ? fail_ambiguous(folder, files, error)
                                 : open_inside(folder, choice, catalog, error);

@@ -1,6 +1,7 @@
 #include "format/folder_rules.h"
 
 #include "base/arithmetic.h"
+#include "format/dcp/dcp.h"
 #include "format/gguf/gguf.h"
 #include "format/index.h"
 #include "format/library_names.h"
@@ -36,6 +37,9 @@ static const struct rule {
     {.pattern = "*.gguf"},
     {.pattern = "*.np[yz]"},
     {.pattern = "@(" ZARR_WEIGHTS ")", .takes = ZARR_FOLDER}, /* not a name to probe as a file */
+    {.pattern = DCP_METADATA, .takes = DISTRIBUTED},
+    {.pattern = "@(__+([0-9]))" DCP_METADATA, .takes = DISTRIBUTED}, /* one for each rank */
+    {.pattern = "*.distcp", .takes = DISTRIBUTED},                   /* unfinished */
 };
 
 /* What trainers save beside the weights: transformers, accelerate, DeepSpeed, Megatron, torchtune.
@@ -52,7 +56,17 @@ static bool matches(const char *pattern, const char *name) {
     return fnmatch(pattern, name, FNM_PERIOD | FNM_CASEFOLD | FNM_EXTMATCH) == 0;
 }
 
-static bool is_training_state(const char *name) {
+static bool is_distributed(const struct store_listing *entries) {
+    for (size_t index = 0; index < entries->count; index++)
+        if (matches("*.distcp", entries->names[index]))
+            return true;
+    return false;
+}
+
+static bool is_training_state(const struct store_listing *entries, const char *name) {
+    /* Lightning and Megatron keep the rest of a distributed checkpoint's state in these. */
+    if (matches("@(meta|common).pt", name) && is_distributed(entries))
+        return true;
     for (size_t index = 0; index < COUNT_OF(training_state); index++)
         if (matches(training_state[index], name))
             return true;
@@ -103,7 +117,7 @@ bool folder_choose(const struct store_listing *entries, struct folder_choice *ch
         for (size_t index = 0; (has_config || !rule->needs_config) && index < entries->count;
              index++) {
             const char *name = entries->names[index];
-            if (matches(rule->pattern, name) && !is_training_state(name) &&
+            if (matches(rule->pattern, name) && !is_training_state(entries, name) &&
                 !shard_name_has_whole(name, has_other_form, entries) &&
                 !add_match(entries, name, &choice->files))
                 return false;

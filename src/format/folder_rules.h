@@ -10,6 +10,7 @@ struct folder_choice {
         NUMBERED_SET, /* which must be complete */
         ALL_FILES,
         ZARR_FOLDER,
+        DISTRIBUTED,
     } takes;
     struct store_listing files; /* empty if the folder has no checkpoint */
 };

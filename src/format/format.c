@@ -1,9 +1,11 @@
 #include "format/format.h"
 
 #include "base/error.h"
+#include "catalog/sharding.h"
 #include "format/json_members.h"
 #include "store/fetch.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 const char *format_text_start(const char *bytes, size_t length) {
@@ -33,7 +35,18 @@ duct_status format_index_distinct(struct catalog *catalog, const char *path, duc
                 : DUCT_OK;
 }
 
+static void close_shards(const struct sharding *sharding) {
+    for (size_t index = 0; index < sharding->count; index++) {
+        struct shard_contents *contents = sharding->shards[index].contents;
+        if (contents)
+            format_close(&contents->catalog);
+        free(contents);
+    }
+}
+
 void format_close(struct catalog *catalog) {
+    for (size_t index = 0; index < catalog->sharding_count; index++)
+        close_shards(catalog->shardings[index]);
     for (size_t index = 0; index < catalog->object_count; index++)
         store_close(catalog->objects[index]);
     store_close_folder(catalog->folder);

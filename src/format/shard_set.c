@@ -96,8 +96,8 @@ duct_status shard_set_join(const char *name, size_t count, shard_reader *read, v
     if (!opening.shards)
         return FAIL_MEMORY(error, name);
     for (size_t index = 0; index < count; index++)
-        opening.shards[index] =
-            (struct catalog){.remote = catalog->remote, .caches = catalog->caches};
+        opening.shards[index] = (struct catalog){
+            .remote = catalog->remote, .caches = catalog->caches, .part = catalog->part};
     duct_status status = thread_for_each(count, OPENING_THREADS, open_shard, &opening, error);
     if (!status)
         status = join_shards(&opening, catalog, error);

@@ -1,7 +1,10 @@
 #include "plan/range_plan.h"
 
 #include "base/arithmetic.h"
+#include "base/array.h"
+#include "base/error.h"
 #include "plan/selection.h"
+#include "plan/shard_request.h"
 #include "store/store.h"
 
 #include <stdlib.h>
@@ -14,6 +17,7 @@ enum { MOST_CHECKED_SLICES = 1024 };
 struct item {
     struct store_object *object;
     struct awaited awaited;
+    const struct tensor_shard *shard; /* or NULL */
     struct selection selection;
     unsigned char *data;
     const struct arrangement *scatter; /* NULL for a dense destination */
@@ -25,11 +29,11 @@ struct item {
 
 struct range_plan {
     struct read_plan reads;
-    size_t count;
+    struct item *items;
+    size_t count, capacity;
     /* The next byte to plan. */
     size_t item;
     uint64_t row, row_offset;
-    struct item items[];
 };
 
 static uint64_t next_offset(const struct range_plan *plan) {
@@ -121,8 +125,11 @@ static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer
 }
 
 static void destroy_plan(struct plan *base) {
-    arena_free(&((struct read_plan *)base)->arena);
-    free(base);
+    struct range_plan *plan = (struct range_plan *)base;
+    arena_free(&plan->reads.arena);
+    free(plan->reads.shard_reads);
+    free(plan->items);
+    free(plan);
 }
 
 /* The bytes of a tensor that is decoded are added by its scratch. The last of a run of slices may
@@ -134,27 +141,73 @@ static bool adds_to_check(const struct catalog_tensor *tensor, const struct sele
                 tensor->chunk.offset + tensor->chunk.length);
 }
 
-static duct_status add(struct read_plan *reads, const struct catalog_tensor *tensor,
-                       const duct_request *request, size_t index, struct channel *channel,
-                       duct_error *error) {
-    struct range_plan *plan = (struct range_plan *)reads;
+/* The tensor's chunk gives the item's offset. */
+static duct_status add_item(struct range_plan *plan, const struct catalog_tensor *tensor,
+                            const duct_request *request, struct item item, duct_error *error) {
+    struct read_plan *reads = &plan->reads;
     struct checked_request checked;
     duct_status status = selection_check(tensor, request, &reads->arena, &checked, error);
     if (status)
         return status;
-    plan->items[plan->count++] =
-        (struct item){.object = tensor->chunk.object,
-                      .awaited = {tensor, index, checked.nbytes},
-                      .selection = checked.selection,
-                      .data = request->data,
-                      .scatter = checked.scatter,
-                      .cast = checked.cast,
-                      .channel = channel,
-                      .check = tensor->check,
-                      .adds_to_check = adds_to_check(tensor, &checked.selection)};
+    if (!array_reserve(&plan->items, &plan->capacity, plan->count + 1, sizeof item))
+        return fail_memory(error);
+    item.awaited.missing_bytes = checked.nbytes;
+    item.selection = checked.selection;
+    item.data = request->data;
+    item.scatter = checked.scatter;
+    item.cast = checked.cast;
+    plan->items[plan->count++] = item;
     reads->base.nbytes += checked.nbytes;
     reads->base.transformed_bytes += checked.cast.to || checked.scatter ? checked.nbytes : 0;
     return DUCT_OK;
+}
+
+/* The shard's offset is not known yet, so the item's counts from the shard's first element. */
+static duct_status add_shard(struct range_plan *plan, struct awaited *whole,
+                             struct tensor_shard *shard, const duct_request *request,
+                             struct channel *channel, duct_error *error) {
+    struct read_plan *reads = &plan->reads;
+    const duct_tensor *info = &whole->tensor->info;
+    struct shard_request own;
+    if (!shard_request_make(info, request, shard, &own))
+        return DUCT_OK;
+    if (!array_reserve(&reads->shard_reads, &reads->shard_read_capacity,
+                       reads->shard_read_count + 1, sizeof *reads->shard_reads))
+        return fail_memory(error);
+    struct catalog_tensor box = {
+        .info = {.dtype = info->dtype, .rank = info->rank, .shape = shard->shape}};
+    struct item item = {.awaited.whole = whole, .shard = shard, .channel = channel};
+    duct_status status = add_item(plan, &box, &own.request, item, error);
+    if (!status)
+        reads->shard_reads[reads->shard_read_count++] =
+            (struct shard_read){shard, plan->items[plan->count - 1].awaited.missing_bytes};
+    return status;
+}
+
+static duct_status add(struct read_plan *reads, const struct catalog_tensor *tensor,
+                       const duct_request *request, size_t index, struct channel *channel,
+                       duct_error *error) {
+    struct range_plan *plan = (struct range_plan *)reads;
+    struct checked_request checked = {0};
+    duct_status status = tensor->sharding
+                             ? selection_check(tensor, request, &reads->arena, &checked, error)
+                             : DUCT_OK;
+    if (status)
+        return status;
+    if (!checked.nbytes) {
+        struct item item = {.awaited = {.tensor = tensor, .index = index}, .channel = channel};
+        return add_item(plan, tensor, request, item, error);
+    }
+    struct awaited *whole = arena_allocate(&reads->arena, sizeof *whole);
+    if (!whole)
+        return fail_memory(error);
+    *whole = (struct awaited){.tensor = tensor, .index = index, .missing_bytes = checked.nbytes};
+    duct_slice rows =
+        tensor->info.rank ? selection_slice(&tensor->info, request, 0) : (duct_slice){0, 1, 1};
+    struct shard_range range = sharding_find_rows(tensor->sharding, rows.start, rows.stop);
+    for (struct tensor_shard *shard = range.first; !status && shard < range.end; shard++)
+        status = add_shard(plan, whole, shard, request, channel, error);
+    return status;
 }
 
 void range_plan_add_raw(struct read_plan *reads, struct store_object *object, uint64_t offset,
@@ -169,11 +222,31 @@ void range_plan_add_raw(struct read_plan *reads, struct store_object *object, ui
     reads->base.nbytes += nbytes;
 }
 
-/* A catalog's tensors lie in storage order, so their addresses sort them. */
+static void find_source(struct item *item) {
+    const struct catalog_tensor *tensor = item->awaited.tensor;
+    if (item->shard) {
+        const struct shard_contents *contents = item->shard->contents;
+        tensor = contents->tensor;
+        item->selection.offset += tensor->chunk.offset;
+    }
+    if (!tensor)
+        return;
+    item->object = tensor->chunk.object;
+    item->check = tensor->check;
+    item->adds_to_check = adds_to_check(tensor, &item->selection);
+}
+
+/* A catalog's tensors lie in storage order, so their addresses sort them. Shards have none. */
 static int compare_items(const void *left, const void *right) {
     const struct item *first = left, *second = right;
     int order =
         compare_numbers((uintptr_t)first->awaited.tensor, (uintptr_t)second->awaited.tensor);
+    if (!order && first->shard && second->shard) {
+        order = compare_numbers(first->shard->file_number, second->shard->file_number);
+        order = order
+                    ? order
+                    : compare_numbers(first->shard->archive.offset, second->shard->archive.offset);
+    }
     return order ? order : compare_numbers(first->selection.offset, second->selection.offset);
 }
 
@@ -189,7 +262,8 @@ static void seal(struct read_plan *reads) {
     plan->count = kept;
     reads->base.is_all_remote = true;
     for (size_t index = 0; index < plan->count; index++) {
-        const struct item *item = &plan->items[index];
+        struct item *item = &plan->items[index];
+        find_source(item);
         reads->base.is_all_remote &= item->object->kind == STORE_REMOTE;
         if (item->object->kind == STORE_LOCAL_FILE)
             reads->base.spanned_bytes += item->selection.rows * row_span(&item->selection);
@@ -201,14 +275,17 @@ struct read_plan *range_plan_create(size_t capacity) {
     uint64_t item_bytes;
     if (!checked_multiply(capacity, sizeof(struct item), &item_bytes) || item_bytes > PTRDIFF_MAX)
         return NULL;
-    struct read_plan *reads = calloc(1, sizeof(struct range_plan) + item_bytes);
-    if (reads) {
-        reads->base = (struct plan){
-            .next = next_transfer, .arrived = read_plan_note_arrival, .destroy = destroy_plan};
-        reads->add = add;
-        reads->seal = seal;
+    struct range_plan *plan = calloc(1, sizeof *plan);
+    if (!plan || !(plan->items = malloc(larger(item_bytes, 1)))) {
+        free(plan);
+        return NULL;
     }
-    return reads;
+    plan->capacity = capacity;
+    plan->reads.base = (struct plan){
+        .next = next_transfer, .arrived = read_plan_note_arrival, .destroy = destroy_plan};
+    plan->reads.add = add;
+    plan->reads.seal = seal;
+    return &plan->reads;
 }
 
 uint64_t range_plan_run_count(const struct read_plan *reads) {

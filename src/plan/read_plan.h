@@ -1,7 +1,7 @@
 /* What the plans of loads share: taking requests, and telling when each has arrived. */
 #pragma once
 
-#include "catalog/catalog.h"
+#include "catalog/sharding.h"
 #include "engine/transfer.h"
 
 #include <stdatomic.h>
@@ -17,6 +17,9 @@ struct read_plan {
     void (*seal)(struct read_plan *plan);
     duct_tensor_callback *on_tensor;
     void *user;
+    /* The shards that the requests need. The caller opens their archives before `seal`. */
+    struct shard_read *shard_reads;
+    size_t shard_read_count, shard_read_capacity;
     struct arena arena;
 };
 
@@ -24,11 +27,13 @@ struct awaited {
     const struct catalog_tensor *tensor; /* NULL for a raw range */
     size_t index;
     atomic_uint_fast64_t missing_bytes;
+    struct awaited *whole; /* of one shard: the request's, which counts in its place */
 };
 
 /* Announces the request if these were its last bytes. */
 static inline void read_plan_count(const struct read_plan *plan, struct awaited *awaited,
                                    uint64_t nbytes) {
+    awaited = awaited->whole ? awaited->whole : awaited;
     if (atomic_fetch_sub(&awaited->missing_bytes, nbytes) == nbytes && plan->on_tensor)
         plan->on_tensor(plan->user, awaited->index, &awaited->tensor->info);
 }

@@ -47,7 +47,8 @@ static duct_status keep_metadata(struct save *save, const struct catalog *catalo
     const struct writer *writer = save->destination.writer;
     const char *source = save->metadata ? save->metadata : catalog->metadata;
     /* transformers asks a safetensors file which framework it is from. */
-    if (!source && strcmp(catalog->format, torch_writer.name) == 0 && writer == &safetensors_writer)
+    bool is_torchs = strcmp(catalog->format, torch_writer.name) == 0 || catalog->sharding_count;
+    if (!source && is_torchs && writer == &safetensors_writer)
         source = "{\"format\":\"pt\"}";
     if (!source)
         return DUCT_OK;
@@ -92,7 +93,7 @@ static duct_status add_tensor(struct save *save, const struct catalog_tensor *te
         return FAIL(error, DUCT_ERROR_UNSUPPORTED, "tensor '%s' of %s is %s, which would be lost",
                     info.name, info.file, info.stored_dtype);
     info.stored_dtype = keeps_type ? info.stored_dtype : NULL;
-    bool is_checked = tensor->check && save->job->settings->checksums != DUCT_OFF;
+    bool is_checked = tensor->checked_object && save->job->settings->checksums != DUCT_OFF;
     return save_add_stored(save, &info, is_checked ? tensor->checked_object : tensor->chunk.object,
                            tensor->chunk.offset, error);
 }

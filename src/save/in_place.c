@@ -83,6 +83,9 @@ static duct_status allow_in_place(struct save *save, const struct catalog *sourc
     if (save->options.atomic == DUCT_OFF)
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "with `atomic` off, the source would be removed before it is read");
+    if (source->has_other_parts)
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "the source holds more than this part, which replacing it would lose; " ADVICE);
     /* What a Zarr store has besides tensors is copied, or no conversion of it starts. */
     for (size_t index = 0; !source->folder && index < source->node_count; index++)
         if (source->nodes[index].problem)
@@ -237,11 +240,14 @@ static duct_status check_files(struct save *save, const struct catalog *source,
 
 duct_status in_place_check(struct save *save, const struct catalog *source, const char *source_path,
                            duct_error *error) {
-    if (save->destination.writer->is_folder)
-        return source->folder ? check_folder(save, source, error) : DUCT_OK;
-    if (source->folder && source->model_folder && save->destination.makes_folder &&
+    if (save->destination.writer->is_folder && source->folder)
+        return check_folder(save, source, error);
+    bool would_be_hidden = source->folder || source->sharding_count || source->has_other_parts;
+    if (would_be_hidden && source->model_folder && save->destination.makes_folder &&
         is_same_folder(source->model_folder, save->destination.folder))
         return allow_in_place(save, source, error); /* the new weights will hide the source */
+    if (save->destination.writer->is_folder)
+        return DUCT_OK;
     struct source_files files;
     struct old_files old;
     if (!list_source_files(source, &files))

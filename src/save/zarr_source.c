@@ -168,7 +168,8 @@ static duct_status fetch_chunk(const struct copying *copying, size_t chunk, char
                                struct bytes *contents, duct_error *error) {
     struct store_folder *folder = copying->save->tree.source->folder;
     struct bytes key = {0};
-    zarr_verbatim_print_key(copying->array, chunk, copying->array->has_key_letter, separator, &key);
+    zarr_verbatim_print_key(copying->array, copying->array->stored_name, chunk,
+                            copying->array->has_key_letter, separator, &key);
     struct store_document found = {0};
     duct_status status =
         bytes_text(&key)
@@ -193,7 +194,7 @@ static duct_status copy_chunk(void *context, size_t chunk, duct_error *error) {
     if (status)
         return status == DUCT_ERROR_NO_FILE ? DUCT_OK : status;
     bytes_add_text(&name, TEMP_DIR_ENTRY "/");
-    zarr_verbatim_print_key(copying->array, chunk, true, '.', &name);
+    zarr_verbatim_print_key(copying->array, copying->array->name, chunk, true, '.', &name);
     status = bytes_text(&name)
                  ? temp_dir_write(&copying->save->temp_dir, name.data, &contents, error)
                  : FAIL_MEMORY(error, copying->save->destination.path);

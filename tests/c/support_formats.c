@@ -1,12 +1,14 @@
 #include "support_formats.h"
 
 #include "base/bytes.h"
+#include "format/torch/opcodes.h"
 #include "format/zip/records.h"
 #include "transform/chunk/coding.h"
 #include "transform/isal.h"
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 
 enum { COLUMNS = 256, ROWS = FORMAT_SAMPLE_BYTES / 2 / COLUMNS, MOST_TENSORS = 2 };
 static const char *const names[MOST_TENSORS] = {"a", "g/b"};
@@ -104,6 +106,67 @@ static void write_gguf(const struct format_sample *sample, const unsigned char *
     }
 }
 
+static void add_text(struct bytes *to, const char *text) {
+    pickle_counted_text(to, text, strlen(text));
+}
+
+/* Its fields' names and values follow, and then END_OBJECT. */
+static void begin_object(struct bytes *to, const char *class_name) {
+    bytes_print(to, "ctorch.distributed.checkpoint.metadata\n%s\n)\x81}(", class_name);
+}
+#define END_OBJECT "ub"
+
+static void add_pair(struct bytes *to, const char *field, const uint64_t *pair) {
+    add_text(to, field), pickle_number(to, pair[0]), pickle_number(to, pair[1]);
+    bytes_add_text(to, "\x86");
+}
+
+/* The first tensor is cut into two halves by rows, and the second by columns. */
+static void write_dcp(const struct format_sample *sample, const unsigned char *data) {
+    static const uint64_t whole[] = {ROWS, COLUMNS};
+    struct bytes file = {0}, places = {0};
+    assert_int_equal(mkdir("halves", 0700), 0);
+    bytes_add_text(&file, "\x80\2"), begin_object(&file, "Metadata");
+    add_text(&file, "state_dict_metadata"), bytes_add_text(&file, "}(");
+    for (size_t axis = 0; axis < MOST_TENSORS; axis++) {
+        add_text(&file, names[axis]), begin_object(&file, "TensorStorageMetadata");
+        add_text(&file, "properties"), bytes_add_text(&file, "ctorch\nint16\n\x85");
+        add_pair(&file, "size", whole), add_text(&file, "chunks"), bytes_add_text(&file, "(");
+        for (size_t half = 0; half < 2; half++) {
+            uint64_t start[] = {0, 0}, shape[] = {ROWS, COLUMNS}, end;
+            start[axis] = half * (shape[axis] /= 2);
+            char path[32];
+            snprintf(path, sizeof path, "halves/__%zu_%zu.distcp", half, axis);
+            duct_source source = {sizeof source,
+                                  "",
+                                  DUCT_INT16,
+                                  2,
+                                  shape,
+                                  .data = data + 2 * (start[0] * COLUMNS + start[1]),
+                                  .strides = (int64_t[]){2L * COLUMNS, 2}};
+            duct_future *future;
+            assert_ok(duct_save_parts_async(path, &source, 1, NULL, &end, &future, &last_error));
+            assert_ok(duct_future_wait(future, &last_error));
+            duct_future_release(future);
+            begin_object(&file, "ChunkStorageMetadata");
+            add_pair(&file, "offsets", start), add_pair(&file, "sizes", shape);
+            bytes_add_text(&file, END_OBJECT);
+            begin_object(&places, "MetadataIndex"), add_text(&places, "fqn");
+            add_text(&places, names[axis]), add_pair(&places, "offset", start);
+            bytes_add_text(&places, END_OBJECT), begin_object(&places, "_StorageInfo");
+            add_text(&places, "relative_path"), add_text(&places, strchr(path, '/') + 1);
+            add_text(&places, "offset"), pickle_number(&places, 0);
+            add_text(&places, "length"), pickle_number(&places, end);
+            bytes_add_text(&places, END_OBJECT);
+        }
+        bytes_add_text(&file, "l" END_OBJECT);
+    }
+    bytes_add_text(&file, "u"), add_text(&file, "storage_data"), bytes_add_text(&file, "}(");
+    bytes_add(&file, places.data, places.length), bytes_add_text(&file, "u" END_OBJECT ".");
+    bytes_free(&places);
+    write_bytes(sample->path, &file);
+}
+
 duct_status format_sample_save(const struct format_sample *sample, const char *path,
                                duct_engine *runner, const void *from, duct_error *error) {
     static const uint64_t shape[] = {ROWS, COLUMNS};
@@ -137,6 +200,7 @@ const struct format_sample format_samples[] = {
     {"rearranged.npy", 1, .write = write_npy},
     {"deflated.npz", 2, write_npz, .needs_isal = true},
     {"m-00001-of-00002.gguf", 2, .write = write_gguf},
+    {"halves/.metadata", 2, write_dcp, .needs_isal = true},
     {0},
 };
 

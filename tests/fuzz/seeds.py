@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import struct
 import sys
 import tempfile
@@ -14,7 +15,9 @@ import numcodecs
 import numpy
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 import zarr
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, ShardingCodec, TransposeCodec, ZstdCodec
 
 GRID = numpy.arange(56, dtype="u2").reshape(7, 8)
@@ -90,6 +93,25 @@ def zip_seeds():
     yield torch_file({"w": torch.ones(2, 2).t()}, _use_new_zipfile_serialization=False)
     yield saved(lambda file: numpy.savez(file, a=GRID[:2], s=numpy.array("x")))
     yield saved(lambda file: numpy.savez_compressed(file, a=GRID.T, b=GRID.astype(">f4")))
+
+
+def dcp_seeds():
+    state = {"w": torch.ones(2, 2).t()}
+    files = written_by(lambda folder: dcp.save(state, checkpoint_id=folder))
+    metadata = pickle.loads(files.pop(".metadata"))
+    metadata.storage_meta = None
+    yield bundle({f"__{rank}.metadata": pickle.dumps(metadata) for rank in range(2)} | files)
+    # An object that shares the tensor's archive, since an input has room for only one.
+    metadata.state_dict_metadata["step"] = dcp.BytesStorageMetadata()
+    metadata.storage_data[MetadataIndex("step")] = next(iter(metadata.storage_data.values()))
+    yield bundle({".metadata": pickle.dumps(metadata)} | files)
+    # A grid whose four shards share one archive.
+    entry, place = metadata.state_dict_metadata["w"], MetadataIndex("w", (0, 0))
+    for start in (0, 2), (2, 0), (2, 2):
+        entry.chunks.append(ChunkStorageMetadata(torch.Size(start), entry.size))
+        metadata.storage_data[MetadataIndex("w", start)] = metadata.storage_data[place]
+    entry.size = torch.Size([4, 4])
+    yield bundle({".metadata": pickle.dumps(metadata, 2)} | files)
 
 
 def npy_seeds():
@@ -252,6 +274,7 @@ SEEDS = {
     "pickle": pickle_seeds,
     "zarr": zarr_seeds,
     "shards": shard_seeds,
+    "dcp": dcp_seeds,
     "npy": npy_seeds,
     "gguf": gguf_seeds,
     "urls": url_seeds,

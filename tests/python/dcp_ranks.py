@@ -1,4 +1,5 @@
-"""Jobs of several ranks for test_dcp.py. usage: dcp_ranks.py FOLDER"""
+"""Jobs of several ranks for test_dcp.py and test_dcp_format.py.
+usage: dcp_ranks.py FOLDER [format]"""
 
 import multiprocessing
 import os
@@ -9,9 +10,11 @@ import torch
 import torch._dynamo  # or every forked rank imports it for itself
 import torch.distributed as dist
 import torch.distributed.checkpoint as stock
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
+import tensorduct
 import tensorduct.dcp as ours
 
 FOLDER = Path(sys.argv[1])
@@ -86,7 +89,42 @@ def data_files():
     return len(list((FOLDER / "ours").glob("*.distcp")))
 
 
+def save_on_a_grid():
+    mesh = init_device_mesh("cpu", (2, 2))
+    placements = [Shard(0), Shard(1)], [Shard(1), Shard(1)], [Replicate(), Shard(0)], [Shard(0)] * 2
+    pairs = zip(whole(1).items(), placements, strict=True)
+    state = {name: distribute_tensor(each, mesh, places) for (name, each), places in pairs}
+    stock.save(state, checkpoint_id=FOLDER / "grid")
+    stock.save(state, checkpoint_id=FOLDER / "alone", use_collectives=False)
+    stock.save(state, storage_writer=ours.FileSystemWriter(FOLDER / "own"), use_collectives=False)
+
+
+def load_as_a_format():
+    for name in "stock", "ours", "grid", "alone", "own":
+        state = spread(0, [Shard(1), Shard(0), Shard(0), Replicate()])
+        del state["step"]
+        tensorduct.load_into(FOLDER / name, state)
+        shared = tensorduct.load(FOLDER / name, "cpu", group=dist.group.WORLD)
+        for key, each in whole(1).items():
+            assert torch.equal(state[key].full_tensor(), each)
+            assert torch.equal(shared[key], each)
+
+
+def compare_with_torch():
+    for name in "stock", "ours", "grid":
+        dcp_to_torch_save(FOLDER / name, FOLDER / "theirs.pt")
+        tensorduct.convert(FOLDER / name, FOLDER / "ours.pt")
+        expected, found = torch.load(FOLDER / "theirs.pt"), torch.load(FOLDER / "ours.pt")
+        assert found.keys() == expected.keys() - {"step"}
+        assert all(torch.equal(each, expected[key]) for key, each in found.items())
+
+
 assert launch(save, 2) == [0, 0]
+if sys.argv[2:] == ["format"]:
+    assert launch(save_on_a_grid, 4) == [0] * 4
+    assert launch(load_as_a_format, 2) == [0, 0]
+    compare_with_torch()
+    sys.exit()
 assert launch(load, 3) == [0, 0, 0]
 needed = data_files()
 for _ in range(2):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 import xarray
 
@@ -19,6 +20,7 @@ def write_files():
     model.save_pretrained("Llama-3-8B")
     shutil.copy("Llama-3-8B/model.safetensors", ".")
     torch.save(model.state_dict(), "pytorch_model.bin")
+    dcp.save({"model": model.state_dict(), "step": 1000}, checkpoint_id="run/step-1000")
     parts = {f"{name}.weight": torch.rand(1024, 8) for name in "qkv"}
     tensorduct.save(parts, "attention.safetensors")
     maps = numpy.random.default_rng(0).random((48, 128, 128), "float32")

@@ -22,7 +22,7 @@ def _load_in_group(
     state = state_of(target)
     on_gpu = (each.device for each in state.values() if getattr(each, "is_cuda", False))
     ranks = Ranks(options.group, next(on_gpu, "cpu"))
-    with ranks.together(), opened(source, options.storage_options) as given:
+    with ranks.together(), opened(source, options.storage_options, options.part) as given:
         catalog = given.as_opened()
         match = Match(catalog, target, state, rules, options)
         tally = Tally(options.progress, sum(fill.stored_bytes for fill in match.fills))
@@ -37,6 +37,7 @@ def load_into(
     strict: bool = True,
     rename: Rename = None,
     *,
+    part: str | None = None,
     slices: Any = None,
     cast: bool = True,
     group: Any = None,
@@ -53,14 +54,15 @@ def load_into(
     names and shapes that its hooks may adapt are checked by `load_state_dict`, at the end.
 
     Args:
-        path: A file, an index file, a model folder, a Zarr array or group, the URL of one, a list
-            of files, or an open checkpoint.
+        path: A file, an index file, a model folder, a distributed checkpoint, a Zarr array or
+            group, the URL of one, a list of files, or an open checkpoint.
         tensors: A mapping of names to tensors, or a module with `state_dict`. Takes torch, NumPy
             and CuPy, and whatever has DLPack, the CUDA array interface or the buffer protocol,
             with any strides. Of a DTensor only the local shard is read.
         strict: Whether a missing or unexpected name is an error.
         rename: Maps a stored name to its destination's name, or to None to pass it over. A mapping
             leaves the names that it lacks as they are.
+        part: A prefix such as "model". Only the tensors under it count, without the prefix.
         slices: The index to take of a stored tensor, or a rule for it by stored name.
         cast: Whether floating-point tensors are cast to their destinations' dtypes. If not, another
             dtype is an error.
@@ -79,6 +81,7 @@ def load_into(
         progress=progress,
         slices=slices,
         storage_options=storage_options,
+        part=part,
         group=group,
     )
     if group is not None:
@@ -86,7 +89,7 @@ def load_into(
     state = state_of(tensors)
 
     def fill_all() -> Match:
-        with opened(source, storage_options) as catalog:
+        with opened(source, storage_options, part) as catalog:
             match = Match(catalog, tensors, state, rules, options)
             tally = Tally(progress, sum(fill.stored_bytes for fill in match.fills))
             destinations.run(catalog, match.fills, options, tally)
@@ -101,6 +104,7 @@ def load_into_async(
     strict: bool = True,
     rename: Rename = None,
     *,
+    part: str | None = None,
     slices: Any = None,
     cast: bool = True,
     stream: Any = None,
@@ -112,6 +116,6 @@ def load_into_async(
     """Like `load_into`, but return after the checks. Leave the tensors alone until it resolves."""
     state, rules = state_of(tensors), Rules(strict, rename, cast)
     options = LoadOptions(stream=stream, route=route, cache=cache, progress=progress, slices=slices)
-    with opened(unwrapped(path), storage_options) as catalog:
+    with opened(unwrapped(path), storage_options, part) as catalog:
         match = Match(catalog, tensors, state, rules, options)
         return Future(destinations.start(catalog, match.fills, options, match.conclude))

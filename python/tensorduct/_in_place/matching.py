@@ -1,7 +1,8 @@
 """Pairing a checkpoint's tensors with the destinations of `load_into`."""
 
+import re
 import sys
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -59,6 +60,25 @@ def _renamed(catalog: Catalog, rename: Rename) -> dict[str, str]:
 def _listing(label: str, names: list[str]) -> str:
     shown = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
     return f"{len(names)} {label} ({shown})" if names else f"0 {label}"
+
+
+def _parts_holding(catalog: Catalog, names: list[str]) -> list[str]:
+    """The parts that have the most of these names, if that is at least half of them."""
+    wanted = set(names)
+    counts = Counter(
+        stored[: separator.start()]
+        for stored in catalog.entries
+        for separator in re.finditer("[./]", stored)
+        if stored[separator.end() :] in wanted
+    )
+    most = max(counts.values(), default=0)
+    return [part for part, count in counts.items() if part and count == most >= len(wanted) / 2]
+
+
+def _advice_on_parts(catalog: Catalog, names: list[str]) -> str:
+    outer = f"{catalog.part.rstrip('./')}." if catalog.part else ""
+    choices = " or ".join(f"part={outer + part!r}" for part in _parts_holding(catalog, names)[:4])
+    return choices and f"; the stored names have a prefix, so pass {choices}"
 
 
 def _is_extra_state(name: Any) -> bool:
@@ -221,6 +241,8 @@ class Match:
             advice = (
                 "; extra state that is no tensor needs tensorduct.torch.load and load_state_dict"
             )
+        if self._rules.rename is None and len(self._missing) > len(self._state) / 2:
+            advice = _advice_on_parts(self._catalog, list(self._state)) or advice
         raise ArgumentError(
             f"{self._catalog.path}: the names do not match: "
             f"{_listing('missing', unmatched.missing)}, "

@@ -43,7 +43,11 @@ class Catalog:
         device: Any = None,
         framework: str = "torch",
         storage_options: StorageOptions = None,
+        part: str | None = None,
     ) -> None:
+        if part is not None and not (isinstance(part, str) and part.isprintable()):
+            raise ArgumentError(f"part must be the prefix of some names, not {part!r}")
+        self.part = part
         is_several = isinstance(path, Sequence) and not isinstance(path, str | bytes)
         paths: Any = path if is_several else [path]
         self._paths = tuple(map(path_text, paths))
@@ -54,7 +58,7 @@ class Catalog:
 
     def _open(self) -> _native.CheckpointHandle:
         paths = tuple(map(os.fsencode, self._paths))
-        return _native.open(paths, *remote_options.arguments(self._storage_options))
+        return _native.open(paths, self.part, *remote_options.arguments(self._storage_options))
 
     def _attach(self) -> None:
         handle = self._open()
@@ -99,8 +103,13 @@ class Catalog:
         return {name: why.decode(errors="replace") for name, _, why in self.nodes if why}
 
     def warn_of_omitted(self) -> None:
-        for name, why in self.omitted.items():
+        omitted = list(self.omitted.items())
+        # A distributed checkpoint has an entry for every number in the state.
+        shown = omitted[:3] if self.format == "dcp" else omitted
+        for name, why in shown:
             warnings.warn(f"{self.path}: the array {name!r} is left out: {why}", stacklevel=5)
+        if more := len(omitted) - len(shown):
+            warnings.warn(f"{self.path}: entries left out besides these: {more}", stacklevel=5)
 
     def entry(self, name: str) -> Entry:
         if entry := self.entries.get(name):
@@ -146,15 +155,17 @@ class EmbeddedArchives(Catalog):
 
 
 def opened(
-    source: Paths | Catalog, storage_options: StorageOptions
+    source: Paths | Catalog, storage_options: StorageOptions, part: str | None
 ) -> AbstractContextManager[Catalog]:
     """A catalog for one `with` block, which closes it unless it was open before."""
     if not isinstance(source, Catalog):
-        catalog = Catalog(source, storage_options=storage_options)
+        catalog = Catalog(source, storage_options=storage_options, part=part)
         catalog.is_as_opened = True
         return catalog
     if storage_options is not None:
         raise ArgumentError(f"{source.path}: it is open already; give storage_options to `open`")
+    if part is not None:
+        raise ArgumentError(f"{source.path}: it is open already; give part to `open`")
     return nullcontext(source)
 
 

@@ -33,10 +33,11 @@ class Checkpoint(Mapping[str, StoredTensor]):
         path: Paths,
         device: Any = None,
         *,
+        part: str | None = None,
         framework: str = "torch",
         storage_options: StorageOptions = None,
     ) -> None:
-        self._catalog = Catalog(path, device, framework, storage_options)
+        self._catalog = Catalog(path, device, framework, storage_options, part)
         self.path, self.format = self._catalog.path, self._catalog.format
 
     @property
@@ -153,6 +154,7 @@ def open(
     path: Paths,
     device: Any = None,
     *,
+    part: str | None = None,
     framework: str = "torch",
     storage_options: StorageOptions = None,
 ) -> Checkpoint:
@@ -160,5 +162,6 @@ def open(
 
     `device` and `framework` are the defaults for reading its tensors. `storage_options` is for
     URLs: a mapping, or a function that gives one, and is called again when a server refuses it.
+    With `part`, such as "model", it has only the tensors under that prefix, without the prefix.
     """
-    return Checkpoint(path, device, framework=framework, storage_options=storage_options)
+    return Checkpoint(path, device, part=part, framework=framework, storage_options=storage_options)

@@ -172,7 +172,7 @@ def _agree(ranks: Ranks, plan: StreamPlan) -> int:
 
 def _check_crcs(ranks: Ranks, plan: StreamPlan) -> None:
     """The shares cut the tensors, so no rank reads all that a CRC covers. Each checks some."""
-    if ranks.size > 1 and plan.catalog.format in ("torch", "npz") and settings().checksums:
+    if ranks.size > 1 and plan.catalog.format in ("torch", "npz", "dcp") and settings().checksums:
         names = tuple(spec.name for spec in plan.specs)
         share = names, ranks.rank, ranks.size, plan.options.route, plan.options.cache
         handle = _native.verify_share(plan.catalog.handle(), *share)

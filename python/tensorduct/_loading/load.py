@@ -14,7 +14,7 @@ from .tensor_specs import Pairs
 
 
 def _start(source: Paths | Catalog, options: LoadOptions) -> Job[dict[str, Any]]:
-    with opened(source, options.storage_options) as catalog:
+    with opened(source, options.storage_options, options.part) as catalog:
         specs = tensor_specs.choose(catalog, options)
         return new_tensors.start(catalog, specs, options, new_tensors.Allocators(catalog, options))
 
@@ -26,6 +26,7 @@ def load(
     dtype: Any = None,
     *,
     group: Any = None,
+    part: str | None = None,
     slices: Any = None,
     framework: str | None = None,
     stream: Any = None,
@@ -40,14 +41,15 @@ def load(
     whose keys are names, modules such as "model.layers.0", or patterns such as "*.bias".
 
     Args:
-        path: A file, an index file, a model folder, a Zarr array or group, the URL of one, a list
-            of files, or an open checkpoint.
+        path: A file, an index file, a model folder, a distributed checkpoint, a Zarr array or
+            group, the URL of one, a list of files, or an open checkpoint.
         device: "cpu", "cuda", "cuda:N", a GPU's number or the framework's own device object.
             By default, the framework's default device.
         names: The tensors to load, in the order to return them. By default all, in storage order.
         dtype: float64, float32, float16 or bfloat16, to which tensors of those are cast.
         group: A torch.distributed group whose ranks all make this call. Each reads a part, and
             gets everything.
+        part: A prefix such as "model". Only the tensors under it are loaded, without the prefix.
         slices: The index to take of a tensor, such as `(slice(None), slice(0, 512))`.
         framework: "torch" (the default), "numpy", "cupy" or "jax".
         stream: The CUDA stream to allocate on; by default the current one. The tensors are ready
@@ -60,7 +62,7 @@ def load(
     source = unwrapped(path)
     options = LoadOptions(
         device, dtype, framework, stream, route, cache, progress, names, slices, storage_options
-    )
+    )._replace(part=part)
     if group is not None:
         return dict(streaming.start(source, options._replace(group=group)))
     if names is not None and not isinstance(names, str):  # a restart goes through them again
@@ -74,6 +76,7 @@ def load_async(
     names: Names = None,
     dtype: Any = None,
     *,
+    part: str | None = None,
     slices: Any = None,
     framework: str | None = None,
     stream: Any = None,
@@ -85,7 +88,7 @@ def load_async(
     """Like `load`, but return once the checkpoint is open and the tensors are allocated."""
     options = LoadOptions(
         device, dtype, framework, stream, route, cache, progress, names, slices, storage_options
-    )
+    )._replace(part=part)
     return Future(_start(unwrapped(path), options))
 
 
@@ -97,6 +100,7 @@ def stream(
     *,
     budget: int | str = DEFAULT_BUDGET,
     group: Any = None,
+    part: str | None = None,
     slices: Any = None,
     framework: str | None = None,
     stream: Any = None,
@@ -115,5 +119,5 @@ def stream(
     """
     options = LoadOptions(
         device, dtype, framework, stream, route, cache, progress, names, slices, storage_options
-    )
+    )._replace(part=part)
     return streaming.start(unwrapped(path), options._replace(group=group, budget=budget))

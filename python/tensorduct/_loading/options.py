@@ -24,5 +24,6 @@ class LoadOptions(NamedTuple):
     names: Names = None
     slices: Any = None
     storage_options: StorageOptions = None
+    part: str | None = None
     group: Any = None
     budget: int | str = DEFAULT_BUDGET

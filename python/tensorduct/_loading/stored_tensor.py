@@ -30,7 +30,7 @@ class StoredTensor:
     offset: int
     """Where in `file` its bytes start."""
     is_plain: bool
-    """Whether they lie there as delivered: not strided, compressed or byte-swapped."""
+    """Whether they lie there as delivered: not strided, sharded, compressed or byte-swapped."""
     stored_device: str | None
     """What it was saved from, if the format stores that."""
     chunk_shape: Shape | None

@@ -21,7 +21,7 @@ class StreamPlan(NamedTuple):
 
 
 def plan_stream(source: Paths | Catalog, options: LoadOptions) -> StreamPlan:
-    with opened(source, options.storage_options) as given:
+    with opened(source, options.storage_options, options.part) as given:
         catalog = given.as_opened()
         specs = list(tensor_specs.choose(catalog, options))
     budget = size_in_bytes(f"{catalog.path}: budget", options.budget, 1)

@@ -192,6 +192,7 @@ def convert(
     path: Path,
     metadata: Metadata = None,
     *,
+    part: str | None = None,
     dtype: Any = None,
     format: str | None = None,
     max_shard_size: Size = None,
@@ -207,13 +208,13 @@ def convert(
     """Save a checkpoint's tensors, as `save` does, without loading them. It keeps its metadata.
 
     `dtype` casts the floating-point tensors. From one model folder to another, the configuration
-    and the tokenizer are copied too.
+    and the tokenizer are copied too. `part` takes only the tensors under a prefix, without it.
     """
     path = path_text(path)
     options = _options(
         path, metadata, format, max_shard_size, compress, atomic, durable, overwrite, route, cache
     )
-    with opened(unwrapped(source), storage_options) as catalog:
+    with opened(unwrapped(source), storage_options, part) as catalog:
         if catalog.format != "zarr":  # whose other arrays are copied, or refused
             catalog.warn_of_omitted()
         try:

@@ -14,7 +14,7 @@ enum { HIGHEST_PROTOCOL = 5 };
 struct machine {
     const char *start, *at, *end;
     struct arena *arena;
-    size_t memory;
+    size_t memory, most_memory;
     struct pickle_list stack, marks, memo;
     struct pickle *pickle;
     duct_status status;
@@ -35,10 +35,10 @@ static void fail(struct machine *machine, const char *problem) {
 static void *allocate(struct machine *machine, size_t size) {
     if (machine->status)
         return NULL;
-    if ((machine->memory += size) > LIMIT_PICKLE_MEMORY) {
+    if ((machine->memory += size) > machine->most_memory) {
         machine->status =
             FAIL(machine->error, DUCT_ERROR_LIMIT,
-                 "the pickle's values take more than the limit of %d bytes", LIMIT_PICKLE_MEMORY);
+                 "the pickle's values take more than the limit of %zu bytes", machine->most_memory);
         return NULL;
     }
     void *memory = arena_allocate(machine->arena, size);
@@ -51,6 +51,8 @@ static bool reserve(struct machine *machine, struct pickle_list *list, size_t ne
     if (needed <= list->capacity)
         return !machine->status;
     size_t capacity = larger(needed, 2 * (size_t)list->capacity);
+    if (capacity > UINT32_MAX)
+        fail(machine, "a list is too long");
     struct pickle_value *values = allocate(machine, capacity * sizeof *values);
     if (!values)
         return false;
@@ -408,11 +410,17 @@ static bool run_bookkeeping(struct machine *machine, uint64_t opcode) {
 
 duct_status pickle_read(const char *bytes, size_t length, struct arena *arena,
                         struct pickle *pickle, duct_error *error) {
+    return pickle_read_within(bytes, length, LIMIT_PICKLE_MEMORY, arena, pickle, error);
+}
+
+duct_status pickle_read_within(const char *bytes, size_t length, size_t most_memory,
+                               struct arena *arena, struct pickle *pickle, duct_error *error) {
     *pickle = (struct pickle){0};
     struct machine machine = {.start = bytes,
                               .at = bytes,
                               .end = bytes + length,
                               .arena = arena,
+                              .most_memory = most_memory,
                               .pickle = pickle,
                               .error = error};
     for (uint64_t opcode; (opcode = take_number(&machine, 1)) != '.' && !machine.status;)

@@ -59,6 +59,10 @@ struct pickle {
 duct_status pickle_read(const char *bytes, size_t length, struct arena *arena,
                         struct pickle *pickle, duct_error *error);
 
+/* The same, with another limit than LIMIT_PICKLE_MEMORY. */
+duct_status pickle_read_within(const char *bytes, size_t length, size_t most_memory,
+                               struct arena *arena, struct pickle *pickle, duct_error *error);
+
 bool pickle_text_is(struct pickle_value value, const char *text);
 
 /* Item `index` of a sequence, or else None. */

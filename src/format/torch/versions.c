@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/utf8.h"
+#include "catalog/part.h"
 #include "format/json_members.h"
 #include "format/json_string.h"
 #include "format/torch/opcodes.h"
@@ -246,4 +247,47 @@ bool versions_matter(const struct catalog *catalog) {
     duct_error error;
     return catalog->module_versions.length &&
            each_module(catalog->module_versions.data, check_dispensable, (void *)catalog, &error);
+}
+
+struct part_versions {
+    const char *part;
+    struct bytes path, text;
+    bool has_others;
+};
+
+static duct_status keep_in_part(void *context, const struct json_member *member,
+                                duct_error *error) {
+    struct part_versions *kept = context;
+    kept->path.length = 0;
+    bytes_add(&kept->path, member->key.bytes, member->key.length);
+    if (member->key.length == part_length(kept->part)) /* perhaps the part's own module */
+        bytes_add_text(&kept->path, ".");
+    if (!bytes_text(&kept->path))
+        return fail_memory(error);
+    const char *path = part_inner_name(kept->part, kept->path.data);
+    if (!path) {
+        kept->has_others |= !is_first_version(member->value);
+        return DUCT_OK;
+    }
+    bytes_add_text(&kept->text, kept->text.length ? "," : "{");
+    bytes_add_json_string(&kept->text, path);
+    bytes_add_text(&kept->text, ":");
+    bytes_add(&kept->text, member->value.start, (size_t)(member->value.end - member->value.start));
+    return DUCT_OK;
+}
+
+duct_status versions_take_part(struct catalog *catalog, const char *part, duct_error *error) {
+    if (!catalog->module_versions.length)
+        return DUCT_OK;
+    struct part_versions kept = {.part = part};
+    duct_status status = each_module(catalog->module_versions.data, keep_in_part, &kept, error);
+    if (kept.text.length || kept.text.has_failed) {
+        bytes_add_text(&kept.text, "}");
+        status = status || bytes_text(&kept.text) ? status : fail_memory(error);
+    }
+    bytes_free(&kept.path);
+    bytes_free(&catalog->module_versions);
+    catalog->module_versions = kept.text;
+    catalog->has_other_parts |= kept.has_others;
+    return status;
 }

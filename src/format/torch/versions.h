@@ -13,6 +13,9 @@
 duct_status versions_read(struct catalog *catalog, const char *prefix, struct pickle_value metadata,
                           size_t *spent, duct_error *error);
 
+/* Keeps the versions of the modules in the part, under their paths within it. */
+duct_status versions_take_part(struct catalog *catalog, const char *part, duct_error *error);
+
 /* Appends the opcodes that make the dictionary. */
 duct_status versions_pickle(const char *versions, struct bytes *out, duct_error *error);
 

@@ -223,6 +223,7 @@ static duct_status offer_verbatim(struct reading *reading) {
     *copy = (struct zarr_verbatim){.previous = catalog->verbatim,
                                    .node = catalog->node_count - 1,
                                    .name = catalog->nodes[catalog->node_count - 1].name,
+                                   .stored_name = catalog->nodes[catalog->node_count - 1].name,
                                    .metadata_key = keys.metadata_key,
                                    .rank = info.rank,
                                    .has_key_letter = ((struct zarr_keys *)keys.locator)->has_letter,

@@ -122,8 +122,8 @@ duct_status zarr_verbatim_describe(struct zarr_verbatim *copy,
     return !copy->document ? DUCT_ERROR_MEMORY : has_words ? DUCT_OK : DUCT_ERROR_UNSUPPORTED;
 }
 
-void zarr_verbatim_print_key(const struct zarr_verbatim *copy, uint64_t chunk, bool has_key_letter,
-                             char separator, struct bytes *key) {
+void zarr_verbatim_print_key(const struct zarr_verbatim *copy, const char *path, uint64_t chunk,
+                             bool has_key_letter, char separator, struct bytes *key) {
     uint64_t indices[LIMIT_RANK] = {0}, stride = copy->chunk_count;
     for (uint32_t axis = 0; axis < copy->rank; axis++) {
         stride /= copy->counts[axis];
@@ -131,5 +131,5 @@ void zarr_verbatim_print_key(const struct zarr_verbatim *copy, uint64_t chunk, b
     }
     char name[ZARR_CHUNK_NAME_BYTES];
     zarr_chunk_name(name, has_key_letter, separator, copy->rank, indices);
-    bytes_print(key, "%s/%s", copy->name, name);
+    bytes_print(key, "%s/%s", path, name);
 }

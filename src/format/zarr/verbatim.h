@@ -8,9 +8,10 @@
 #include "format/zarr/keys.h"
 
 struct zarr_verbatim {
-    const struct zarr_verbatim *previous; /* in its catalog */
-    size_t node;                          /* its index among the catalog's nodes */
-    const char *name, *metadata_key, *document;
+    struct zarr_verbatim *previous; /* in its catalog */
+    size_t node;                    /* its index among the catalog's nodes */
+    const char *name, *stored_name; /* they differ if only a part was opened */
+    const char *metadata_key, *document;
     uint32_t rank;
     const uint64_t *counts; /* of chunks along each axis */
     uint64_t chunk_count;
@@ -31,6 +32,6 @@ struct zarr_stored_array {
 duct_status zarr_verbatim_describe(struct zarr_verbatim *copy,
                                    const struct zarr_stored_array *array, struct arena *arena);
 
-/* A chunk's key within the store. */
-void zarr_verbatim_print_key(const struct zarr_verbatim *copy, uint64_t chunk, bool has_key_letter,
-                             char separator, struct bytes *key);
+/* A chunk's key within a store that has the array at `path`. */
+void zarr_verbatim_print_key(const struct zarr_verbatim *copy, const char *path, uint64_t chunk,
+                             bool has_key_letter, char separator, struct bytes *key);
