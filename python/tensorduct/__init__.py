@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 
 from . import _native, safetensors
+from ._checkpointer.checkpointer import Checkpointer
 from ._engine.buffers import register_buffer, unregister_buffer
 from ._engine.file import File
 from ._engine.future import Future
@@ -42,6 +43,7 @@ __all__ = [
     "ArgumentError",
     "CancelledError",
     "Checkpoint",
+    "Checkpointer",
     "Decoding",
     "DeviceError",
     "Error",
@@ -90,7 +92,16 @@ for _module in "_matching", "_report", "_settings":
     sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]
 
 # On first use, since they import their frameworks.
-_LAZY_MODULES = "dcp", "deepspeed", "fastsafetensors", "torch", "transformers", "vllm", "xarray"
+_LAZY_MODULES = (
+    "dcp",
+    "deepspeed",
+    "fastsafetensors",
+    "lightning",
+    "torch",
+    "transformers",
+    "vllm",
+    "xarray",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -39,6 +39,7 @@ def names(model):
         "path": "Llama-3-8B",
         "url": "era5.zarr",
         "model": model,
+        "optimizer": torch.optim.AdamW(model.parameters()),
         "tensors": model.state_dict(),
         "parameters": model.state_dict(),
         "state": {"model": model.state_dict(), "step": 1000},
