@@ -1,4 +1,4 @@
-"""`from_pretrained` for transformers 5, with the weights read by the engine.
+"""`from_pretrained` for transformers 5, with the weights read by the engine, and `Trainer`.
 
 transformers is given a `state_dict` of tensors that are not read yet. So it still decides every
 name, dtype and device, and each tensor then goes from the file to that place.
@@ -9,7 +9,7 @@ import functools
 import itertools
 import logging
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -21,7 +21,10 @@ from .._integration.tensor_reader import TensorReader
 from ._lazy_tensor import LazyTensor, lazy_tensor
 from ._model_files import ModelFiles
 
-__all__ = ["from_pretrained"]
+if TYPE_CHECKING:
+    from ._trainer import Trainer, TrainerMixin
+
+__all__ = ["Trainer", "TrainerMixin", "from_pretrained"]
 
 _log = logging.getLogger("tensorduct")
 
@@ -43,6 +46,15 @@ _MODEL_OPTIONS = (
 )
 # With any of these in its configuration, transformers looks at the files itself.
 _UNSERVED_FEATURES = "quantization_config", "transformers_weights", "extra_files"
+
+
+def __getattr__(name: str) -> Any:
+    """The trainer takes seconds to import, and needs accelerate."""
+    if name not in ("Trainer", "TrainerMixin"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import _trainer
+
+    return getattr(_trainer, name)
 
 
 class _Unserved(Exception):
