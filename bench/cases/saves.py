@@ -1,8 +1,6 @@
 """Training checkpoints: durable saves, saves in the background, and distributed checkpoints."""
 
 import importlib
-import statistics
-import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -159,58 +157,3 @@ def hold(bench: Bench) -> Rows:
     snapshots = ["host", "gpu"] if bench.gpu else ["host"]
     others = [*(SAVE_ASYNC.at(each, snapshot=each) for each in snapshots), DCP_ASYNC]
     return bench.compare([LINK_BACK], others, trial, once=True)
-
-
-def _trainer(bench: Bench) -> tuple[Run, Tensors]:
-    """A step of a Llama of 1.27 billion float32 parameters, and the 15 GB that it updates."""
-    import transformers
-
-    width = length = 128 * max(1, round(16 * bench.scale))
-    config = transformers.LlamaConfig(
-        hidden_size=width,
-        intermediate_size=4 * width,
-        num_attention_heads=width // 128,
-        num_hidden_layers=max(1, round(17 * bench.scale)),
-        vocab_size=max(100, round(32000 * bench.scale)),
-        use_cache=False,
-    )
-    with torch.device(bench.device):
-        llama, tokens = transformers.LlamaForCausalLM(config), torch.randint(100, (4, length))
-    optimizer = torch.optim.AdamW(llama.parameters(), fused=True)
-
-    def step() -> float:
-        start = time.perf_counter()
-        for _ in range(4):
-            with torch.autocast(tokens.device.type, torch.bfloat16):
-                loss = llama(tokens, labels=tokens).loss
-            loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        tokens.sum().item()  # waits for the step's stream, and not for the save's
-        return time.perf_counter() - start
-
-    step()
-    state = dict(llama.state_dict())
-    for number, moments in enumerate(optimizer.state.values()):
-        state |= {f"optimizer.{number}.{name}": each for name, each in moments.items()}
-    return step, state
-
-
-@case("training", "seconds of training lost to a background save of 15 GB", is_cost=True)
-def training(bench: Bench) -> Rows:
-    def trial(start: Run) -> Samples:
-        """The time until the save has ended, less the usual time of the steps taken meanwhile."""
-        step, state = _trainer(bench)
-        usual, lost = statistics.median(step() for _ in range(3)), []
-        for _ in range(2):
-            began, steps = now(), 0
-            pending = start(state, bench.scratch / "saved")
-            while not steps or not pending.done():
-                step()
-                steps += 1
-            lost.append(now() - began - steps * usual)
-            pending.result()
-            remove(bench.scratch / "saved")
-        return {", first save": lost[:1], ", second save": lost[1:]}
-
-    return bench.compare([], [SAVE_ASYNC], trial, once=True)
