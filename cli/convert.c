@@ -24,12 +24,15 @@ static duct_status wait_until_interrupted(duct_future *future, duct_error *error
     return status;
 }
 
-static void warn_of_extras(const duct_checkpoint *checkpoint) {
+static void warn_about(const duct_checkpoint *checkpoint, const char *before, const char *text,
+                       const char *after) {
+    if (!text)
+        return;
     fputs("tensorduct: ", stderr);
     print_text_to(stderr, duct_checkpoint_path(checkpoint));
-    fputs(": it holds ", stderr);
-    print_text_to(stderr, duct_checkpoint_extras(checkpoint));
-    fputs(", and the result has only its arrays and metadata\n", stderr);
+    fprintf(stderr, ": %s", before);
+    print_text_to(stderr, text);
+    fprintf(stderr, "%s\n", after);
 }
 
 static void print_outcome(const char *path, size_t count, const duct_report *report) {
@@ -59,8 +62,9 @@ duct_status command_convert(const struct invocation *invocation, duct_error *err
          * refused. */
         if (strcmp(duct_checkpoint_format(checkpoint), "zarr") != 0)
             warn_of_omitted(checkpoint);
-        if (duct_checkpoint_extras(checkpoint))
-            warn_of_extras(checkpoint);
+        warn_about(checkpoint, "it holds ", duct_checkpoint_extras(checkpoint),
+                   ", and the result has only its arrays and metadata");
+        warn_about(checkpoint, "", duct_future_warning(future), "");
         status = wait_until_interrupted(future, error);
     }
     if (!status)

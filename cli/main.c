@@ -32,10 +32,10 @@ static const struct flag {
      "--max-shard-size S\n               write a set of files with an index, each with at most "
      "this, such as 5GB"},
     {{"compress", no_argument, NULL, 'z'},
-     "--compress   for Zarr: blosc with shuffle and zstd, without loss"},
+     "--compress   without loss, into DST.zarr, or into model.zarr in a model folder DST/"},
     {{"no-atomic", no_argument, NULL, 'a'}, "--no-atomic  remove the old DST first"},
     {{"overwrite", no_argument, NULL, 'o'},
-     "--overwrite  replace a Zarr dataset, though arrays with dimension names are lost"},
+     "--overwrite  replace a model folder's different files, or a Zarr dataset's arrays"},
     {{"require", required_argument, NULL, 'q'},
      "--require R  exit with 1 unless this route works, and cufile or fgds by DMA"},
     {{"size", required_argument, NULL, 's'},

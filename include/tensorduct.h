@@ -487,6 +487,10 @@ void duct_future_progress(const duct_future *future, uint64_t *done, uint64_t *t
 /* Owned by the future. NULL until it resolves. */
 const duct_report *duct_future_report(const duct_future *future);
 
+/* What to tell the user even if the job succeeds, or NULL. A conversion between model folders names
+ * the weights and subfolders that it leaves out. Owned by the future, and known from its start. */
+const char *duct_future_warning(const duct_future *future);
+
 /* Runs once, on one of the engine's threads, just after the future has resolved. If it has already
  * resolved, it runs at once on your thread. It may release the future. Must not wait for the
  * engine. */
@@ -742,8 +746,8 @@ duct_status duct_save_parts_async(const char *path, const duct_source *sources, 
 /* Saves a checkpoint's tensors, from file to file through the staging memory. If the options have
  * no metadata, it keeps the checkpoint's. The path may be the checkpoint's own, if the save is
  * atomic and drops nothing. A cast skips the tensors that have a `no_cast_reason`, and the
- * coordinates of a Zarr dataset. From a local model folder to a folder, the configuration and the
- * tokenizer are copied too. */
+ * coordinates of a Zarr dataset. From a local model folder to a folder, the configuration, the
+ * tokenizer, the licence and the model card are copied too; see duct_future_warning(). */
 duct_status duct_convert_async(duct_checkpoint *checkpoint, const char *path,
                                const duct_save_options *options, duct_future **future,
                                duct_error *error);

@@ -228,6 +228,11 @@ static PyObject *job_report(PyObject *Py_UNUSED(module), PyObject *capsule) {
     return future ? fields_of_report(duct_future_report(future)) : NULL;
 }
 
+static PyObject *job_warning(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    duct_future *future = future_of(capsule);
+    return future ? Py_BuildValue("y", duct_future_warning(future)) : NULL;
+}
+
 PyMethodDef job_functions[] = {
     {"verify_share", verify_share, METH_VARARGS, NULL},
     {"job_begin", job_begin, METH_VARARGS, NULL},
@@ -236,5 +241,6 @@ PyMethodDef job_functions[] = {
     {"job_stop", job_stop, METH_O, NULL},
     {"job_check", job_check, METH_O, NULL},
     {"job_report", job_report, METH_O, NULL},
+    {"job_warning", job_warning, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

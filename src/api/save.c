@@ -118,8 +118,8 @@ duct_status duct_convert_async(duct_checkpoint *checkpoint, const char *path,
     ours.engine = ours.engine ? ours.engine : checkpoint->engine;
     struct save *save;
     duct_error failure;
-    if (save_begin(path, &ours, NULL, checkpoint->catalog.model_folder, checkpoint->catalog.count,
-                   &save, &failure) ||
+    if (save_begin(path, &ours, NULL, &checkpoint->catalog, checkpoint->catalog.count, &save,
+                   &failure) ||
         save_submit(save, add_checkpoint(save, checkpoint, &failure), &failure, future))
         return fail_with(error, &failure);
     return DUCT_OK;

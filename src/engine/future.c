@@ -123,6 +123,10 @@ const duct_report *duct_future_report(const duct_future *future) {
     return future->resolved || future_is_orphaned(future) ? &future->report.summary : NULL;
 }
 
+const char *duct_future_warning(const duct_future *future) {
+    return future->warning;
+}
+
 void duct_future_release(duct_future *future) {
     if (!future || --future->references)
         return;
@@ -130,5 +134,6 @@ void duct_future_release(duct_future *future) {
         pthread_cond_destroy(&future->changed);
         pthread_mutex_destroy(&future->mutex);
     }
+    free(future->warning);
     free(future);
 }

@@ -15,6 +15,7 @@ struct duct_future {
     atomic_bool is_imminent; /* likely to resolve so soon that the first wait should spin */
     atomic_uint_fast64_t done_bytes, total_bytes;
     struct report report;
+    char *warning; /* or NULL; set before the caller has the future */
 
     pthread_mutex_t mutex;
     pthread_cond_t changed;

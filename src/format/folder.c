@@ -217,8 +217,10 @@ static duct_status list_or_guess(struct remote *remote, const char *path,
         free(file);
         if (probed)
             return probed;
+        struct file_name entry = file_name_of(name);
+        entry.text[strcspn(entry.text, "/")] = '\0';
         if (is_there)
-            return store_listing_add(entries, name) ? DUCT_OK : FAIL_MEMORY(error, path);
+            return store_listing_add(entries, entry.text) ? DUCT_OK : FAIL_MEMORY(error, path);
     }
     return status == DUCT_ERROR_PERMISSION
                ? status

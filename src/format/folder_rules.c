@@ -42,6 +42,11 @@ static const struct rule {
     {.pattern = "*.distcp", .takes = DISTRIBUTED},                   /* unfinished */
 };
 
+/* The usual names that only a pattern above matches. A folder is known by a file in it. */
+static const char *const more_usual_names[] = {
+    "pytorch_lora_weights.safetensors", "adapter_model.bin", "pytorch_lora_weights.bin",
+    ZARR_WEIGHTS "/zarr.json", ZARR_WEIGHTS "/.zmetadata"};
+
 /* What trainers save beside the weights: transformers, accelerate, DeepSpeed, Megatron, torchtune.
  */
 static const char *const training_state[] = {
@@ -63,14 +68,17 @@ static bool is_distributed(const struct store_listing *entries) {
     return false;
 }
 
-static bool is_training_state(const struct store_listing *entries, const char *name) {
-    /* Lightning and Megatron keep the rest of a distributed checkpoint's state in these. */
-    if (matches("@(meta|common).pt", name) && is_distributed(entries))
-        return true;
+bool folder_is_training_state(const char *name) {
     for (size_t index = 0; index < COUNT_OF(training_state); index++)
         if (matches(training_state[index], name))
             return true;
     return false;
+}
+
+static bool is_training_state(const struct store_listing *entries, const char *name) {
+    /* Lightning and Megatron keep the rest of a distributed checkpoint's state in these. */
+    return (matches("@(meta|common).pt", name) && is_distributed(entries)) ||
+           folder_is_training_state(name);
 }
 
 /* Whether the checkpoint also exists as a single file, or in torch's format. Shards without an
@@ -130,7 +138,7 @@ const char *folder_usual_name(size_t number) {
     for (const struct rule *rule = rules; rule < rules + COUNT_OF(rules); rule++)
         if (!strpbrk(rule->pattern, "*@") && !number--)
             return rule->pattern;
-    return NULL;
+    return number < COUNT_OF(more_usual_names) ? more_usual_names[number] : NULL;
 }
 
 bool folder_is_cache(const struct store_listing *entries) {

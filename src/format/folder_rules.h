@@ -21,5 +21,8 @@ bool folder_choose(const struct store_listing *entries, struct folder_choice *ch
 /* The names to try on a server that cannot list, most likely first. NULL past the last. */
 const char *folder_usual_name(size_t number);
 
+/* Whether a file holds a trainer's state, such as optimizer.pt, and not weights. */
+bool folder_is_training_state(const char *name);
+
 /* Whether this is a model's folder in the Hugging Face cache, which contains snapshots. */
 bool folder_is_cache(const struct store_listing *entries);

@@ -14,6 +14,7 @@
 #include "save/in_place.h"
 #include "save/layout.h"
 #include "save/model_files.h"
+#include "save/other_weights.h"
 #include "save/sources.h"
 #include "save/zarr_source.h"
 
@@ -110,7 +111,11 @@ duct_status conversion_add(struct save *save, const struct catalog *source, cons
         status = add_tensor(save, &source->tensors[index], error);
     if (!status)
         status = save_lay_out(save, error);
-    if (!status && source->model_folder && save->destination.makes_folder)
-        status = model_files_read(save, source->model_folder, error);
+    if (!status && save->destination.makes_folder)
+        status = model_files_read(save, error);
+    if (!status)
+        status = other_weights_check(save, error);
+    if (!status)
+        status = other_weights_warn(save, error);
     return status ? status : in_place_check(save, source, source_path, error);
 }

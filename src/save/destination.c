@@ -31,12 +31,15 @@ static size_t length_without_slashes(const char *path) {
     return length;
 }
 
-static bool names_zarr(const char *path) {
+static bool ends_as_zarr(const char *path) {
     const char *ending = zarr_writer.endings[0];
     size_t length = length_without_slashes(path);
-    return (length > strlen(ending) &&
-            strncasecmp(path + length - strlen(ending), ending, strlen(ending)) == 0) ||
-           (!store_is_url(path) && zarr_has_node(path));
+    return length > strlen(ending) &&
+           strncasecmp(path + length - strlen(ending), ending, strlen(ending)) == 0;
+}
+
+static bool names_zarr(const char *path) {
+    return ends_as_zarr(path) || (!store_is_url(path) && zarr_has_node(path));
 }
 
 const struct writer *destination_writer(const char *path) {
@@ -126,8 +129,9 @@ duct_status destination_find(const char *path, const duct_save_options *options,
     if (!writer)
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "%s: the ending does not tell the format; use .safetensors, .zarr, or .pt, "
-                    ".pth, .bin or "
-                    ".ckpt for torch, or a final / for a folder, or name the format",
+                    ".pth, .bin or .ckpt for torch, or name the format. A model folder must exist "
+                    "already, or be "
+                    "given as a string with a final /, which Python's Path drops",
                     path);
     destination->writer = writer;
     char *bare = strndup(path, is_zarr ? length_without_slashes(path) : SIZE_MAX);
@@ -150,6 +154,17 @@ duct_status destination_find(const char *path, const duct_save_options *options,
                : fail_errno(error, EISDIR, path,
                             is_zarr ? "cannot replace a folder that is not named"
                                     : "cannot save a file there");
+}
+
+duct_status destination_check_for_model(const struct destination *destination,
+                                        const duct_save_options *options, duct_error *error) {
+    if (options->overwrite == DUCT_ON || !destination->writer->is_folder ||
+        ends_as_zarr(destination->path) || !zarr_has_node(destination->path))
+        return DUCT_OK;
+    return FAIL(error, DUCT_ERROR_ARGUMENT,
+                "%s: this is a Zarr store, not a model folder; convert into a new folder, or ask "
+                "to `overwrite`, which replaces its arrays and copies no configuration",
+                destination->path);
 }
 
 void destination_keep_hidden_set(struct destination *destination) {

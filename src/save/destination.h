@@ -14,6 +14,7 @@ struct destination {
     /* For a path that is a model folder; else NULL. */
     const struct library_names *library;
     bool has_config;
+    bool replaces_zarr;          /* its compressed weights, which are the conversion's source */
     const char *preferred_name;  /* of a checkpoint that readers would take in place of ours */
     const char *superseded_name; /* of a file that stays, but that they will no longer take */
 };
@@ -24,6 +25,11 @@ duct_status destination_find(const char *path, const duct_save_options *options,
                              const struct writer *writer, struct destination *destination,
                              duct_error *error);
 void destination_free(struct destination *destination);
+
+/* For a conversion of a model folder: refuses a Zarr store whose name does not show that it is one.
+ */
+duct_status destination_check_for_model(const struct destination *destination,
+                                        const duct_save_options *options, duct_error *error);
 
 /* For a save of one file. If the path names a file that is there, that is its checkpoint, and a set
  * of the same name beside it is another. */

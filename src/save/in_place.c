@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/retry.h"
 #include "decode/cast_view.h"
+#include "format/folder_rules.h"
 #include "format/index.h"
 #include "format/torch/torch.h"
 #include "format/torch/versions.h"
@@ -15,6 +16,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define ADVICE "convert it to another path"
 
@@ -59,6 +61,9 @@ static duct_status take_fingerprint(const struct destination *destination, uint6
     if (!status)
         status = add_files(fingerprint, destination->folder, &old.shards, error);
     old_files_free(&old);
+    if (!status && destination->replaces_zarr)
+        status = zarr_inventory(file_path(destination->folder, ZARR_WEIGHTS).text, add_finding,
+                                fingerprint, error);
     return status;
 }
 
@@ -238,11 +243,56 @@ static duct_status check_files(struct save *save, const struct catalog *source,
                 other ? other : entry.text);
 }
 
+/* The source is the target's model.zarr. It is replaced unless other weights hide it already. */
+static duct_status check_zarr_weights(struct save *save, const struct catalog *source,
+                                      duct_error *error) {
+    struct store_listing entries;
+    struct folder_choice choice = {0};
+    duct_status status = store_list(NULL, save->destination.folder, &entries, error);
+    if (!status && !folder_choose(&entries, &choice))
+        status = fail_memory(error);
+    save->destination.replaces_zarr = choice.takes == ZARR_FOLDER;
+    store_listing_free(&choice.files);
+    store_listing_free(&entries);
+    if (status || !save->destination.replaces_zarr)
+        return status;
+    status = allow_in_place(save, source, error);
+    return status ? status : check_is_current(source, store_folder_location(source->folder), error);
+}
+
+static duct_status remove_finding(void *context, enum zarr_finding finding, const char *path,
+                                  const char *within, duct_error *error) {
+    (void)context, (void)within;
+    if (finding == FOUND_END)
+        rmdir(path); /* fails if it holds files that are not Zarr's, which stay */
+    return finding == FOUND_OWN_FILE && unlink(path) != 0 && errno != ENOENT
+               ? fail_errno(error, errno, path,
+                            "the new weights are in place, but this cannot be removed")
+               : DUCT_OK;
+}
+
+duct_status in_place_remove_zarr(const struct save *save, duct_error *error) {
+    if (!save->destination.replaces_zarr)
+        return DUCT_OK;
+    char *path = store_path_inside(save->destination.folder, ZARR_WEIGHTS);
+    struct stat about;
+    duct_status status = !path ? FAIL_MEMORY(error, save->destination.path)
+                         : RETRY(lstat(path, &about)) == 0 && S_ISDIR(about.st_mode)
+                             ? zarr_inventory(path, remove_finding, NULL, error)
+                             : remove_finding(NULL, FOUND_OWN_FILE, path, "", error); /* a link */
+    free(path);
+    return status;
+}
+
 duct_status in_place_check(struct save *save, const struct catalog *source, const char *source_path,
                            duct_error *error) {
     if (save->destination.writer->is_folder && source->folder)
         return check_folder(save, source, error);
-    bool would_be_hidden = source->folder || source->sharding_count || source->has_other_parts;
+    if (source->folder && save->destination.makes_folder &&
+        is_same_folder(store_folder_location(source->folder),
+                       file_path(save->destination.folder, ZARR_WEIGHTS).text))
+        return check_zarr_weights(save, source, error);
+    bool would_be_hidden = source->sharding_count || source->has_other_parts;
     if (would_be_hidden && source->model_folder && save->destination.makes_folder &&
         is_same_folder(source->model_folder, save->destination.folder))
         return allow_in_place(save, source, error); /* the new weights will hide the source */

@@ -11,3 +11,7 @@ duct_status in_place_check(struct save *save, const struct catalog *source, cons
 
 /* Just before the commit: fails if what a conversion is replacing has changed since that check. */
 duct_status in_place_check_again(const struct save *save, duct_error *error);
+
+/* After the commit: removes a model folder's compressed weights, if the conversion replaces them.
+ */
+duct_status in_place_remove_zarr(const struct save *save, duct_error *error);

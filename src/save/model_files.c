@@ -2,15 +2,16 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "base/retry.h"
 #include "save/commit.h"
 #include "save/config_dtype.h"
+#include "save/model_folder.h"
+#include "save/module_folders.h"
 
 #include <errno.h>
 #include <fnmatch.h>
-#include <json.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 
 #define CONFIG "config.json"
@@ -18,11 +19,10 @@
 /* What libraries read beside the weights. A configuration's auto_map may name Python files. */
 #define CARRIED "*.@(json|txt|jinja|py|model|model.v[0-9]*|tokenizer|spm|bpe|codes|tiktoken)"
 #define NOT_CARRIED "@(*.index?(.*)|trainer_state|?(*_)results).json"
+#define LICENCES                                                                                   \
+    "@(*LICEN[CS]E|NOTICE|COPYING|USE_POLICY)?([-_]*([!.]))?(.@(md|rst|pdf|html|MODEL|CODE))"
 #define TEMPLATES_FOLDER "additional_chat_templates"
 #define ADAPTER_WEIGHTS "adapter_model.@(safetensors|bin)"
-
-/* json-c's tree is far larger than its text. Real lists take under a kilobyte. */
-enum { MOST_MODULES_BYTES = 1 << 20 };
 
 struct model_file {
     struct model_file *next;
@@ -32,6 +32,10 @@ struct model_file {
 
 static bool matches(const char *pattern, const char *name) {
     return fnmatch(pattern, name, FNM_PERIOD | FNM_EXTMATCH) == 0;
+}
+
+static bool is_card(const char *name) {
+    return strcasecmp(name, "README.md") == 0;
 }
 
 static bool holds(const struct bytes *bytes, const char *text, size_t length) {
@@ -50,7 +54,7 @@ static bool differs_in_dtype_alone(const struct model_file *file, const char *te
     return is_same;
 }
 
-enum old_file { OLD_FILE_ABSENT, OLD_FILE_SAME, OLD_FILE_REPLACEABLE };
+enum old_file { OLD_FILE_ABSENT, OLD_FILE_KEPT, OLD_FILE_REPLACEABLE };
 
 static duct_status examine_old(const struct save *save, const struct model_file *file,
                                enum old_file *old, duct_error *error) {
@@ -59,8 +63,10 @@ static duct_status examine_old(const struct save *save, const struct model_file 
     duct_status status = store_read_small(save->destination.folder, file->name,
                                           LIMIT_MODEL_FILE_BYTES, &text, &length, error);
     *old = status == DUCT_ERROR_NO_FILE                      ? OLD_FILE_ABSENT
-           : !status && holds(&file->contents, text, length) ? OLD_FILE_SAME
+           : !status && holds(&file->contents, text, length) ? OLD_FILE_KEPT
                                                              : OLD_FILE_REPLACEABLE;
+    if (*old == OLD_FILE_REPLACEABLE && is_card(file->name) && save->options.overwrite != DUCT_ON)
+        *old = OLD_FILE_KEPT;
     if (*old != OLD_FILE_REPLACEABLE)
         status = DUCT_OK;
     else if (!status && save->options.overwrite != DUCT_ON &&
@@ -95,71 +101,16 @@ static duct_status read_one(struct save *save, const char *folder, const char *n
     return status ? status : examine_old(save, file, &(enum old_file){0}, error);
 }
 
-/* A link could lead out of the model's folder, or in a circle. */
-static bool is_real_folder(const char *path) {
-    struct stat about;
-    return RETRY(lstat(path, &about)) == 0 && S_ISDIR(about.st_mode);
-}
-
-static duct_status read_folder(struct save *save, const char *source_folder, const char *name,
-                               const char *path, duct_error *error) {
-    struct store_listing entries;
-    duct_status status = store_list(NULL, path, &entries, error);
-    for (size_t index = 0; !status && index < entries.count; index++) {
-        if (*entries.names[index] == '.')
-            continue;
-        char *inner = store_path_inside(name, entries.names[index]);
-        char *whole = store_path_inside(path, entries.names[index]);
-        if (!inner || !whole)
-            status = fail_memory(error);
-        else if (is_real_folder(whole))
-            status = read_folder(save, source_folder, inner, whole, error);
-        else if (!store_is_folder(whole))
-            status = read_one(save, source_folder, inner, error);
-        free(inner);
-        free(whole);
-    }
-    store_listing_free(&entries);
-    return status;
-}
-
-/* Reads nothing unless `given` leads, by real folders only, to one inside the model's. */
-static duct_status read_module(struct save *save, const char *source_folder, const char *given,
-                               duct_error *error) {
-    struct bytes path = {0};
-    bytes_add_text(&path, source_folder);
-    size_t name_start = path.length + 1;
-    bool is_inside = *given != '/';
-    for (size_t length; is_inside && *given; given += length + (given[length] == '/')) {
-        length = strcspn(given, "/");
-        if (!length || (length == 1 && *given == '.'))
-            continue;
-        bytes_add_text(&path, "/");
-        bytes_add(&path, given, length);
-        is_inside = *given != '.' && bytes_text(&path) && is_real_folder(path.data);
-    }
-    duct_status status = path.has_failed ? fail_memory(error) : DUCT_OK;
-    if (!status && is_inside && path.length > name_start)
-        status = read_folder(save, source_folder, path.data + name_start, path.data, error);
-    bytes_free(&path);
-    return status;
-}
-
-/* sentence-transformers lists its modules as [{"path": "1_Pooling", ...}, ...]. */
-static duct_status read_modules(struct save *save, const char *source_folder,
-                                const struct bytes *list, duct_error *error) {
-    json_object *modules =
-        list->length <= MOST_MODULES_BYTES ? json_tokener_parse(list->data) : NULL;
-    size_t count =
-        json_object_is_type(modules, json_type_array) ? json_object_array_length(modules) : 0;
-    duct_status status = DUCT_OK;
-    for (size_t index = 0; !status && index < count; index++) {
-        json_object *path =
-            json_object_object_get(json_object_array_get_idx(modules, index), "path");
-        if (json_object_is_type(path, json_type_string))
-            status = read_module(save, source_folder, json_object_get_string(path), error);
-    }
-    json_object_put(modules);
+static duct_status read_subfolders(struct save *save, const char *source_folder, const char *name,
+                                   duct_error *error) {
+    struct module_walk walk = {.model_folder = source_folder};
+    duct_status status = strcmp(name, MODULES_LIST) == 0
+                             ? module_folders_add_listed(&walk, save->model_files->contents.data,
+                                                         save->model_files->contents.length, error)
+                             : module_folders_add(&walk, name, error);
+    for (size_t index = 0; !status && index < walk.files.count; index++)
+        status = read_one(save, source_folder, walk.files.names[index], error);
+    store_listing_free(&walk.files);
     return status;
 }
 
@@ -176,26 +127,46 @@ static duct_status read_entry(struct save *save, const char *source_folder, cons
     duct_status status = path ? DUCT_OK : fail_memory(error);
     bool is_folder = path && store_is_folder(path);
     if (is_folder && strcmp(name, TEMPLATES_FOLDER) == 0)
-        status = read_folder(save, source_folder, name, path, error);
+        status = read_subfolders(save, source_folder, name, error);
     else if (path && !is_folder &&
-             (is_adapter || (matches(CARRIED, name) && !matches(NOT_CARRIED, name))))
+             (is_adapter || is_card(name) ||
+              fnmatch(LICENCES, name, FNM_CASEFOLD | FNM_EXTMATCH) == 0 ||
+              (matches(CARRIED, name) && !matches(NOT_CARRIED, name))))
         status = read_one(save, source_folder, name, error);
-    if (!status && !is_folder && strcmp(name, "modules.json") == 0)
-        status = read_modules(save, source_folder, &save->model_files->contents, error);
+    if (!status && !is_folder && strcmp(name, MODULES_LIST) == 0)
+        status = read_subfolders(save, source_folder, name, error);
     free(path);
     return status;
 }
 
-duct_status model_files_read(struct save *save, const char *source_folder, duct_error *error) {
+static duct_status read_source(struct save *save, const char *source_folder, duct_error *error) {
     struct store_listing entries;
     duct_status status = store_list(NULL, source_folder, &entries, error);
-    bool has_base = save->source->count &&
-                    !matches(ADAPTER_WEIGHTS, store_last_name(save->source->tensors->info.file));
-    bool is_in_place = strcmp(source_folder, save->destination.folder) == 0;
+    bool has_base =
+        save->source->count && model_folder_library_of(save->source) != &library_names[FOR_PEFT];
     for (size_t index = 0; !status && index < entries.count; index++)
-        if (!is_in_place || strcmp(entries.names[index], CONFIG) == 0)
-            status = read_entry(save, source_folder, entries.names[index], has_base, error);
+        status = read_entry(save, source_folder, entries.names[index], has_base, error);
     store_listing_free(&entries);
+    return status;
+}
+
+bool model_files_has(const struct save *save, const char *name) {
+    size_t length = strlen(name);
+    for (const struct model_file *file = save->model_files; file; file = file->next)
+        if (strncmp(file->name, name, length + (name[length - 1] != '/')) == 0)
+            return true;
+    return false;
+}
+
+duct_status model_files_read(struct save *save, duct_error *error) {
+    const char *source_folder = save->source->model_folder, *folder = save->destination.folder;
+    duct_status status = source_folder && strcmp(source_folder, folder) != 0
+                             ? read_source(save, source_folder, error)
+                             : DUCT_OK;
+    /* A configuration that the target keeps must name the new dtype too. */
+    if (!status && config_takes_dtype(save->options.dtype) && !model_files_has(save, CONFIG) &&
+        !model_folder_is_adapter(save->destination.library) && store_exists_in(folder, CONFIG))
+        status = read_one(save, folder, CONFIG, error);
     return status;
 }
 

@@ -23,17 +23,70 @@ static const char *weights_of(const struct library_names *names,
                                                                : NULL;
 }
 
-/* The weights that are there tell, and else the configuration. */
+/* What a conversion's source says about the weights. All is zero for any other save. */
+struct source_kind {
+    const struct library_names *library; /* NULL if only a configuration could tell */
+    bool has_config, has_adapter_beside, is_pipeline;
+};
+
+const struct library_names *model_folder_library_of(const struct catalog *source) {
+    const char *name =
+        source->count && !source->folder ? store_last_name(source->tensors->info.file) : "";
+    for (size_t index = 0; index < LIBRARY_COUNT; index++) {
+        const char *own = library_names[index].safetensors;
+        size_t stem = strcspn(own, ".");
+        if (index != FOR_TRANSFORMERS && strncmp(name, own, stem) == 0 && strchr(".-", name[stem]))
+            return &library_names[index];
+    }
+    return NULL;
+}
+
+bool model_folder_is_adapter(const struct library_names *names) {
+    return names == &library_names[FOR_PEFT] || names == &library_names[FOR_DIFFUSERS_LORA];
+}
+
+static struct source_kind kind_of(const struct catalog *source) {
+    struct source_kind kind = {.library = source ? model_folder_library_of(source) : NULL};
+    const char *folder = source ? source->model_folder : NULL;
+    if (!folder)
+        return kind;
+    const struct library_names *peft = &library_names[FOR_PEFT];
+    kind.has_config = store_exists_in(folder, "config.json");
+    kind.is_pipeline = store_exists_in(folder, "model_index.json");
+    kind.has_adapter_beside = kind.library != peft && (store_exists_in(folder, peft->safetensors) ||
+                                                       store_exists_in(folder, peft->torch));
+    if (!kind.library && !kind.has_config && !kind.has_adapter_beside &&
+        store_exists_in(folder, ADAPTER_CONFIG))
+        kind.library = peft;
+    return kind;
+}
+
+/* For a folder that has no weights yet. */
+static const struct library_names *expected_library(const struct destination *destination,
+                                                    const struct store_listing *entries,
+                                                    json_object *config,
+                                                    const struct source_kind *source) {
+    if (model_folder_is_adapter(source->library) &&
+        (!destination->has_config || source->has_config))
+        return source->library;
+    if (config)
+        return &library_names[zarr_field(config, "_diffusers_version") ? FOR_DIFFUSERS
+                                                                       : FOR_TRANSFORMERS];
+    if (!source->has_adapter_beside && store_listing_has(entries, ADAPTER_CONFIG))
+        return &library_names[FOR_PEFT];
+    return source->library ? source->library : &library_names[FOR_TRANSFORMERS];
+}
+
+/* The weights that are there tell, and else the configuration or the source's name. */
 static duct_status find_library(struct destination *destination,
                                 const struct store_listing *entries, json_object *config,
-                                bool gets_adapter, duct_error *error) {
+                                const struct source_kind *source, duct_error *error) {
     const char *found = NULL;
-    bool is_adapter = !config && (gets_adapter || store_listing_has(entries, ADAPTER_CONFIG));
-    destination->library = &library_names[zarr_field(config, "_diffusers_version") ? FOR_DIFFUSERS
-                                          : is_adapter ? FOR_PEFT
-                                                       : FOR_TRANSFORMERS];
+    destination->library = expected_library(destination, entries, config, source);
     for (const struct library_names *names = library_names; names < library_names + LIBRARY_COUNT;
          names++) {
+        if (source->has_adapter_beside && names == &library_names[FOR_PEFT])
+            continue; /* the source's adapter is copied there */
         const char *own = weights_of(names, entries);
         if (own && found)
             return FAIL(error, DUCT_ERROR_ARGUMENT,
@@ -72,33 +125,43 @@ static duct_status check_later_load(const struct destination *destination,
         if (strcmp(choice.files.names[index], destination->name) != 0)
             status = FAIL(error, DUCT_ERROR_ARGUMENT,
                           "a load of the folder would take its %s, and not the new %s; move that "
-                          "away, or " ADVICE,
-                          choice.files.names[index], destination->name);
+                          "away, or %s",
+                          choice.files.names[index], destination->name,
+                          destination->writer == &zarr_writer ? "convert or save into a new folder"
+                                                              : ADVICE);
     store_listing_free(&choice.files);
     store_listing_free(&later);
     return status;
 }
 
 static duct_status choose_name(struct destination *destination, const struct store_listing *entries,
-                               json_object *config, bool gets_adapter, duct_error *error) {
+                               json_object *config, const struct source_kind *source,
+                               duct_error *error) {
+    bool gets_adapter = model_folder_is_adapter(source->library);
+    if (source->is_pipeline)
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "the source is a diffusers pipeline, which cannot be converted whole; convert "
+                    "the folder of each of its parts, such as unet/, or name one of its files");
     if (zarr_is_at(destination->folder) || folder_is_cache(entries))
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "a load of the folder would take its %s, and not a new file; " ADVICE,
                     folder_is_cache(entries) ? "snapshot" : "Zarr arrays");
     if (destination->writer == &zarr_writer && gets_adapter)
-        return FAIL(error, DUCT_ERROR_ARGUMENT, "peft cannot read a compressed adapter; " ADVICE);
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "%s cannot read a compressed adapter; " ADVICE,
+                    source->library->library);
     if (destination->writer == &zarr_writer)
         return (destination->name = strdup(ZARR_WEIGHTS))
                    ? check_later_load(destination, entries, error)
                    : fail_memory(error);
-    duct_status status = find_library(destination, entries, config, gets_adapter, error);
+    duct_status status = find_library(destination, entries, config, source, error);
     if (status)
         return status;
     const struct library_names *names = destination->library;
-    if (gets_adapter && names != &library_names[FOR_PEFT])
+    if (gets_adapter && names != source->library)
         return FAIL(error, DUCT_ERROR_ARGUMENT,
-                    "the source is a peft adapter, which would take the place of this folder's "
-                    "model; " ADVICE);
+                    "the source is a %s adapter, which would take the place of this folder's "
+                    "model; " ADVICE,
+                    source->library->library);
     bool is_safetensors = destination->writer == &safetensors_writer;
     destination->name = strdup(is_safetensors ? names->safetensors : names->torch);
     destination->preferred_name = is_safetensors ? NULL : names->safetensors;
@@ -124,7 +187,7 @@ static json_object *read_config(const char *folder) {
     return config;
 }
 
-duct_status model_folder_name(struct destination *destination, const char *source_folder,
+duct_status model_folder_name(struct destination *destination, const struct catalog *source,
                               duct_error *error) {
     struct store_listing entries;
     duct_status status = store_list(NULL, destination->folder, &entries, error);
@@ -132,12 +195,10 @@ duct_status model_folder_name(struct destination *destination, const char *sourc
     if (status != DUCT_ERROR_MEMORY && status != DUCT_ERROR_IO) {
         json_object *config = read_config(destination->folder);
         destination->has_config = config != NULL;
-        if (!config && source_folder)
-            config = read_config(source_folder);
-        status = choose_name(destination, &entries, config,
-                             source_folder && store_exists_in(source_folder, ADAPTER_CONFIG) &&
-                                 !store_exists_in(source_folder, "config.json"),
-                             error);
+        struct source_kind kind = kind_of(source);
+        if (!config && kind.has_config)
+            config = read_config(source->model_folder);
+        status = choose_name(destination, &entries, config, &kind, error);
         json_object_put(config);
     }
     if (status)

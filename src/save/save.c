@@ -9,10 +9,12 @@
 #include "engine/engine.h"
 #include "format/torch/torch.h"
 #include "format/writer_list.h"
+#include "save/in_place.h"
 #include "save/layout.h"
 #include "save/model_files.h"
 #include "save/model_folder.h"
 #include "save/node_permissions.h"
+#include "save/other_weights.h"
 #include "save/output.h"
 #include "save/snapshot.h"
 #include "save/sources.h"
@@ -65,6 +67,8 @@ static duct_status commit_output(void *context, duct_error *error) {
     if (!status && save->job->future->stopping)
         status =
             FAIL(error, DUCT_ERROR_CANCELLED, "%s: the save was cancelled", save->destination.path);
+    if (!status && (status = other_weights_check(save, error))) /* some may have come meanwhile */
+        error_prefix(error, "%s", save->destination.path);
     if (!status)
         status = model_files_add(save, error);
     if (!status)
@@ -72,7 +76,11 @@ static duct_status commit_output(void *context, duct_error *error) {
     if (status || commit_order_was_superseded(&save->order))
         return status;
     status = model_folder_check_again(&save->destination, error);
-    return status ? status : model_files_replace(save, error);
+    if (!status)
+        status = model_files_replace(save, error);
+    if (!status)
+        status = other_weights_remove(save, error);
+    return status ? status : in_place_remove_zarr(save, error);
 }
 
 static void end_save(void *context) {
@@ -132,9 +140,8 @@ static duct_status take_arguments(struct save *save, size_t capacity, duct_error
     if (options->pickle && save->destination.writer != &torch_writer)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "only a torch file can hold a pickle");
     if (options->compress == DUCT_ON && !save->destination.writer->is_folder)
-        return FAIL(
-            error, DUCT_ERROR_ARGUMENT,
-            "only Zarr can be compressed; end the path in .zarr, or in / for a model folder");
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "only Zarr can be compressed; end the path in .zarr, or name a model folder");
     duct_status status =
         options->metadata ? save_set_metadata(save, options->metadata, error) : DUCT_OK;
     if (status)
@@ -180,7 +187,7 @@ static duct_status abandon(struct save *save, const duct_error *failure) {
 }
 
 duct_status save_begin(const char *path, const duct_save_options *options,
-                       const struct writer *writer, const char *source_folder, size_t capacity,
+                       const struct writer *writer, const struct catalog *source, size_t capacity,
                        struct save **result, duct_error *error) {
     if (check_options(options, error)) {
         error_prefix(error, "%s", path);
@@ -197,8 +204,9 @@ duct_status save_begin(const char *path, const duct_save_options *options,
     if (!writer && options->format)
         writer = writer_named(options->format);
     if (destination_find(path, options, writer, &save->destination, error) ||
-        (save->destination.makes_folder &&
-         model_folder_name(&save->destination, source_folder, error)))
+        (source && source->model_folder &&
+         destination_check_for_model(&save->destination, options, error)) ||
+        (save->destination.makes_folder && model_folder_name(&save->destination, source, error)))
         return abandon(save, error);
     save->temp_dir.name = save->destination.path;
     save->temp_dir.folder_path = save->destination.folder;

@@ -3,10 +3,10 @@
 
 #include "save/state.h"
 
-/* For `capacity` tensors. `writer` and a conversion's `source_folder` may be NULL, but not `error`.
+/* For `capacity` tensors. `writer` and a conversion's `source` may be NULL, but not `error`.
  * On success, only save_submit ends it. */
 duct_status save_begin(const char *path, const duct_save_options *options,
-                       const struct writer *writer, const char *source_folder, size_t capacity,
+                       const struct writer *writer, const struct catalog *source, size_t capacity,
                        struct save **save, duct_error *error);
 
 /* Starts the writing if `status` is DUCT_OK, and otherwise fails with `failure`. */

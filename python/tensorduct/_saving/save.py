@@ -207,8 +207,9 @@ def convert(
 ) -> None:
     """Save a checkpoint's tensors, as `save` does, without loading them. It keeps its metadata.
 
-    `dtype` casts the floating-point tensors. From one model folder to another, the configuration
-    and the tokenizer are copied too. `part` takes only the tensors under a prefix, without it.
+    `dtype` casts the floating-point tensors. From one model folder to another, the configuration,
+    the tokenizer, the licence and the model card are copied too. A folder as `path` must exist, or
+    be a string that ends in "/". `part` takes only the tensors under a prefix, without it.
     """
     path = path_text(path)
     options = _options(
@@ -223,8 +224,12 @@ def convert(
             raise catalog.with_path(error) from None
         handle = _native.convert_begin(catalog.handle(), os.fsencode(path), options, cast)
         extras = _native.extras(catalog.handle())
+    left_out = _native.job_warning(handle)
     Job(handle, lambda: None, progress).wait()
-    if extras:
-        printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in extras)
-        message = f"it holds {printable}, and the result has only its arrays and metadata"
-        warnings.warn(f"{catalog.path}: {message}", stacklevel=2)
+    for message in (
+        extras and f"it holds {extras}, and the result has only its arrays and metadata",
+        left_out and os.fsdecode(left_out),
+    ):
+        if message:
+            shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in message)
+            warnings.warn(f"{catalog.path}: {shown}", stacklevel=2)
