@@ -1,6 +1,7 @@
 """Whole runs for test_checkpointer.py, forked so that torch is imported once. Most are killed at
 random moments and resumed. usage: training_runs.py FOLDER JOB"""
 
+import concurrent.futures
 import multiprocessing
 import os
 import pickle
@@ -25,6 +26,7 @@ from torch.distributed.fsdp import fully_shard
 
 import tensorduct
 import tensorduct.dcp
+from tensorduct._dcp._stager import _Arriving
 
 FOLDER = Path(sys.argv[1])
 STEPS = 30
@@ -143,13 +145,16 @@ def with_one_rank_failing(folder):
         def load_state_dict(self, state):
             pass
 
-    def write_data(self, plan, planner):
-        if dist.get_rank() == 1 and self.path.name == "step-2":
-            raise changed()
-        return original(self, plan, planner)
+    def stage(self, state):
+        """As if one rank's copies had shown a change."""
+        if dist.get_rank() == 0 or self.path.name != "step-2":
+            return original(self, state)
+        copies = concurrent.futures.Future()
+        copies.set_exception(changed())
+        return _Arriving(original(self, state), copies, None)
 
-    original = tensorduct.dcp.FileSystemWriter.write_data
-    tensorduct.dcp.FileSystemWriter.write_data = write_data
+    original = tensorduct.dcp.FileSystemWriter.stage
+    tensorduct.dcp.FileSystemWriter.stage = stage
     model, optimizer = new_model()
     options = {"keep": 1, "optimizer": optimizer, "group": dist.group.WORLD}
     with tensorduct.Checkpointer(folder, **options) as checkpoints:
