@@ -22,6 +22,19 @@ duct_status format_open_object(const char *path, struct catalog *catalog,
     return FAIL_MEMORY(error, path);
 }
 
+/* store_is_replaced follows a relative path as it led at first, but a link such as "latest" may
+ * lead to another folder by now. */
+bool format_is_replaced(struct store_object *file) {
+    struct store_object *now = NULL;
+    if (store_is_replaced(file))
+        return true;
+    if (!file->reader->identify || store_open(NULL, file->path, &now, NULL))
+        return false;
+    struct store_identity before = file->reader->identify(file), after = now->reader->identify(now);
+    store_close(now);
+    return before.device != after.device || before.inode != after.inode;
+}
+
 duct_status format_fail_replaced(const char *path, duct_error *error) {
     return FAIL_REPLACED(error, "%s: the checkpoint was replaced while it was being opened", path);
 }

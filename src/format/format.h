@@ -24,6 +24,9 @@ duct_status format_open_object(const char *path, struct catalog *catalog,
 /* Indexes the catalog, and fails if a name repeats. */
 duct_status format_index_distinct(struct catalog *catalog, const char *path, duct_error *error);
 
+/* For opening: whether the file's path is known to lead to another file by now. */
+bool format_is_replaced(struct store_object *file);
+
 /* Fails because a writer replaced the checkpoint while it was being opened. format_open retries. */
 duct_status format_fail_replaced(const char *path, duct_error *error);
 

@@ -243,7 +243,7 @@ static duct_status read_index(struct store_object *object, struct catalog *catal
         status = format_open_shards(index.path, &index.files, catalog, error);
         /* A save removes the index before its shards, and a later save may reuse the shards'
          * names. */
-        if (store_is_replaced(object))
+        if (format_is_replaced(object))
             status = format_fail_replaced(index.path, error);
     }
     if (!status)

@@ -203,19 +203,6 @@ static duct_status assemble(struct assembly *assembly) {
                   : format_index_distinct(assembly->catalog, assembly->path, assembly->error);
 }
 
-/* store_is_replaced follows a relative path as it led at first, but a link such as "latest" may
- * lead to another folder by now. */
-static bool is_replaced(struct store_object *file) {
-    struct store_object *now = NULL;
-    if (store_is_replaced(file))
-        return true;
-    if (!file->reader->identify || store_open(NULL, file->path, &now, NULL))
-        return false;
-    struct store_identity before = file->reader->identify(file), after = now->reader->identify(now);
-    store_close(now);
-    return before.device != after.device || before.inode != after.inode;
-}
-
 /* The catalog's objects are the metadata files. A save replaces those last, so if they are still in
  * place once the data files are open, no save has ended in between. */
 static duct_status read_checkpoint(struct catalog *catalog, duct_error *error) {
@@ -230,7 +217,7 @@ static duct_status read_checkpoint(struct catalog *catalog, duct_error *error) {
         status = assemble(&assembly);
     dcp_metadata_free(&assembly.metadata);
     for (size_t index = 0; status != DUCT_ERROR_CANCELLED && index < count; index++)
-        if (is_replaced(catalog->objects[index]))
+        if (format_is_replaced(catalog->objects[index]))
             return format_fail_replaced(assembly.path, error);
     return status;
 }

@@ -28,7 +28,7 @@ struct reader {
     struct location *locations; /* sorted */
     size_t location_count;
     /* A pickle can share one value among many places, so the work needs a bound of its own. */
-    uint64_t shards_left, name_bytes_left;
+    uint64_t spent_bytes, most_bytes;
     duct_error *error;
 };
 
@@ -52,6 +52,15 @@ struct indices_text dcp_indices_text(const uint64_t *indices, uint32_t rank) {
 
 static duct_status fail_damaged(const struct reader *reader, const char *problem) {
     return FAIL(reader->error, DUCT_ERROR_FORMAT, "%s", problem);
+}
+
+/* For bytes that are copied or compared. */
+static duct_status spend(struct reader *reader, uint64_t nbytes) {
+    if ((reader->spent_bytes += nbytes) <= reader->most_bytes)
+        return DUCT_OK;
+    return FAIL(reader->error, DUCT_ERROR_LIMIT,
+                "its names and shards unfold to more than the limit of %" PRIu64 " bytes",
+                reader->most_bytes);
 }
 
 /* An attribute of a dataclass, or None. */
@@ -81,8 +90,8 @@ static bool is_text(struct pickle_value value, size_t most_bytes) {
            utf8_valid_length(value.text, value.length) == value.length;
 }
 
-static duct_status read_size(const struct reader *reader, struct pickle_value value,
-                             struct arena *arena, const uint64_t **result, uint32_t *rank) {
+static duct_status read_size(struct reader *reader, struct pickle_value value, struct arena *arena,
+                             const uint64_t **result, uint32_t *rank) {
     static const char problem[] = "a size or an offset is not a list of whole numbers";
     value = pickle_plain_tuple(value);
     if (value.kind != PICKLE_SEQUENCE)
@@ -91,6 +100,9 @@ static duct_status read_size(const struct reader *reader, struct pickle_value va
     if (*rank > LIMIT_RANK)
         return FAIL(reader->error, DUCT_ERROR_LIMIT, "%" PRIu32 " axes are over the limit of %d",
                     *rank, LIMIT_RANK);
+    duct_status status = spend(reader, sizeof(struct dcp_record) + *rank * sizeof(uint64_t));
+    if (status)
+        return status;
     uint64_t *numbers = arena_allocate(arena, *rank * sizeof *numbers);
     if (!numbers)
         return fail_memory(reader->error);
@@ -125,7 +137,7 @@ static duct_status read_locations(struct reader *reader, const struct pickle_lis
         duct_status status = start.kind ? read_size(reader, start, &reader->values,
                                                     &location->start, &location->rank)
                                         : DUCT_OK;
-        if (status)
+        if (status || (status = spend(reader, location->name.length)))
             return status;
     }
     qsort(reader->locations, reader->location_count, sizeof(struct location), compare_locations);
@@ -134,10 +146,9 @@ static duct_status read_locations(struct reader *reader, const struct pickle_lis
 
 static duct_status copy_text(struct reader *reader, struct pickle_value text, struct arena *arena,
                              const char **copy) {
-    if (text.length > reader->name_bytes_left)
-        return FAIL(reader->error, DUCT_ERROR_LIMIT, "the names are over the limit of %d bytes",
-                    LIMIT_PICKLE_MEMORY);
-    reader->name_bytes_left -= text.length;
+    duct_status status = spend(reader, text.length);
+    if (status)
+        return status;
     *copy = arena_copy_text(arena, text.text, text.length);
     return *copy ? DUCT_OK : fail_memory(reader->error);
 }
@@ -181,7 +192,7 @@ static duct_status add_record(struct reader *reader, struct pickle_value name,
     record.entry = metadata->entry_count - 1;
     record.position = metadata->record_count;
     duct_status status = read_storage_info(reader, found->info, &record);
-    if (status)
+    if (status || (status = spend(reader, name.length)))
         return status;
     if (!array_reserve(&metadata->records, &metadata->record_capacity, metadata->record_count + 1,
                        sizeof record))
@@ -192,8 +203,6 @@ static duct_status add_record(struct reader *reader, struct pickle_value name,
 
 static duct_status read_shard(struct reader *reader, struct pickle_value name,
                               const struct dcp_entry *entry, struct pickle_value chunk) {
-    if (!reader->shards_left--)
-        return fail_damaged(reader, "it lists more shards than the file has bytes");
     struct arena *arena = &reader->catalog->arena;
     struct dcp_record record = {0};
     uint32_t rank = 0;
@@ -273,9 +282,8 @@ static duct_status read_entry(struct reader *reader, struct pickle_value name,
 
 static duct_status read_pickle(struct reader *reader, const char *text, size_t length) {
     struct pickle pickle;
-    duct_status status =
-        pickle_read_within(text, length, LIMIT_PICKLE_MEMORY + LIMIT_DCP_MEMORY_PER_BYTE * length,
-                           &reader->values, &pickle, reader->error);
+    duct_status status = pickle_read_within(text, length, reader->most_bytes, &reader->values,
+                                            &pickle, reader->error);
     if (status)
         return status;
     const struct pickle_list *entries = pairs_of(field(pickle.root, "state_dict_metadata")),
@@ -301,8 +309,8 @@ duct_status dcp_metadata_read(struct store_object *file, struct catalog *catalog
     struct reader reader = {.path = file->path,
                             .catalog = catalog,
                             .metadata = metadata,
-                            .shards_left = file->size,
-                            .name_bytes_left = LIMIT_PICKLE_MEMORY,
+                            .most_bytes =
+                                LIMIT_PICKLE_MEMORY + LIMIT_DCP_MEMORY_PER_BYTE * file->size,
                             .error = error};
     status = read_pickle(&reader, text, file->size);
     arena_free(&reader.values);

@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -397,6 +398,42 @@ def test_loads_while_our_writer_replaces_the_folder(tmp_path):
             assert len(torch.cat(list(tensorduct.load(tmp_path, "cpu").values())).unique()) == 1
         list(saves)
         assert not first["a"].read().any()
+
+
+@pytest.mark.parametrize("kind", ["dcp", "set"])
+def test_a_link_to_the_latest_folder_that_moves(tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    for step in range(2):
+        tensor, folder = torch.full([40], step), Path(str(step))
+        if kind == "dcp":
+            write(folder, {"w": (tensor, grid(range(41)))}, files=40)
+        else:
+            folder.mkdir()
+            tensors = {str(index): tensor.clone() for index in range(40)}
+            tensorduct.save(tensors, folder, max_shard_size=1, durable=False)
+
+    def move(step):
+        time.sleep(step / 20_000)
+        os.symlink(str(step % 2), "next")
+        os.replace("next", "latest")
+
+    move(0)
+    with ThreadPoolExecutor(1) as thread:
+        for step in range(60):
+            moving = thread.submit(move, step)
+            assert len(torch.cat(list(tensorduct.load("latest", "cpu").values())).unique()) == 1
+            moving.result()
+
+
+def test_shards_that_unfold_beyond_the_limit(tmp_path):
+    empty = torch.Size([0] * 64)
+    write(
+        tmp_path,
+        {"w": (MATRIX, [])},
+        change=set_entry(chunks=[meta.ChunkStorageMetadata(empty, empty)] * 500_000),
+    )
+    with pytest.raises(tensorduct.LimitError, match="unfold to more than the limit"):
+        tensorduct.open(tmp_path)
 
 
 def test_other_checkpoints_in_the_folder(tmp_path):
