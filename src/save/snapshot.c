@@ -355,7 +355,8 @@ static duct_status copy_and_write(struct snapshot *snapshot, duct_future **copie
         return status;
     }
     uint64_t deferred_bytes = bytes_summed(save);
-    *copied = save->copied = deferred_bytes ? future_create() : NULL;
+    *copied = deferred_bytes ? future_create() : NULL;
+    save->copied = *copied;
     bool must_await_writes = writes_directly && (snapshot->must_await_writes || !*copied);
     report->deferred_bytes = *copied ? deferred_bytes : 0;
     report->deferred_direct_bytes = *copied ? report->deferred_direct_bytes : 0;
