@@ -20,17 +20,18 @@ struct joined_view {
 struct wanted {
     uint64_t offset, end;
     unsigned char *to;
+    uint32_t rank;
     int64_t strides[LIMIT_RANK]; /* of the whole tensor */
 };
 
 /* How many of the shard's bytes come before byte `offset` of the tensor. Both are in C order, so a
  * range of the tensor takes one range of each shard. */
-static uint64_t bytes_before(const struct tensor_shard *shard, const int64_t *strides,
+static uint64_t bytes_before(const struct tensor_shard *shard, const struct wanted *wanted,
                              uint64_t offset) {
-    const struct sharding *sharding = shard->sharding;
+    const int64_t *strides = wanted->strides;
     uint64_t count = 0;
     bool is_inside = true;
-    for (uint32_t axis = 0; axis < sharding->rank; axis++) {
+    for (uint32_t axis = 0; axis < wanted->rank; axis++) {
         uint64_t index = offset / (uint64_t)strides[axis], start = shard->start[axis];
         count *= shard->shape[axis];
         if (is_inside && index > start)
@@ -38,7 +39,7 @@ static uint64_t bytes_before(const struct tensor_shard *shard, const int64_t *st
         is_inside &= index >= start && index - start < shard->shape[axis];
         offset %= (uint64_t)strides[axis];
     }
-    return count * duct_dtype_size(sharding->dtype) + (is_inside ? offset : 0);
+    return count * duct_dtype_size(shard->sharding->dtype) + (is_inside ? offset : 0);
 }
 
 static duct_status read_values(const struct joined_view *view, struct tensor_shard *shard,
@@ -58,8 +59,8 @@ static duct_status read_values(const struct joined_view *view, struct tensor_sha
 static duct_status read_shard(const struct joined_view *view, struct tensor_shard *shard,
                               const struct wanted *wanted, duct_error *error) {
     const struct sharding *sharding = view->sharding;
-    uint64_t first = bytes_before(shard, wanted->strides, wanted->offset);
-    size_t length = bytes_before(shard, wanted->strides, wanted->end) - first;
+    uint64_t first = bytes_before(shard, wanted, wanted->offset);
+    size_t length = bytes_before(shard, wanted, wanted->end) - first;
     if (!length)
         return DUCT_OK;
     int64_t origin = -(int64_t)wanted->offset;
@@ -86,9 +87,10 @@ static duct_status read_part(struct store_object *object, uint64_t offset, unsig
                              size_t length, duct_error *error) {
     const struct joined_view *view = (const struct joined_view *)object;
     const struct sharding *sharding = view->sharding;
-    struct wanted wanted = {.offset = offset, .end = offset + length, .to = to};
+    struct wanted wanted = {
+        .offset = offset, .end = offset + length, .to = to, .rank = sharding->rank};
     uint64_t row_bytes = duct_dtype_size(sharding->dtype);
-    for (uint32_t axis = sharding->rank; axis-- > 0; row_bytes *= axis ? sharding->shape[axis] : 1)
+    for (uint32_t axis = wanted.rank; axis-- > 0; row_bytes *= axis ? sharding->shape[axis] : 1)
         wanted.strides[axis] = (int64_t)row_bytes;
     struct shard_range range =
         sharding_find_rows(sharding, offset / row_bytes, wanted.end / row_bytes + 1);
