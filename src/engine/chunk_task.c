@@ -163,7 +163,7 @@ bool chunk_task_begin(struct task *task) {
         .offer = chunk_delivery_offer,
         .context = &chunks->delivery,
         .should_bypass = bypasses,
-        .is_likely_cold = job->has_met_disk,
+        .is_likely_cold = job->has_met_disk && job->warm_fetches < CONVINCING_FETCHES,
         .is_read_once = job->options.is_read_once,
         .may_wait = may_wait,
         .may_queue = may_wait && bypasses && !is_large && io_queues_uring(task->io),

@@ -52,6 +52,7 @@ struct gpu {
     struct gpu_batch *open;
     struct queue idle;
     size_t running_count;
+    uint64_t running_bytes;
     bool is_creating;
 };
 
@@ -175,6 +176,7 @@ static void start_if_complete(struct gpu_batch *batch, struct due *due) {
         return;
     }
     batch->gpu->running_count++;
+    batch->gpu->running_bytes += batch->capacity;
     batch->work.run = run_batch;
     queue_push(&due->work, &batch->work.link);
 }
@@ -336,6 +338,7 @@ static void run_batch(struct pool_work *work) {
     if (batch->heap_bound)
         learn_heap_need(gpu->all, progress.heap_demand, batch->heap_bound);
     gpu->running_count--;
+    gpu->running_bytes -= batch->capacity;
     make_idle(batch);
     serve(gpu, &due);
     unlock_and_do(gpu->all, &due);
@@ -348,7 +351,7 @@ struct gpu_state gpu_batches_look(const struct task *task) {
     const struct gpu *gpu = *link_to(batches, task);
     struct gpu_state state = {batches->has_kernels_loaded, gpu && gpu->held_bytes,
                               gpu ? gpu->waiting_count : 0, 0};
-    if (state.waiting_count)
+    if (state.waiting_count && 2 * gpu->running_bytes > gpu->limit)
         state.longest_wait =
             clock_now() - CONTAINER_OF(gpu->waiting.first, struct gpu_share, link)->since;
     pthread_mutex_unlock(&batches->mutex);

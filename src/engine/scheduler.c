@@ -376,6 +376,7 @@ static bool should_spin(const struct scheduler *scheduler) {
     return scheduler->is_in_burst && clock_now() - scheduler->last_brief_end < 2 * SPIN_SECONDS;
 }
 
+/* Tasks of GPU stages take no time here, and a batch may be waiting for one. So all go at once. */
 static bool resume_a_task(struct worker *worker) {
     struct scheduler *scheduler = worker->scheduler;
     bool has_slot = scheduler->slotless.first && scheduler->slots.free;
@@ -385,6 +386,8 @@ static bool resume_a_task(struct worker *worker) {
         take_slot(scheduler, task);
     if (task)
         run_task(worker, task, is_light(task));
+    while (scheduler->returned.first && CONTAINER_OF(scheduler->returned.first, struct task, link)->share)
+        run_task(worker, CONTAINER_OF(queue_pop(&scheduler->returned), struct task, link), false);
     return link != NULL;
 }
 
