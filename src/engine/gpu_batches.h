@@ -15,7 +15,7 @@ void gpu_batches_destroy(struct gpu_batches *batches);
 struct gpu_state {
     bool has_kernels_loaded, has_scratch;
     size_t waiting_count; /* of the tasks that wait for scratch memory */
-    double longest_wait;  /* of those, so far; 0 unless they wait for the kernels and not the link */
+    double longest_wait; /* of those, so far; 0 unless they wait for the kernels and not the link */
 };
 
 struct gpu_state gpu_batches_look(const struct task *task);

@@ -386,7 +386,8 @@ static bool resume_a_task(struct worker *worker) {
         take_slot(scheduler, task);
     if (task)
         run_task(worker, task, is_light(task));
-    while (scheduler->returned.first && CONTAINER_OF(scheduler->returned.first, struct task, link)->share)
+    while (scheduler->returned.first &&
+           CONTAINER_OF(scheduler->returned.first, struct task, link)->share)
         run_task(worker, CONTAINER_OF(queue_pop(&scheduler->returned), struct task, link), false);
     return link != NULL;
 }

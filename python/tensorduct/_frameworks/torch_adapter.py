@@ -308,6 +308,18 @@ def _is_ordinary(tensor: Any) -> bool:
     )
 
 
+def is_dense_in_its_storage(tensor: Any) -> bool:
+    """A quick test for the usual tensor. If it fails, `view` finds what is wrong."""
+    try:
+        if not ((tensor.is_cuda or tensor.is_cpu) and _is_ordinary(tensor)):
+            return False
+        storage = tensor.untyped_storage()
+        start = storage.data_ptr()
+        return bool(start and tensor.data_ptr() + tensor.nbytes <= start + storage.nbytes())
+    except RuntimeError:
+        return False
+
+
 def plain_spans(tensors: Sequence[Any], stream: Any, is_filled: bool) -> list[SpanFields] | None:
     """None unless all are contiguous, in memory of torch's own. `view` then finds what is wrong."""
     spans: list[SpanFields] = []

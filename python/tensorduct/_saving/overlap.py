@@ -2,10 +2,10 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from .. import _frameworks, _native
+from .. import _native
 from .._engine.future import Future, in_background
 from .._engine.job import POLL_SECONDS, Job, Progress
 from .._errors import ArgumentError
@@ -16,6 +16,7 @@ from .sources import Deferred, Named, Options
 _LEAST_DEFERRED_BYTES = 64 << 10
 # Adam's two moments, for an optimizer that has taken no step yet.
 _USUAL_STATES = 2
+_CONTAINERS = dict, list, tuple
 
 _pending: "weakref.WeakKeyDictionary[Any, list[Job[None]]]" = weakref.WeakKeyDictionary()
 """The copies that each optimizer's next step waits for. Those that are listed have our hook."""
@@ -34,28 +35,38 @@ def optimizers_of(given: Any) -> list[Any]:
     return [given]
 
 
-def _tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if hasattr(value, "untyped_storage"):
-        yield path, _frameworks.local_part(value)
-    elif isinstance(value, Mapping | list | tuple):
-        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if not isinstance(each, int | float | str):
-                yield from _tensors_in(each, f"{path}.{key}" if path else str(key))
+def _collect(value: Any, path: str, found: list[tuple[str, Any]]) -> None:
+    """The tensors within a dictionary, list or tuple, and their paths."""
+    for key, each in value.items() if hasattr(value, "items") else enumerate(value):
+        if hasattr(each, "untyped_storage"):
+            found.append((f"{path}{key}", each))
+        elif isinstance(each, _CONTAINERS):
+            _collect(each, f"{path}{key}.", found)
+
+
+def _tensors_in(value: Any) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+    if isinstance(value, _CONTAINERS):
+        _collect(value, "", found)
+    return found
+
+
+def _local(tensor: Any) -> Any:
+    """Of a DTensor. `to_local` takes ten times as long."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def _address_on_gpu(tensor: Any) -> int:
     """Of its storage. 0 if it has none there, as a sparse tensor or a wrapper has not."""
     try:
-        return int(tensor.untyped_storage().data_ptr()) if tensor.is_cuda else 0
+        return int(_local(tensor).untyped_storage().data_ptr()) if tensor.is_cuda else 0
     except RuntimeError:
         return 0
 
 
-def _owned_by(optimizer: Any) -> Iterator[Any]:
-    for group in optimizer.param_groups:
-        yield from map(_frameworks.local_part, group["params"])
-    for state in optimizer.state.values():
-        yield from (tensor for _, tensor in _tensors_in(state))
+def _owned_by(optimizer: Any) -> list[Any]:
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    return parameters + [each for _, each in _tensors_in(list(optimizer.state.values()))]
 
 
 def deferred_among(named: Named, state: Any, optimizers: list[Any]) -> Deferred:
@@ -127,7 +138,7 @@ def prepare(optimizer: Any, in_one_piece: bool = False) -> Future[None] | None:
     """Pin memory for a snapshot, and load the kernels. `dcp` needs each tensor in one piece."""
     sizes, gpu = [], 0
     for each in optimizers_of(optimizer):
-        for tensor in _owned_by(each):
+        for tensor in map(_local, _owned_by(each)):
             if tensor.is_cuda:
                 sizes += [tensor.nbytes] * (1 if each.state else 1 + _USUAL_STATES)
                 gpu = tensor.device.index

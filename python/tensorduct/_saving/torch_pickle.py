@@ -9,6 +9,7 @@ import torch
 
 from .. import _frameworks
 from .._errors import ArgumentError, UnsupportedError
+from .._frameworks import torch_adapter
 
 # The most common types. For them, isinstance would take longer than pickling.
 _PLAIN = {int, str, tuple, bool, float, OrderedDict, torch.Tensor}
@@ -25,14 +26,16 @@ def _is_ordinary(path: str, tensor: Any) -> bool:
 
     torch would save one whose storage was freed, and then fail to load the file.
     """
+    has_more = vars(tensor) or tensor._backward_hooks or (_HAS_NAMES and tensor.has_names())
+    is_usual = not has_more and tensor.dtype in _STORAGE_NAMES
+    if is_usual and torch_adapter.is_dense_in_its_storage(tensor):
+        return True
     try:
-        is_plain = _frameworks.checked_view("tensor", tensor, None, False).is_plain
+        return _frameworks.checked_view("tensor", tensor, None, False).is_plain and is_usual
     except UnsupportedError:  # other kinds reduce themselves to plain ones
         return False
     except ArgumentError as error:
         raise ArgumentError(f"{path}: shape {list(tensor.shape)}: {error}") from None
-    has_more = vars(tensor) or tensor._backward_hooks or (_HAS_NAMES and tensor.has_names())
-    return is_plain and not has_more and tensor.dtype in _STORAGE_NAMES
 
 
 class _StorageOf:
@@ -44,6 +47,15 @@ class _StorageOf:
         self.tensor = tensor
 
 
+class _NoHooks:
+    """Stands for an empty OrderedDict, which looks for its slots each time that it is pickled."""
+
+    __slots__ = ()
+
+    def __reduce_ex__(self, _: object) -> tuple[object, ...]:
+        return OrderedDict, ()
+
+
 _STORAGES = (_StorageOf, torch.TypedStorage, torch.UntypedStorage)
 
 
@@ -52,6 +64,8 @@ def pickled(
 ) -> tuple[bytes, dict[str, Any]]:
     """The data.pkl, and the storages by their keys."""
     found: dict[int, tuple[str, Any, torch.dtype]] = {}
+
+    tags: dict[torch.device, str] = {}
 
     def identify(value: Any) -> tuple[object, ...]:
         if type(value) is _StorageOf:
@@ -67,7 +81,9 @@ def pickled(
         if dtype != first_dtype and storage.nbytes():
             raise SharingError(f"{path}: tensors view one storage as {first_dtype} and as {dtype}")
         count = storage.nbytes() // dtype.itemsize
-        return "storage", kind, key, torch.serialization.location_tag(storage), count
+        if (device := storage.device) not in tags:
+            tags[device] = torch.serialization.location_tag(storage)
+        return "storage", kind, key, tags[device], count
 
     class Pickler(pickle_module.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: object) -> tuple[object, ...] | None:
@@ -83,7 +99,7 @@ def pickled(
                 theirs = getattr(super(), "reducer_override", None)  # as cloudpickle has
                 return theirs(value) if theirs else NotImplemented
             layout = value.storage_offset(), tuple(value.shape), value.stride()
-            arguments: Any = _StorageOf(value), *layout, value.requires_grad, OrderedDict()
+            arguments: Any = _StorageOf(value), *layout, value.requires_grad, _NoHooks()
             return torch._utils._rebuild_tensor_v2, arguments
 
     output = io.BytesIO()
