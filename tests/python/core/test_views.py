@@ -9,7 +9,7 @@ from samples import driver_environment, need_gpu, run_python
 from torch._subclasses import FakeTensorMode
 
 import tensorduct
-from tensorduct.dcp import _stager
+from tensorduct._dcp import _stager
 from tensorduct.deepspeed import aio_handle
 
 COUNT = 2048
