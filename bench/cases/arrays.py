@@ -1,6 +1,7 @@
 """Zarr arrays. Rates are of decoded values."""
 
 import math
+import os
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from ceilings import files_in
 from harness import Bench, Contender, Rows, Run, Samples, case, in_group
 from workloads import MULTIPLIER, provide
 
@@ -171,6 +173,8 @@ def _tensorstore_batches(module: Any, path: Path, device: str) -> Run:
 def _patches(chunks: list[int], codecs: list[Any], bench: Bench) -> Rows:
     field, device = replace(MAPS, chunks=chunks).scaled(bench.scale / 4), bench.device
     path = provide(bench.scratch / "array", partial(field.write, codecs, device))
+    for each in files_in(path):  # as a dataset is, since young chunks are fetched for every read
+        os.utime(each, (0, 0))
     choose, count = random.Random(0).randrange, math.ceil(BATCHES * bench.scale)
 
     def patch() -> tuple[int, slice, slice]:

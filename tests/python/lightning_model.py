@@ -24,7 +24,9 @@ def model_of(package=lightning.pytorch, width=16):
         def training_step(self, batch, index):
             generator = torch.Generator().manual_seed(self.global_step * 2 + self.global_rank)
             words = torch.randint(50, (4, 8), generator=generator).to(self.device)
-            loss = torch.nn.functional.cross_entropy(self.net(words).mT, words.roll(1, 1))
+            # Flat, since on a GPU the loss of a batch of rows is summed in no fixed order.
+            scores, wanted = self.net(words).flatten(0, 1), words.roll(1, 1).flatten()
+            loss = torch.nn.functional.cross_entropy(scores, wanted)
             self.losses[self.global_step + 1] = loss.item()
             self.log("score", SCORES[self.global_step % len(SCORES)])
             return loss
