@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._errors import UnsupportedError
-from .._saving.background import sync_folder
+from .._saving.background import sync
 
 _NAME = re.compile(r"(abandoned-)?step-(0|[1-9][0-9]*)(\.pt)?")
 # pathlib keeps only one of the two slashes.
@@ -54,7 +54,7 @@ def _remove(entry: Entry) -> None:
         entry.path.unlink(missing_ok=True)
         return
     (entry.path / _METADATA).replace(entry.path / _REMOVED_METADATA)
-    sync_folder(entry.path)  # or a power cut could leave metadata without its data
+    sync(entry.path)  # or a power cut could leave metadata without its data
     _clear_unfinished(entry.path)
 
 
@@ -66,7 +66,7 @@ class Folder:
         missing = [each for each in (self.path, *self.path.parents) if not each.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         for created in missing:
-            sync_folder(created.parent)
+            sync(created.parent)
 
     def path_of(self, step: int, is_sharded: bool) -> Path:
         return self.path / (f"step-{step}" if is_sharded else f"step-{step}.pt")
@@ -104,7 +104,7 @@ class Folder:
     def make_latest(self, step: int, is_sharded: bool, keep: int | None) -> None:
         """For a checkpoint that has just been committed, and that this never removes."""
         saved = self.path_of(step, is_sharded)
-        sync_folder(self.path)  # for the name of a new folder
+        sync(self.path)  # for the name of a new folder
         # Ascending, so that the latest step changes only with the last rename.
         superseded = [
             each
@@ -114,7 +114,7 @@ class Folder:
         for entry in superseded:
             self._abandon(entry)
         if superseded:
-            sync_folder(self.path)
+            sync(self.path)
         others = [each for each in self._complete() if each.path != saved]
         others.sort(key=lambda each: not each.is_abandoned)
         for entry in others[: 0 if keep is None else max(len(others) + 1 - keep, 0)]:

@@ -2,7 +2,7 @@
 checkpoint is whole until the coordinator renames the new metadata into place."""
 
 import dataclasses
-import errno
+import inspect
 import math
 import os
 import pickle
@@ -24,6 +24,7 @@ from torch.futures import Future
 
 from .._errors import UnsupportedError
 from .._saving import overlap, sources
+from .._saving.background import sync
 from . import _stager
 
 # The rank, our token if the file is ours, and a number.
@@ -41,17 +42,6 @@ def _named_files(folder: Path) -> set[str]:
     """The data files that any metadata names. Searched for as text, since unpickling runs code."""
     texts = (path.read_bytes().decode("latin-1") for path in folder.glob("*.metadata"))
     return {match[0] for text in texts for match in _DATA_FILE.finditer(text)}
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # from a file system that cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def _create_like(path: Path, old: Path | None) -> None:
@@ -85,11 +75,19 @@ def _resolves_in_place(planner: SavePlanner) -> bool:
     return all(getattr(type(planner), step, None) is getattr(default, step) for step in steps)
 
 
+def _with_optimizer(stock: Any) -> inspect.Signature:
+    """The stock arguments differ between versions of torch."""
+    ours = inspect.Parameter("optimizer", inspect.Parameter.KEYWORD_ONLY, default=None)
+    return inspect.Signature([*inspect.signature(stock).parameters.values(), ours])
+
+
 class FileSystemWriter(filesystem.FileSystemWriter):
     """Writes from GPU or host memory at the disk's speed, and stages for `async_save`.
 
     The tensors of `optimizer` are staged while training goes on, as in `save_async`.
     """
+
+    __signature__ = _with_optimizer(filesystem.FileSystemWriter)
 
     def __init__(self, *args: Any, optimizer: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -203,7 +201,7 @@ class FileSystemWriter(filesystem.FileSystemWriter):
             theirs = super().write_data(rest, planner).wait()
             # Older stock writers sync before they flush.
             for name in {each.storage_data.relative_path for each in theirs if self.sync_files}:
-                _sync(Path(self.path, name))
+                sync(Path(self.path, name))
             results += theirs
         future: Future[list[WriteResult]] = Future()
         future.set_result(results)
@@ -226,10 +224,10 @@ class FileSystemWriter(filesystem.FileSystemWriter):
             if self.sync_files:
                 file.flush()
                 os.fsync(file.fileno())
-                _sync(path.parent)  # for the names of the data files
+                sync(path.parent)  # for the names of the data files
         temporary.replace(path)
         if self.sync_files:
-            _sync(path.parent)
+            sync(path.parent)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         folder = Path(self.path)

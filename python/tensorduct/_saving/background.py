@@ -48,7 +48,7 @@ class PendingSave(concurrent.futures.Future[None]):
         return error if is_new else None
 
 
-def sync_folder(path: str | os.PathLike[str]) -> None:
+def sync(path: str | os.PathLike[str]) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

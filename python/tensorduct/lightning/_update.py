@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
-from .._saving.background import PendingSave, sync_folder
+from .._saving.background import PendingSave, sync
 from .._saving.save import save_async
 
 # ModelCheckpoint's record of its files. It keeps `last_model_path`, or it would pick a new name.
@@ -37,7 +37,7 @@ def _replace(path: str, create: Callable[[str], None]) -> None:
         with suppress(OSError):
             os.unlink(temporary)
         raise
-    sync_folder(folder)
+    sync(folder)
 
 
 def _copy(source: str, replaced: str, path: str) -> None:

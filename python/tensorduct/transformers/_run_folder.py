@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from transformers.trainer_utils import rotate_checkpoints
 
-from .._saving.background import sync_folder
+from .._saving.background import sync
 from ._substitution import with_names
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -16,7 +16,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 def _sync_tree(folder: Path) -> None:
     for path in *folder.rglob("*"), folder:
-        sync_folder(path)  # a file is synced in the same way
+        sync(path)  # a file is synced in the same way
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -46,7 +46,7 @@ class RunFolder:
         try:
             self.temporary.mkdir(exist_ok=True)
             os.rename(checkpoint, removed)
-            sync_folder(Path(self.path))
+            sync(Path(self.path))
             shutil.rmtree(removed)
         except OSError:
             if not ignore_errors:
@@ -78,5 +78,5 @@ class RunFolder:
             if not _exchange(new, final):
                 final.rename(self.temporary / f"replaced-{name}")
                 new.rename(final)
-        sync_folder(final.parent)
-        sync_folder(final.parent.parent)  # the output folder may be new too
+        sync(final.parent)
+        sync(final.parent.parent)  # the output folder may be new too

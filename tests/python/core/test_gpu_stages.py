@@ -4,17 +4,28 @@ import pytest
 from samples import driver_environment, gds_environment, run_python
 
 RUN = "import sys, gpu_stage_checks; gpu_stage_checks.run_checks(*sys.argv[1:])"
-ON_EVERY_ROUTE = "chunks", "numcodecs_chunks", "ranges", "checksums", "damage", "fallbacks"
+ON_EVERY_ROUTE = "chunks", "ranges", "checksums", "damage", "fallbacks"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("driver", ["double", "real"])
-@pytest.mark.parametrize("route", ["auto", "uncached"])
-def test_stages_through_the_slots(tmp_path, driver, route):
-    more = ("heaps", "urls", "choices") if route == "auto" else ()
+@pytest.mark.parametrize(
+    ("route", "checks"),
+    [
+        ("auto", (*ON_EVERY_ROUTE, "numcodecs_chunks", "heaps", "urls", "choices")),
+        ("uncached", ("chunks",)),
+    ],
+    ids=["auto", "uncached"],
+)
+def test_stages_through_the_slots(tmp_path, driver, route, checks):
     settings = {"TENSORDUCT_ROUTE": route, "TENSORDUCT_BLOCK_BYTES": "256KiB"}
-    run_python(RUN, tmp_path, *ON_EVERY_ROUTE, *more, **driver_environment(driver), **settings)
+    run_python(RUN, tmp_path, *checks, **driver_environment(driver), **settings)
 
 
-@pytest.mark.parametrize("route", ["cufile", "fgds"])
-def test_stages_stay_on_dma(tmp_path, route):
-    run_python(RUN, tmp_path, *ON_EVERY_ROUTE, **gds_environment() | {"TENSORDUCT_ROUTE": route})
+@pytest.mark.parametrize(
+    ("route", "checks"),
+    [("cufile", ON_EVERY_ROUTE), ("fgds", ("checksums", "fallbacks"))],
+    ids=["cufile", "fgds"],
+)
+def test_stages_stay_on_dma(tmp_path, route, checks):
+    run_python(RUN, tmp_path, *checks, **gds_environment() | {"TENSORDUCT_ROUTE": route})

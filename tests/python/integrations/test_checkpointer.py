@@ -235,7 +235,16 @@ def test_on_a_gpu_a_checkpoint_holds_the_values_at_its_call(tmp_path, group, is_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("job", ["checkpointer", "ranks", "fsdp2", "accelerate", "lightning"])
+@pytest.mark.parametrize(
+    "job",
+    [
+        "ranks",
+        *(
+            pytest.param(job, marks=pytest.mark.training)
+            for job in ("checkpointer", "fsdp2", "accelerate", "lightning")
+        ),
+    ],
+)
 def test_whole_runs(tmp_path, job):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     run(sys.executable, Path(__file__).parents[1] / "training_runs.py", tmp_path, job, env=env)

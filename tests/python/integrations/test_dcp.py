@@ -37,7 +37,8 @@ def loaded_from(folder, like, module=ours, **options):
 
 def test_signatures():
     for name in ours.__all__:
-        assert parameters(getattr(ours, name)) == parameters(getattr(stock, name))
+        found = [each for each in parameters(getattr(ours, name)) if each[0] != "optimizer"]
+        assert found == parameters(getattr(stock, name))
 
 
 @pytest.mark.parametrize(

@@ -255,7 +255,7 @@ def steps_in(folder):
     return sorted(int(each.name.partition("-")[2]) for each in folder.glob("checkpoint-*"))
 
 
-@pytest.mark.slow
+@pytest.mark.training
 def test_a_run_that_is_killed_at_random_moments_has_the_same_losses(tmp_path):
     processes, chance = multiprocessing.get_context("forkserver"), random.Random(0)
     processes.set_forkserver_preload(["tensorduct.transformers._trainer"])
@@ -284,7 +284,7 @@ def test_a_run_that_is_killed_at_random_moments_has_the_same_losses(tmp_path):
     assert [each["loss"] for each in state["log_history"]] == losses(stock)[:last]
 
 
-@pytest.mark.slow
+@pytest.mark.training
 def test_two_ranks_with_ddp_and_fsdp2(tmp_path):
     launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
