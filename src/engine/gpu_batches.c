@@ -371,6 +371,7 @@ enum task_state gpu_batches_reserve(struct task *task, task_step *then) {
     struct gpu_share *share = task->share;
     share->data_bytes = round_up(share->data_bytes, GPU_SHARE_GRAIN);
     task->after_reserving = then;
+    task->job->has_joined_batches = true;
     struct due due = {0};
     pthread_mutex_lock(&batches->mutex);
     struct gpu *gpu = join(batches, task);

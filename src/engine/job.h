@@ -73,6 +73,7 @@ struct job {
     struct watch_list watches;
     _Atomic(struct local_attachment *) chunk_dma; /* what the DMA drivers know of their files */
     atomic_uint_fast64_t transformed_bytes;       /* of all its plans */
+    atomic_bool has_joined_batches;               /* of any GPU */
     atomic_bool has_chosen_gpu;                   /* for stages, by itself */
 
     pthread_mutex_t stretch_mutex;

@@ -327,7 +327,7 @@ static bool end_a_job(struct scheduler *scheduler) {
     if (scheduler->jobs.first || scheduler->ending.first || scheduler->returned.first)
         workers_wake(&scheduler->workers);
     pthread_mutex_unlock(&scheduler->mutex);
-    if (job->has_gpu)
+    if (job->has_joined_batches)
         gpu_batches_leave(scheduler->batches, job);
     job_finish(job, staging_pinned_bytes(scheduler->staging));
     pthread_mutex_lock(&scheduler->mutex);

@@ -75,6 +75,7 @@ static void the_sources_may_change_once_they_are_copied(void **state) {
         uint64_t budget = options.budget_bytes = budgets[turn / COUNT_OF(paths)];
         fill(model.data);
         duct_future *future = start(path);
+        assert_true(!controls || !controls->reservations); /* the scratch memory is gone */
         change(SOURCES - 1);
         assert_ok(finish(copied));
         fill(other);
