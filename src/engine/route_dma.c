@@ -98,8 +98,7 @@ static bool move(struct task *task, const struct dma_use *use, struct gds_block 
     return has_moved;
 }
 
-bool route_dma_read(struct task *task, int descriptor, uint64_t offset, size_t length,
-                    unsigned char *to) {
+bool route_dma_read(struct task *task, int descriptor, uint64_t offset, size_t length, void *to) {
     struct dma_use use = use_of(task);
     use.descriptor = descriptor;
     return move(task, &use,

@@ -16,5 +16,4 @@ bool route_dma_choose(struct task *task);
 
 /* Reads from a chunk's file, which is open with O_DIRECT. If this is false, the task has either
  * failed or must go on without DMA. */
-bool route_dma_read(struct task *task, int descriptor, uint64_t offset, size_t length,
-                    unsigned char *to);
+bool route_dma_read(struct task *task, int descriptor, uint64_t offset, size_t length, void *to);

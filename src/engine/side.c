@@ -18,7 +18,8 @@
 /* For less, handing a task to a batch costs more than its stages. */
 #define LEAST_TASK_BYTES (128 * KIB)
 /* In units of what the host would take for a task. */
-enum { LONG_WAITS = 2, STALLED_WAITS = 6 };
+#define LONG_WAITS 2.0
+#define STALLED_WAITS 6.0
 /* So many wait for the kernels to be loaded. */
 enum { FIRST_TASKS = 8 };
 

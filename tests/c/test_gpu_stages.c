@@ -135,7 +135,7 @@ static void an_abandoned_load_writes_nothing_more(void **state) {
     for (unsigned round = 0; round < 20; round++) {
         duct_future *future;
         assert_ok(start(buffer, NULL, &future));
-        usleep((useconds_t)random_below(500 << round % 6));
+        usleep((useconds_t)random_below(500U << round % 6));
         duct_future_abandon(future);
         clear(buffer);
         duct_status status = finish(future);
