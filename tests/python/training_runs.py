@@ -185,6 +185,10 @@ def with_a_part_of_the_ranks(folder):
         with tensorduct.Checkpointer(folder, group=group) as checkpoints:
             checkpoints.save(1, {str(rank): torch.tensor(rank)})
             assert checkpoints.load() == {"1": 1, "2": 2}
+            checkpoints.save(2, {"by_rank": {rank: torch.tensor(rank)}})
+            assert checkpoints.load() == {"by_rank": {1: 1, 2: 2}}
+            own = checkpoints.load(into={"by_rank": {rank: torch.tensor(0)}})
+            assert own == {"by_rank": {rank: rank}}
 
 
 def ranks():

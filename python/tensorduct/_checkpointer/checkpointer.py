@@ -13,7 +13,7 @@ from .._errors import ArgumentError, MissingFileError, TensorChangedError
 from .._saving import overlap
 from .._saving.background import PendingSave
 from .._saving.save import save_async
-from .folder import Folder
+from .folder import Folder, exports_in
 
 Result = TypeVar("Result")
 
@@ -28,7 +28,7 @@ class Checkpointer:
     """Keeps a run's checkpoints in a folder. Each appears whole or not at all.
 
     Args:
-        folder: It is created if need be. Only one run may save into it at a time.
+        folder: It is created if need be. It is locked from the first save until `close`.
         keep: How many checkpoints stay; by default all. One goes only after a newer one is durable.
         optimizer: One or a list. Their tensors are copied while training goes on.
         group: A process group, whose ranks save their shards as a distributed checkpoint.
@@ -45,6 +45,7 @@ class Checkpointer:
         self._lost: TensorChangedError | None = None
         """Why the latest save failed, until another has started."""
         self._is_loss_reported = self._is_closed = False
+        self._has_loaded = self._has_claimed = False
         self._ranks = self._background_ranks = None
         # What a save needs is imported now, so that the first one is as short as the others.
         if group is None:
@@ -71,6 +72,9 @@ class Checkpointer:
         if self._is_closed:
             raise ArgumentError(f"{self._folder.path}: the Checkpointer is closed")
         self._settle()
+        if not self._has_claimed:
+            _once(self._ranks, lambda: self._claim(step))
+            self._has_claimed = True
         path = self._folder.path_of(step, self._ranks is not None)
         optimizers = self._optimizers or None
         if self._background_ranks:
@@ -83,14 +87,28 @@ class Checkpointer:
         self._pending = PendingSave(functools.partial(self._finish, step, wait))
         return self._pending
 
+    def _claim(self, step: int) -> None:
+        latest = max(self.steps, default=step)
+        if step < latest and not self._has_loaded:
+            raise ArgumentError(
+                f"{self._folder.path}: saving step {step} would abandon the checkpoints up to step "
+                f"{latest}; call load() first to resume or to roll back, or use a new folder"
+            )
+        self._folder.lock()
+
     def _finish(self, step: int, wait: Callable[[], None]) -> None:
         """Runs in the background. Every rank ends with the same outcome."""
         ranks = self._background_ranks
         is_sharded = ranks is not None
-        if not ranks or ranks.is_first:  # now, since the save may need the room
-            self._folder.clear_leftovers(self._folder.path_of(step, is_sharded))
+        path, exports = self._folder.path_of(step, is_sharded), []
+        if not ranks or ranks.is_first:
+            self._folder.clear_leftovers(path)  # now, since the save may need the room
+            exports = exports_in(path)
         wait()
         _once(ranks, lambda: self._folder.make_latest(step, is_sharded, self._keep))
+        if exports:
+            message = f"{path}: {', '.join(exports)} is older than this save, and tensorduct.load"
+            warnings.warn(f"{message} prefers it; remove it or export again", RuntimeWarning, 1)
 
     def _settle(self) -> None:
         """Wait for the pending save. Raise its error, unless saving again will help."""
@@ -153,8 +171,10 @@ class Checkpointer:
             from . import sharded
 
             if into is not None:
-                return sharded.load_into(path, into, self._ranks and self._ranks.group)
-            state = sharded.load_whole(path, map_location or "cpu")
+                group = self._ranks and self._ranks.group
+                state = sharded.load_into(path, into, map_location or "cpu", group)
+            else:
+                state = sharded.load_whole(path, map_location or "cpu")
         elif into is not None:
             raise ArgumentError(f"{path}: `into` is for checkpoints that were saved with `group`")
         else:
@@ -163,6 +183,7 @@ class Checkpointer:
             state = load(path, map_location, weights_only=weights_only)
         if self._ranks:  # or a rank's next save might replace what another still reads
             self._ranks.all(True)
+        self._has_loaded = True
         return state
 
     def close(self) -> None:
@@ -175,6 +196,7 @@ class Checkpointer:
                     ranks.close()
                 self._ranks = self._background_ranks = None
                 self._is_closed = True
+                self._folder.unlock()
 
     def __enter__(self) -> "Checkpointer":
         return self

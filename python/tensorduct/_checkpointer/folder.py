@@ -1,20 +1,27 @@
 """Every listing, renaming and removal in a run's folder.
 
 A checkpoint is a file `step-N.pt`, or a folder `step-N` with dcp's `.metadata` in it. A rollback
-puts `abandoned-` before the names of the later ones.
+puts `abandoned-` before the names of the later ones, or `abandoned-2-` and so on if that is in use.
 """
 
+import fcntl
+import gc
+import itertools
 import os
 import re
 import shutil
+import struct
+import time
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .._errors import UnsupportedError
+from .._errors import ArgumentError, UnsupportedError
 from .._saving.background import sync
 
-_NAME = re.compile(r"(abandoned-)?step-(0|[1-9][0-9]*)(\.pt)?")
+_NAME = re.compile(r"(abandoned-(?:[1-9][0-9]*-)?)?step-(0|[1-9][0-9]*)(\.pt)?")
 # pathlib keeps only one of the two slashes.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+):/")
 _METADATA = ".metadata"
@@ -22,6 +29,49 @@ _METADATA = ".metadata"
 _REMOVED_METADATA = ".metadata.removed"
 _ANY_DATA_FILE = re.compile(r"__\d+_(?:[0-9a-f]{12}_)?\d+\.distcp")
 _OUR_DATA_FILE = re.compile(r"__\d+_[0-9a-f]{12}_\d+\.distcp")
+_WEIGHTS = re.compile(r"[^.].*\.(safetensors|bin|pt|pth|ckpt|gguf|np[yz]|zarr|index\.json)")
+_LOCK_TRIES, _LOCK_PAUSE_SECONDS = 3, 0.05
+
+_locks: set[int] = set()
+"""The descriptors that hold this process's locks."""
+
+
+def _release(descriptor: int, process: int) -> None:
+    if process == os.getpid():
+        _locks.discard(descriptor)
+        os.close(descriptor)
+
+
+def _close_inherited_locks() -> None:
+    """Or a data loader's worker would keep the folder locked after its parent has ended."""
+    while _locks:
+        os.close(_locks.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)
+
+
+def _lock_call(descriptor: int, command: int, kind: int) -> object:
+    request = struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0)
+    return struct.unpack_from("h", fcntl.fcntl(descriptor, command, request))[0]
+
+
+def _try_lock(descriptor: int) -> bool:
+    """Not `flock`, which saves of shards take on their folder. Of the other kind, a folder can
+    have only read locks, so this takes one and then looks for a second."""
+    with suppress(OSError):  # this file system has no locks
+        _lock_call(descriptor, fcntl.F_OFD_SETLK, fcntl.F_RDLCK)
+        if _lock_call(descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK) != fcntl.F_UNLCK:
+            _lock_call(descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
+            return False
+    return True
+
+
+def exports_in(checkpoint: Path) -> list[str]:
+    """The files of weights that someone has put into a sharded checkpoint's folder."""
+    with suppress(OSError):
+        return sorted(filter(_WEIGHTS.fullmatch, os.listdir(checkpoint)))
+    return []
 
 
 class Entry(NamedTuple):
@@ -67,6 +117,23 @@ class Folder:
         self.path.mkdir(parents=True, exist_ok=True)
         for created in missing:
             sync(created.parent)
+        self.unlock: Callable[[], object] = lambda: None
+
+    def lock(self) -> None:
+        """Until `unlock`, or the end of this object or of the process."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        _locks.add(descriptor)
+        self.unlock = weakref.finalize(self, _release, descriptor, os.getpid())
+        for _ in range(_LOCK_TRIES):
+            if _try_lock(descriptor):
+                return
+            gc.collect()  # the holder may be a Checkpointer that was dropped without `close`
+            time.sleep(_LOCK_PAUSE_SECONDS)
+        self.unlock()
+        raise ArgumentError(
+            f"{self.path}: another Checkpointer saves into this folder; close that one, or use "
+            "another folder. Ranks that save together need `group`"
+        )
 
     def path_of(self, step: int, is_sharded: bool) -> Path:
         return self.path / (f"step-{step}" if is_sharded else f"step-{step}.pt")
@@ -94,12 +161,9 @@ class Folder:
                         _clear_unfinished(entry.path)
 
     def _abandon(self, entry: Entry) -> None:
-        target = entry._replace(path=self.path / f"abandoned-{entry.path.name}")
-        if target.is_complete():
-            _remove(target)
-        if os.path.lexists(target.path):  # the user's files keep that name in use
-            target.path.rename(f"{target.path}-{os.urandom(4).hex()}")
-        entry.path.rename(target.path)
+        prefixes = itertools.chain([""], (f"{number}-" for number in itertools.count(2)))
+        targets = (self.path / f"abandoned-{each}{entry.path.name}" for each in prefixes)
+        entry.path.rename(next(each for each in targets if not os.path.lexists(each)))
 
     def make_latest(self, step: int, is_sharded: bool, keep: int | None) -> None:
         """For a checkpoint that has just been committed, and that this never removes."""

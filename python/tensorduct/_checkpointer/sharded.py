@@ -1,5 +1,8 @@
 """Saving and loading one checkpoint through `torch.distributed.checkpoint`."""
 
+import dataclasses
+import functools
+import pickle
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,12 +14,17 @@ import torch.distributed.checkpoint
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.stateful import Stateful
 
 from .._dcp._reader import FileSystemReader
 from .._dcp._writer import FileSystemWriter
-from .._errors import ArgumentError, TensorChangedError
+from .._errors import TensorChangedError
+from . import structure
 
 dcp: Any = torch.distributed.checkpoint
+
+# An attribute of dcp's metadata, which other readers ignore: each rank's outline, pickled.
+_OUTLINES = "tensorduct_outlines"
 
 
 @contextmanager
@@ -40,11 +48,34 @@ class _FailingPlanner(DefaultSavePlanner):
         raise self._error
 
 
+class _OutliningPlanner(DefaultSavePlanner):
+    """Runs in the background, on the staged state."""
+
+    def set_up_planner(
+        self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
+    ) -> None:
+        self._outline = pickle.dumps(structure.outline_of(state_dict))
+        super().set_up_planner(state_dict, storage_meta, is_coordinator)
+
+    def create_local_plan(self) -> Any:
+        plan = super().create_local_plan()
+        return dataclasses.replace(plan, planner_data=(plan.planner_data, self._outline))
+
+    def create_global_plan(self, all_plans: list[Any]) -> Any:
+        stock = [dataclasses.replace(each, planner_data=each.planner_data[0]) for each in all_plans]
+        plans, metadata = super().create_global_plan(stock)
+        distinct: dict[bytes, bytes] = {}  # pickle stores one object once
+        outlines = [each.planner_data[1] for each in all_plans]
+        setattr(metadata, _OUTLINES, [distinct.setdefault(each, each) for each in outlines])
+        return plans, metadata
+
+
 def start_save(path: Path, state: Any, optimizer: Any, group: Any) -> Callable[[], None]:
     """Returns a function that waits for the commit."""
     try:
         writer = FileSystemWriter(path, optimizer=optimizer)
-        future = dcp.async_save(state, storage_writer=writer, process_group=group)
+        planner: Any = _OutliningPlanner()
+        future = dcp.async_save(state, storage_writer=writer, planner=planner, process_group=group)
     except Exception as error:
         writer, planner = FileSystemWriter(path), _FailingPlanner(error)
         future = dcp.async_save({}, storage_writer=writer, planner=planner, process_group=group)
@@ -56,46 +87,73 @@ def start_save(path: Path, state: Any, optimizer: Any, group: Any) -> Callable[[
     return wait
 
 
-class _CompletePlanner(DefaultLoadPlanner):
-    """dcp loads only what the destination has, so it would skip the state of a new optimizer."""
+class _FailingLoadPlanner(DefaultLoadPlanner):
+    def __init__(self, error: BaseException) -> None:
+        super().__init__()
+        self._error = error
 
     def create_local_plan(self) -> Any:
-        plan = super().create_local_plan()
-        stored = self.metadata.planner_data if self.metadata else None
-        for name, keys in (stored or {}).items():
-            if "state" in keys[1:] and _has_empty_state(self.original_state_dict, keys):
-                raise ArgumentError(
-                    f"the checkpoint has {name!r}, but that state is empty in `into`; take it from "
-                    "torch.distributed.checkpoint.state_dict.get_state_dict, which creates it"
-                )
-        return plan
+        raise self._error
 
 
-def _has_empty_state(state: Any, keys: tuple[Any, ...]) -> bool:
-    """Whether the first "state" among a stored value's keys leads to an empty dictionary."""
+def _outline(metadata: Any, group: Any) -> tuple[Any, set[str]]:
+    """Of all ranks together, and the names in it that are only other ranks'."""
+    names = {name: name for name in metadata.state_dict_metadata}
+    if not (pickles := getattr(metadata, _OUTLINES, None)):
+        paths = metadata.planner_data
+        return unflatten_state_dict(names, paths) if paths else names, set()
+    outlines = {each: pickle.loads(each) for each in dict.fromkeys(pickles)}
+    is_same_job = group is not None and group.size() == len(pickles)
+    own = [outlines[pickles[group.rank()]]] if is_same_job else outlines.values()
+    common = set.intersection(*(set(structure.names_in(each)) for each in own))
+    return functools.reduce(structure.merged, outlines.values()), names.keys() - common
+
+
+def _destination(stored: Any, given: Any, device: Any) -> Any:
+    if not isinstance(stored, TensorStorageMetadata):
+        return None
+    if isinstance(given, torch.Tensor):
+        return given
+    return torch.empty(stored.size, dtype=stored.properties.dtype, device=device)
+
+
+def _load(path: Path, into: Any, device: Any, group: Any) -> Any:
+    reader, planner = FileSystemReader(path), None
+    values: dict[str, Any] = {}
     try:
-        for key in keys[: keys.index("state", 1) + 1]:
-            state = state[key]
-    except (LookupError, TypeError):
-        return False
-    return isinstance(state, dict) and not state
-
-
-def _load(state: Any, reader: FileSystemReader, group: Any) -> None:
+        metadata = reader.read_metadata()
+        outline, optional = _outline(metadata, group)
+        restoration = structure.Restoration(optional)
+        finish, values = restoration.match(outline, into), restoration.values
+        for name, given in values.items():
+            values[name] = _destination(metadata.state_dict_metadata[name], given, device)
+    except Exception as error:  # the other ranks must hear of it
+        values, planner = {}, _FailingLoadPlanner(error)
     with _plain_errors(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is")  # said even with `no_dist`
         options = {"process_group": group, "no_dist": group is None}
-        dcp.load(state, storage_reader=reader, planner=_CompletePlanner(), **options)
+        dcp.load(values, storage_reader=reader, planner=planner, **options)
+    state = finish()
+    if into is None and not hasattr(metadata, _OUTLINES):
+        _repair_optimizers(state)
+    return state
 
 
-def load_into(path: Path, state: Any, group: Any) -> Any:
-    _load(state, FileSystemReader(path), group)
+def load_into(path: Path, state: Any, device: Any, group: Any) -> Any:
+    """Saved tensors that have no place within an entry of `state` are made on the device."""
+    owners = {key: each for key, each in state.items() if isinstance(each, Stateful)}
+    plain = {**state, **{key: each.state_dict() for key, each in owners.items()}}
+    for key, loaded in _load(path, plain, device, group).items():
+        if key in owners:
+            owners[key].load_state_dict(loaded)
+        else:
+            state[key] = loaded
     return state
 
 
 def _repair_optimizers(state: Any) -> None:
-    """dcp drops empty dictionaries, and turns keys into text. An optimizer's `load_state_dict`
-    would silently ignore the state under such keys."""
+    """For a folder that dcp alone wrote. An optimizer's `load_state_dict` would silently ignore
+    the state under keys that have become text."""
     if isinstance(state, dict) and isinstance(groups := state.get("param_groups"), list):
         keys = {str(key): key for group in groups for key in group.get("params", ())}
         state["state"] = {keys.get(key, key): each for key, each in state.get("state", {}).items()}
@@ -106,15 +164,4 @@ def _repair_optimizers(state: Any) -> None:
 
 def load_whole(path: Path, device: Any) -> Any:
     """Every tensor in full, with no collectives."""
-    reader = FileSystemReader(path)
-    metadata = reader.read_metadata()
-    flat = {
-        name: torch.empty(stored.size, dtype=stored.properties.dtype, device=device)
-        if isinstance(stored, TensorStorageMetadata)
-        else None
-        for name, stored in metadata.state_dict_metadata.items()
-    }
-    _load(flat, reader, None)
-    state = unflatten_state_dict(flat, metadata.planner_data) if metadata.planner_data else flat
-    _repair_optimizers(state)
-    return state
+    return _load(path, None, device, None)

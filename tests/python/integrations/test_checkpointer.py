@@ -90,7 +90,64 @@ def test_a_step_can_be_abandoned_twice(tmp_path, group):
     with Checkpointer(tmp_path, group=group) as checkpoints:
         for step in 2, 1, 2, 1:
             checkpoints.save(step, state_of(step))
-    assert names_in(tmp_path) == ["abandoned-step-2", "step-1"]
+    assert names_in(tmp_path) == ["abandoned-2-step-2", "abandoned-step-2", "step-1"]
+    with Checkpointer(tmp_path, keep=1, group=group) as checkpoints:
+        checkpoints.save(3, state_of(3))
+    assert names_in(tmp_path) == ["step-3"]
+
+
+def test_a_restart_that_has_not_loaded_cannot_roll_back(tmp_path, group):
+    with Checkpointer(tmp_path, group=group) as checkpoints:
+        checkpoints.save(100, state_of(100))
+    with Checkpointer(tmp_path, keep=1, group=group) as checkpoints:
+        with pytest.raises(tensorduct.ArgumentError, match=r"up to step 100; call load\(\)"):
+            checkpoints.save(0, state_of(0))
+        assert checkpoints.load()["step"] == 100
+        checkpoints.save(0, state_of(0))
+    assert checkpoints.steps == [0]
+
+
+def test_only_one_saves_into_a_folder_at_a_time(tmp_path, group):
+    with Checkpointer(tmp_path, group=group) as second:
+        with Checkpointer(tmp_path, group=group) as first:
+            first.save(1, state_of(1)).result()
+            assert second.load()["step"] == 1
+            with pytest.raises(tensorduct.ArgumentError, match="another Checkpointer saves"):
+                second.save(2, state_of(2))
+        second.save(2, state_of(2))
+    assert second.steps == [1, 2]
+
+
+@pytest.mark.parametrize("group", ["sharded"], indirect=True)
+def test_saving_a_step_again_warns_of_its_old_export(tmp_path, group):
+    with Checkpointer(tmp_path, group=group) as checkpoints:
+        checkpoints.save(1, state_of(1)).result()
+        tensorduct.convert(tmp_path / "step-1", tmp_path / "step-1/model.safetensors", part="model")
+        with pytest.warns(RuntimeWarning, match="model.safetensors is older than this save"):
+            checkpoints.save(1, state_of(2)).result()
+
+
+@pytest.mark.parametrize("group", ["sharded"], indirect=True)
+def test_a_sharded_state_comes_back_equal(tmp_path, group):
+    def scheduler():
+        return torch.optim.lr_scheduler.MultiStepLR(torch.optim.SGD([torch.zeros(1)]), [5])
+
+    state = {"scheduler": scheduler().state_dict(), "empty": {}, 7: {(1, 2): [{}, {None: 3}]}}
+    state |= {"best": {1: 0.5, "w": torch.tensor(3)}, "list": [torch.tensor(1), torch.tensor(2)]}
+    into = {"scheduler": scheduler().state_dict(), "empty": {}, 7: None, "best": {}}
+    into["list"] = [first := torch.tensor(0)]
+    with Checkpointer(tmp_path, group=group) as checkpoints:
+        checkpoints.save(1, state)
+        assert checkpoints.load() == state
+        assert list(checkpoints.load()["scheduler"]["milestones"].elements()) == [5]
+        assert checkpoints.load(into=into) == state == into
+        assert into["list"][0] is first
+        checkpoints.save(2, into)
+        assert checkpoints.load(into={"scheduler": scheduler()})["scheduler"].milestones == {5: 1}
+        with pytest.raises(tensorduct.ArgumentError, match=r"`into` has 'best\.other'"):
+            checkpoints.load(into={"best": {"other": 1}})
+    dcp.load(stock := {"best": {"w": torch.tensor(0)}}, checkpoint_id=tmp_path / "step-2")
+    assert stock["best"]["w"] == 3
 
 
 def test_only_its_own_files_are_removed(tmp_path, group):
