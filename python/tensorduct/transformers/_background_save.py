@@ -2,8 +2,10 @@
 
 import concurrent.futures
 import datetime
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,6 +56,7 @@ class BackgroundSave:
         """Each returns once this rank's part is done."""
         self.joint_writes: list[Callable[[], object]] = []
         """These have collectives, so they run only if no rank has failed."""
+        self._before = folder.stamps(name)
         self._started: list[Future[None]] = []
         self._errors: list[BaseException] = []
         self.outcome: concurrent.futures.Future[str | None]
@@ -123,6 +126,7 @@ class BackgroundSave:
     def _finish(self, args: Any, best: str | None) -> str | None:
         folder, name = self.folder, self.name
         is_first, leads_node = args.process_index == 0, args.local_process_index == 0
+        commit = functools.partial(folder.commit, name, self._before)
         try:
             while self.writes:
                 with self.noting(Exception):
@@ -132,8 +136,8 @@ class BackgroundSave:
             while self.joint_writes:
                 self._step(True, self.joint_writes.pop(0))
             self._step(leads_node, lambda: folder.sync(name))
-            self._step(is_first, lambda: folder.commit(name))
-            self._step(leads_node and not is_first, lambda: folder.commit(name, may_be_gone=True))
+            self._step(is_first, commit)
+            self._step(leads_node and not is_first, lambda: commit(may_be_gone=True))
             self._step(args.should_save, lambda: folder.rotate(args.save_total_limit, best))
             return None
         finally:
@@ -144,6 +148,7 @@ class BackgroundSave:
                 folder.clean()
 
     def commit_in_background(self, args: Any, best: str | None) -> None:
+        best = best and str(Path(best).absolute())
         thread = concurrent.futures.ThreadPoolExecutor(1, "tensorduct-checkpoint")
         self.outcome = thread.submit(self._finish, args, best)
         thread.shutdown(wait=False)

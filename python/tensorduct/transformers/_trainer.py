@@ -132,9 +132,11 @@ class _EngineTrainer(transformers.Trainer):  # type: ignore[misc]
         assert self._duct_ranks
         state, name = self.state, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         optimizer = self.optimizer if overlaps and not run.copies_up_front else None
+        output = self._get_output_dir(trial=None)
+        run.folder = RunFolder(output)  # like the stock code, it follows the working directory
         save = BackgroundSave(run.folder, name, self._duct_ranks, optimizer)
         # The stock code looks for the best checkpoint beside the one that it writes.
-        best = os.path.join(run.folder.path, f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}")
+        best = os.path.join(output, f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}")
         if os.path.exists(best):
             state.best_model_checkpoint = best
         whole_best, temporary = state.best_model_checkpoint, os.fspath(run.folder.temporary)
@@ -250,6 +252,7 @@ class _EngineTrainer(transformers.Trainer):  # type: ignore[misc]
         if run.must_save_again:
             self._save_checkpoint(self.model_wrapped, None)
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        run.folder = RunFolder(self._get_output_dir(trial=None))
         stock = with_names(transformers.Trainer._finalize_training, shutil=run.folder.shutil)
         output = stock(self, *args, **kwargs)
         if self.args.should_save:

@@ -4,6 +4,7 @@ import functools
 import os
 import tempfile
 import types
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -149,9 +150,13 @@ def save_optimizer(trainer: Any, save: BackgroundSave, folder: str) -> None:
             _save_shards(save, sharded)
 
 
+def _is_plain(tensor: Any) -> bool:
+    is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return is_dense and (tensor.is_cuda or tensor.is_cpu)
+
+
 def _fits(tensor: Any, stored: Any) -> bool:
-    is_plain = type(tensor) is torch.Tensor and (tensor.is_cuda or tensor.is_cpu)
-    return is_plain and (tensor.shape, tensor.dtype) == (stored.shape, torch_dtype(stored.dtype))
+    return (tensor.shape, tensor.dtype) == (stored.shape, torch_dtype(stored.dtype))
 
 
 def _load_weights(model: Any, path: str, device: str = "cpu") -> dict[str, Any]:
@@ -159,7 +164,14 @@ def _load_weights(model: Any, path: str, device: str = "cpu") -> dict[str, Any]:
     `load_state_dict` nothing, which still runs its hooks and reports the names."""
     state = model.state_dict()
     with Checkpoint(path, device, framework="torch") as file:
-        own = {name: state[name] for name, each in file.items() if _fits(state.get(name), each)}
+        plain = {name: state[name] for name in file if _is_plain(state.get(name))}
+        # Of tied weights that are stored under several names, `load_state_dict` picks the last.
+        uses = Counter(each.untyped_storage().data_ptr() for each in plain.values())
+        own = {
+            name: each
+            for name, each in plain.items()
+            if _fits(each, file[name]) and uses[each.untyped_storage().data_ptr()] == 1
+        }
         load_into(file, own, strict=False)
         return {name: own[name] if name in own else each.read() for name, each in file.items()}
 

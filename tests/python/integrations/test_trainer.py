@@ -178,14 +178,71 @@ def test_a_subclass_adds_its_file(tmp_path, allows, warned):
 def test_a_folder_that_exists_keeps_its_other_files(tmp_path, can_exchange, monkeypatch):
     if not can_exchange:
         monkeypatch.setattr(_run_folder, "_exchange", lambda *_: False)
-    for folder in "checkpoint-2", "_unfinished/checkpoint-4":
+    for folder in "checkpoint-2", "_unfinished/tensorduct/checkpoint-4":
         (tmp_path / folder).mkdir(parents=True)
-        for name in "notes", "optimizer.pt":
+        for name in "notes", "optimizer.pt", "trainer_state.json":
             (tmp_path / folder / name).write_text("old")
     trainer_of(Trainer, tmp_path, max_steps=4).train()
     assert names_in(tmp_path) == ["checkpoint-2", "checkpoint-4"]
     assert [each.parent.name for each in tmp_path.rglob("notes")] == ["checkpoint-2"]
     assert torch.load(tmp_path / "checkpoint-2/optimizer.pt")["state"][0]["step"] == 2
+
+
+@pytest.mark.parametrize("old", [[], ["optimizer.pt"], ["optimizer.pt", "trainer_state.json"]])
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_files_written_during_a_save_stay(tmp_path, old, can_exchange, monkeypatch):
+    folder, final = _run_folder.RunFolder(tmp_path), tmp_path / "checkpoint-1"
+
+    def write(where, names, text):
+        where.mkdir(parents=True, exist_ok=True)
+        for name in names:
+            (where / name).write_text(text)
+
+    def late(function):
+        def call(*given):
+            write(final, [f"late-{len(written)}"], "mine")
+            written.append(f"late-{len(written)}")
+            return function(*given)
+
+        return call
+
+    write(final, old, "old")
+    before, written = folder.stamps(final.name), ["config.json", "open"]
+    write(folder.temporary / final.name, [*WHOLE, "config.json"], "saved")
+    write(final, written, "mine")
+    exchange = _run_folder._exchange if can_exchange else lambda *_: False
+    monkeypatch.setattr(_run_folder, "_exchange", late(exchange))
+    monkeypatch.setattr(_run_folder, "_place", late(_run_folder._place))
+    with (final / "open").open("w") as file:
+        folder.commit(final.name, before)
+        file.write("mine")
+    folder.clean()
+    found = {each.name: each.read_text() for each in final.iterdir()}
+    assert found == dict.fromkeys(WHOLE, "saved") | dict.fromkeys(written, "mine")
+
+
+def test_a_change_of_directory_and_the_users_unfinished_files(tmp_path, monkeypatch):
+    class Moving(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 2:
+                os.chdir(tmp_path / "other")
+
+    for name in "other", "run/_unfinished/checkpoint-2":
+        (tmp_path / name).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    trainer_of(Trainer, "run", callbacks=[Moving()], max_steps=4).train()
+    assert names_in(tmp_path / "run/_unfinished") == ["checkpoint-2"]
+    assert set(names_in(tmp_path / "run/checkpoint-2")) >= WHOLE
+    assert names_in(tmp_path / "other/run") == ["checkpoint-4"]
+
+
+def test_a_tied_weight_with_two_stored_values_resumes_as_in_the_stock_trainer(tmp_path):
+    stored = {name: torch.rand_like(each) for name, each in model_of().state_dict().items()}
+    tensorduct.save(stored, tmp_path / "model.safetensors")
+    stock, ours = (trainer_of(kind, tmp_path / "run") for kind in (Stock, Trainer))
+    for trainer in stock, ours:
+        trainer._load_from_checkpoint(str(tmp_path))
+    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_failed_save_is_raised_at_the_next_step_and_removes_nothing(tmp_path, monkeypatch):
