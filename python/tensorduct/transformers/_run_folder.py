@@ -11,8 +11,8 @@ from types import SimpleNamespace
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import rotate_checkpoints
 
+from .._integration.substitution import with_names
 from .._saving.background import sync
-from ._substitution import with_names
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

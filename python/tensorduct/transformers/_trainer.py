@@ -13,11 +13,11 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from .._errors import Error
+from .._integration.substitution import with_attributes, with_names
 from .._saving import overlap
 from . import _trainer_files as files
 from ._background_save import BackgroundSave, Ranks
 from ._run_folder import RunFolder
-from ._substitution import with_attributes, with_names
 
 _log = logging.getLogger("tensorduct")
 

@@ -23,9 +23,9 @@ from .._dcp._writer import FileSystemWriter
 from .._frameworks.torch_adapter import torch_dtype
 from .._in_place.load_into import load_into
 from .._integration import torch_load
+from .._integration.substitution import Overlay, with_names
 from .._loading.checkpoint import Checkpoint
 from ._background_save import BackgroundSave
-from ._substitution import Overlay, with_names
 
 # More than a node has.
 _GPUS = 64
