@@ -131,15 +131,21 @@ duct_status fail_for(const char *path, duct_status status, const char *message, 
 }
 
 void warn_of_omitted(const duct_checkpoint *checkpoint) {
-    /* A distributed checkpoint has an entry for every number in the state. */
-    size_t most = strcmp(duct_checkpoint_format(checkpoint), "dcp") == 0 ? 3 : SIZE_MAX, index = 0;
-    for (const duct_node *node; (node = duct_checkpoint_node(checkpoint, index)); index++) {
+    /* A healthy distributed checkpoint has a pickled object for every number in the state. */
+    bool is_dcp = strcmp(duct_checkpoint_format(checkpoint), "dcp") == 0;
+    size_t most = is_dcp ? 3 : SIZE_MAX, objects = 0, others = 0;
+    const duct_node *node;
+    for (size_t index = 0; (node = duct_checkpoint_node(checkpoint, index)); index++) {
         const duct_tensor *none;
         duct_error error;
-        if (index < most && node->problem &&
-            duct_checkpoint_find(checkpoint, node->name, &none, &error))
+        if (is_dcp && node->problem && strstr(node->problem, "pickled object"))
+            objects++;
+        else if (node->problem && others++ < most &&
+                 duct_checkpoint_find(checkpoint, node->name, &none, &error))
             fprintf(stderr, "tensorduct: %s; it is left out\n", error.message);
     }
-    if (index > most)
-        fprintf(stderr, "tensorduct: entries left out besides these: %zu\n", index - most);
+    if (others > most)
+        fprintf(stderr, "tensorduct: entries left out besides these: %zu\n", others - most);
+    if (objects)
+        fprintf(stderr, "tensorduct: values that are not tensors are left out: %zu\n", objects);
 }

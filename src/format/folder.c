@@ -10,6 +10,7 @@
 #include "format/zarr/zarr.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -114,6 +115,28 @@ static duct_status note_model_folder(const char *folder, struct catalog *catalog
     return FAIL_MEMORY(error, folder);
 }
 
+static duct_status fail_without_choice(const char *folder, const struct store_listing *entries,
+                                       duct_error *error) {
+    struct store_listing steps = {0};
+    bool has_memory = true;
+    for (size_t index = 0; has_memory && index < entries->count; index++)
+        if (fnmatch("@(step|checkpoint)-+([0-9])", entries->names[index], FNM_EXTMATCH) == 0)
+            has_memory = store_listing_add(&steps, entries->names[index]);
+    duct_status status;
+    if (!has_memory)
+        status = FAIL_MEMORY(error, folder);
+    else if (steps.count > 1)
+        status = fail_ambiguous(folder, &steps, error);
+    else if (steps.count)
+        status =
+            fail_with_choices(folder, "the checkpoint is one folder down; name it", &steps, error);
+    else
+        status =
+            fail_with_choices(folder, "the folder has no checkpoint; it holds", entries, error);
+    store_listing_free(&steps);
+    return status;
+}
+
 static duct_status open_choice(const char *folder, const struct store_listing *entries,
                                const struct folder_choice *choice, struct catalog *catalog,
                                duct_error *error) {
@@ -123,7 +146,7 @@ static duct_status open_choice(const char *folder, const struct store_listing *e
                     "%s: this is a diffusers pipeline; name the folder of one of its parts",
                     folder);
     if (!files->count)
-        return fail_with_choices(folder, "the folder has no checkpoint; it holds", entries, error);
+        return fail_without_choice(folder, entries, error);
     if (choice->takes == DISTRIBUTED)
         return dcp_open_folder(folder, entries, files, catalog, error);
     if (choice->takes == ONE_FILE || choice->takes == ZARR_FOLDER)

@@ -131,7 +131,7 @@ duct_status destination_find(const char *path, const duct_save_options *options,
                     "%s: the ending does not tell the format; use .safetensors, .zarr, or .pt, "
                     ".pth, .bin or .ckpt for torch, or name the format. A model folder must exist "
                     "already, or be "
-                    "given as a string with a final /, which Python's Path drops",
+                    "given with a final /",
                     path);
     destination->writer = writer;
     char *bare = strndup(path, is_zarr ? length_without_slashes(path) : SIZE_MAX);

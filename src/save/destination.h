@@ -14,6 +14,8 @@ struct destination {
     /* For a path that is a model folder; else NULL. */
     const struct library_names *library;
     bool has_config;
+    /* A conversion's source: whether it is no model folder, and whether it is one part of more. */
+    bool has_bare_source, has_partial_source;
     bool replaces_zarr;          /* its compressed weights, which are the conversion's source */
     const char *preferred_name;  /* of a checkpoint that readers would take in place of ours */
     const char *superseded_name; /* of a file that stays, but that they will no longer take */

@@ -9,6 +9,7 @@
 #include "format/zarr/document.h"
 #include "format/zarr/zarr.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -196,6 +197,8 @@ duct_status model_folder_name(struct destination *destination, const struct cata
         json_object *config = read_config(destination->folder);
         destination->has_config = config != NULL;
         struct source_kind kind = kind_of(source);
+        destination->has_bare_source = source && !kind.has_config;
+        destination->has_partial_source = source && source->has_other_parts;
         if (!config && kind.has_config)
             config = read_config(source->model_folder);
         status = choose_name(destination, &entries, config, &kind, error);
@@ -238,22 +241,114 @@ static bool holds_adapter(const char *folder) {
     return is_adapter;
 }
 
+static bool is_optimizers(const char *name) {
+    return starts_with(name, "optimizer") || starts_with(name, "optim.") ||
+           strstr(name, ".exp_avg") || strstr(name, ".momentum_buffer");
+}
+
+/* Of torch.compile and DistributedDataParallel. */
+static size_t wrappers_length(const char *name) {
+    const char *rest = name;
+    while (starts_with(rest, "_orig_mod.") || starts_with(rest, "module."))
+        rest = strchr(rest, '.') + 1;
+    return (size_t)(rest - name);
+}
+
+/* The start of a name that stands before the model's own name for the tensor, with its dot. */
+struct prefix {
+    const char *name;
+    size_t length;
+};
+
+/* A state may hold an average of the model too. */
+static bool is_usual_part(const char *name) {
+    return starts_with(name, "model") || starts_with(name, "state_dict.") || wrappers_length(name);
+}
+
+static struct prefix likely_prefix(const struct save *save) {
+    const char *name = NULL;
+    for (size_t index = 0; index < save->count; index++) {
+        const char *own = save->tensors[index].info.name;
+        if (!is_optimizers(own) && strchr(own, '.') &&
+            (!name || (is_usual_part(own) && !is_usual_part(name))))
+            name = own;
+    }
+    size_t first = name && !wrappers_length(name) ? strcspn(name, ".") + 1 : 0;
+    return (struct prefix){name, name ? first + wrappers_length(name + first) : 0};
+}
+
+/* What the save puts before the name of a weight that the folder has now. Empty if nothing. */
+static struct prefix prefix_before(const struct save *save, const char *weight) {
+    struct prefix found = {0};
+    for (size_t index = 0; index < save->count; index++) {
+        const char *name = save->tensors[index].info.name;
+        if (strlen(name) < strlen(weight))
+            continue;
+        size_t length = strlen(name) - strlen(weight);
+        if (strcmp(name + length, weight) != 0 || (length && name[length - 1] != '.'))
+            continue;
+        if (!length)
+            return (struct prefix){0};
+        if (!is_optimizers(name) &&
+            (!found.name || (is_usual_part(name) && !is_usual_part(found.name))))
+            found = (struct prefix){name, length};
+    }
+    return found;
+}
+
+/* Empty unless a conversion would put the folder's model under a prefix. */
+static struct prefix added_prefix(const struct save *save) {
+    struct catalog old = {0};
+    struct prefix found = {0};
+    if (!format_open(save->destination.folder, &old, NULL) && old.count) {
+        found = prefix_before(save, old.tensors->info.name);
+    } else {
+        struct prefix likely = likely_prefix(save);
+        if (likely.name &&
+            (starts_with(likely.name, "model.model.") || starts_with(likely.name, "state_dict.") ||
+             starts_with(likely.name, "model_state_dict.") || strstr(likely.name, "._orig_mod.")))
+            found = likely;
+    }
+    format_close(&old);
+    return found;
+}
+
+/* For a folder with a configuration, whose library must find the weights by their names. */
+static duct_status check_prefixes(const struct save *save, duct_error *error) {
+    const struct destination *destination = &save->destination;
+    size_t wrapped = 0;
+    bool has_optimizer = false;
+    for (size_t index = 0; index < save->count; index++) {
+        wrapped += wrappers_length(save->tensors[index].info.name) > 0;
+        has_optimizer |= is_optimizers(save->tensors[index].info.name);
+    }
+    struct prefix prefix = destination->has_bare_source ? added_prefix(save) : (struct prefix){0};
+    if (!prefix.name && !has_optimizer && wrapped < save->count)
+        return DUCT_OK;
+    prefix = prefix.name ? prefix : likely_prefix(save);
+    char part[256] = "";
+    if (prefix.name)
+        snprintf(part, sizeof part,
+                 destination->has_partial_source ? "add .%.*s to the part, or "
+                                                 : "convert with `--part %.*s`, or ",
+                 (int)prefix.length - 1, prefix.name);
+    return FAIL(error, DUCT_ERROR_ARGUMENT,
+                "%s would find no weights under names such as '%s'; save the model %s, or %sask to "
+                "`overwrite`",
+                destination->library->library, prefix.name ? prefix.name : save->tensors->info.name,
+                wrapped == save->count ? "within the wrapper" : "without the training state", part);
+}
+
 static duct_status check_names(const struct save *save, duct_error *error) {
     const struct destination *destination = &save->destination;
     const char *foreign = NULL;
-    size_t compiled = 0, parallel = 0;
-    for (const struct outgoing_tensor *each = save->tensors; each < save->tensors + save->count;
-         each++) {
-        foreign = foreign || is_adapters(each->info.name) ? foreign : each->info.name;
-        compiled += starts_with(each->info.name, "_orig_mod.");
-        parallel += starts_with(each->info.name, "module.");
-    }
-    if (destination->has_config && save->count &&
-        (compiled == save->count || parallel == save->count))
-        return FAIL(error, DUCT_ERROR_ARGUMENT,
-                    "%s would find no weights under names such as '%s'; save the model within "
-                    "the wrapper, or ask to `overwrite`",
-                    destination->library->library, save->tensors->info.name);
+    for (size_t index = 0; !foreign && index < save->count; index++)
+        if (!is_adapters(save->tensors[index].info.name))
+            foreign = save->tensors[index].info.name;
+    duct_status status =
+        destination->has_config && save->count ? check_prefixes(save, error) : DUCT_OK;
+    if (status)
+        return status;
     if (foreign && destination->library == &library_names[FOR_PEFT] &&
         holds_adapter(destination->folder))
         return FAIL(error, DUCT_ERROR_ARGUMENT,

@@ -362,7 +362,7 @@ def test_a_cast_of_a_file_into_a_folder_updates_its_configuration(tmp_path, weig
 
 
 def test_the_advice_for_a_compressed_folder(source, tmp_path):
-    with pytest.raises(tensorduct.ArgumentError, match=r"must exist already, or .* a string"):
+    with pytest.raises(tensorduct.ArgumentError, match=r"must exist already, or .* a final /"):
         tensorduct.convert(source, tmp_path / "out/", compress=True)
     assert b"model.zarr in a model folder" in program("convert", "--help").stdout
 

@@ -341,7 +341,31 @@ def test_many_objects_give_few_warnings(tmp_path):
         tensorduct.load(tmp_path, "cpu")
     assert len(caught) == 4
     assert str(caught[-1].message).endswith("besides these: 5")
-    assert program("inspect", tmp_path).stderr.splitlines()[3].endswith(b"besides these: 5")
+    for command in "inspect", "verify":
+        [line] = program(command, tmp_path).stderr.splitlines()
+        assert line == b"tensorduct: values that are not tensors are left out: 8"
+
+
+def test_a_runs_folder_names_its_checkpoints(tmp_path):
+    for step in 1, 2:
+        dcp.save({"w": MATRIX}, checkpoint_id=tmp_path / f"step-{step}")
+    said = program("inspect", tmp_path, status=1).stderr
+    assert b"holds several checkpoints; name one of: step-1, step-2" in said
+
+
+@pytest.mark.parametrize("has_weights", [True, False])
+@pytest.mark.parametrize("rest", [{"step": 1}, {"optimizer": {"state": {"0": {"m": MATRIX}}}}])
+@pytest.mark.parametrize("wrapper", ["", "._orig_mod"])
+def test_a_training_state_does_not_replace_a_model(tmp_path, has_weights, rest, wrapper):
+    source, target, part = tmp_path / "step-8", tmp_path / "out", f"model{wrapper}"
+    dcp.save(rest | {part: {"model.w": MATRIX}}, checkpoint_id=source)
+    target.mkdir()
+    (target / "config.json").write_text("{}")
+    if has_weights:
+        tensorduct.save({"model.w": MATRIX + 1}, target)
+    assert f"`--part {part}`" in program("convert", source, target, status=1).stderr.decode()
+    program("convert", source, target, "--part", part)
+    assert list(tensorduct.load(target, "cpu")) == ["model.w"]
 
 
 def test_an_unfinished_folder(tmp_path):
