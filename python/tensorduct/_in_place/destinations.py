@@ -107,6 +107,8 @@ def describe(
             name_rules.check_implied_cast(catalog, name, fills[0].dtype)
         return fills
     except Error as error:
+        if getattr(tensor, "is_meta", False):
+            error = type(error)(f"{error}; pass a module and device=, to give meta tensors memory")
         raise catalog.with_tensor(name, error) from None
 
 

@@ -1,6 +1,7 @@
 """`load_into` and `load_into_async`."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from .._engine.future import Future
 from .._engine.job import Progress, Tally
@@ -12,6 +13,19 @@ from .._loading.remote_options import StorageOptions
 from . import destinations
 from .matching import Match, Rename, Rules, UnmatchedNames, state_of
 
+if TYPE_CHECKING:
+    from .meta_tensors import MetaMatch
+
+
+def _match(
+    catalog: Catalog, target: Any, state: Mapping[str, Any], rules: Rules, options: LoadOptions
+) -> "Match | MetaMatch":
+    if options.device is None:
+        return Match(catalog, target, state, rules, options)
+    from .meta_tensors import MetaMatch
+
+    return MetaMatch(catalog, target, rules, options)
+
 
 def _load_in_group(
     source: Paths | Catalog, target: Any, rules: Rules, options: LoadOptions
@@ -21,10 +35,10 @@ def _load_in_group(
 
     state = state_of(target)
     on_gpu = (each.device for each in state.values() if getattr(each, "is_cuda", False))
-    ranks = Ranks(options.group, next(on_gpu, "cpu"))
+    ranks = Ranks(options.group, next(on_gpu, "cpu" if options.device is None else options.device))
     with ranks.together(), opened(source, options.storage_options, options.part) as given:
         catalog = given.as_opened()
-        match = Match(catalog, target, state, rules, options)
+        match = _match(catalog, target, state, rules, options)
         tally = Tally(options.progress, sum(fill.stored_bytes for fill in match.fills))
         own = fill_together(ranks, catalog, match.fills, options, tally)
         destinations.run(catalog, own, options, tally)
@@ -37,6 +51,7 @@ def load_into(
     strict: bool = True,
     rename: Rename = None,
     *,
+    device: Any = None,
     part: str | None = None,
     slices: Any = None,
     cast: bool = True,
@@ -62,6 +77,9 @@ def load_into(
         strict: Whether a missing or unexpected name is an error.
         rename: Maps a stored name to its destination's name, or to None to pass it over. A mapping
             leaves the names that it lacks as they are.
+        device: Where a torch module's meta tensors get their memory, or a rule for it by their
+            names. Tied ones stay tied. Any that the checkpoint does not fill stays on meta, and
+            counts as missing. Tensors that have memory stay where they are.
         part: A prefix such as "model". Only the tensors under it count, without the prefix.
         slices: The index to take of a stored tensor, or a rule for it by stored name.
         cast: Whether floating-point tensors are cast to their destinations' dtypes. If not, another
@@ -74,6 +92,7 @@ def load_into(
     """
     source, rules = unwrapped(path), Rules(strict, rename, cast)
     options = LoadOptions(
+        device=device,
         framework="torch",
         stream=stream,
         route=route,
@@ -88,9 +107,9 @@ def load_into(
         return _load_in_group(source, tensors, rules, options)
     state = state_of(tensors)
 
-    def fill_all() -> Match:
+    def fill_all() -> "Match | MetaMatch":
         with opened(source, storage_options, part) as catalog:
-            match = Match(catalog, tensors, state, rules, options)
+            match = _match(catalog, tensors, state, rules, options)
             tally = Tally(progress, sum(fill.stored_bytes for fill in match.fills))
             destinations.run(catalog, match.fills, options, tally)
         return match
@@ -104,6 +123,7 @@ def load_into_async(
     strict: bool = True,
     rename: Rename = None,
     *,
+    device: Any = None,
     part: str | None = None,
     slices: Any = None,
     cast: bool = True,
@@ -115,7 +135,7 @@ def load_into_async(
 ) -> Future[UnmatchedNames]:
     """Like `load_into`, but return after the checks. Leave the tensors alone until it resolves."""
     state, rules = state_of(tensors), Rules(strict, rename, cast)
-    options = LoadOptions(stream=stream, route=route, cache=cache, progress=progress, slices=slices)
+    options = LoadOptions(device, None, "torch", stream, route, cache, progress, slices=slices)
     with opened(unwrapped(path), storage_options, part) as catalog:
-        match = Match(catalog, tensors, state, rules, options)
+        match = _match(catalog, tensors, state, rules, options)
         return Future(destinations.start(catalog, match.fills, options, match.conclude))

@@ -45,7 +45,7 @@ def state_of(target: Any) -> Mapping[str, Any]:
     return target if isinstance(target, Mapping) else target.state_dict()
 
 
-def _renamed(catalog: Catalog, rename: Rename) -> dict[str, str]:
+def renamed(catalog: Catalog, rename: Rename) -> dict[str, str]:
     """The stored names, by their new ones."""
     stored_as: dict[str, str] = {}
     for stored in catalog.entries:
@@ -57,7 +57,7 @@ def _renamed(catalog: Catalog, rename: Rename) -> dict[str, str]:
     return stored_as
 
 
-def _listing(label: str, names: list[str]) -> str:
+def listing(label: str, names: list[str]) -> str:
     shown = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
     return f"{len(names)} {label} ({shown})" if names else f"0 {label}"
 
@@ -116,7 +116,7 @@ class Match:
         self._catalog, self._target, self._state = catalog, target, state
         self._rules, self._stream = rules, options.stream
         self._index_of = name_rules.index_rule(catalog, options.slices)
-        self._stored_as = _renamed(catalog, rules.rename)
+        self._stored_as = renamed(catalog, rules.rename)
         self._loader = _loader_for(target)
         self._loaded = {name: each for name, each in state.items() if name in self._stored_as}
         self._missing = ties.unfilled_names(state, self._loaded)
@@ -136,6 +136,11 @@ class Match:
         )
         self._check_names(self._unmatched)
         self.fills = destinations.resolve_overlaps(catalog, fills)
+
+    @property
+    def missing(self) -> list[str]:
+        """As far as is known before the module's own loading code has run."""
+        return self._unmatched.missing
 
     def _describe(self, name: str, tensor: Any) -> list[Fill]:
         stored, may_cast = self._stored_as[name], self._rules.cast
@@ -245,8 +250,8 @@ class Match:
             advice = _advice_on_parts(self._catalog, list(self._state)) or advice
         raise ArgumentError(
             f"{self._catalog.path}: the names do not match: "
-            f"{_listing('missing', unmatched.missing)}, "
-            f"{_listing('unexpected', unmatched.unexpected)}{advice}"
+            f"{listing('missing', unmatched.missing)}, "
+            f"{listing('unexpected', unmatched.unexpected)}{advice}"
         )
 
     def conclude(self) -> UnmatchedNames:
