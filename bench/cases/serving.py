@@ -126,7 +126,7 @@ def cast(bench: Bench) -> Rows:
     return bench.compare([OURS.at("no cast")], others, trial, once=True)
 
 
-@case("safe-open", "16 GB by `get_tensor` in a loop, first call")
+@case("safe-open", "16 GB by `get_tensor` in a loop, first call", {"tensorduct": 0.70})
 def safe_open(bench: Bench) -> Rows:
     def loop(module: Any, source: Checkpoint, device: str) -> Pairs:
         for path in source.files:
@@ -135,7 +135,7 @@ def safe_open(bench: Bench) -> Rows:
 
     stock = Contender("safetensors", "safetensors", loop, is_slow=True)
     ours = Contender("tensorduct", "tensorduct.safetensors", loop)
-    return bench.compare([stock], [ours], partial(load_rates, bench, model(bench)))
+    return bench.compare([LINK], [ours, stock], partial(load_rates, bench, model(bench)))
 
 
 @case("pretrained", "16 GB by `from_pretrained`, first call", {"tensorduct": 3})

@@ -11,6 +11,7 @@ from typing import Any
 from ._engine.paths import Path
 from ._errors import ArgumentError, Error, UnsupportedError
 from ._frameworks.ties import tied_names, unfilled_names
+from ._integration.read_ahead import ReadAhead
 from ._loading import load
 from ._loading.checkpoint import Checkpoint, catalog_of
 from ._loading.stored_tensor import StoredTensor
@@ -53,8 +54,9 @@ def _open_original(filename: Path, framework: str, device: Any, backend: str) ->
 class _Slice:
     """What `get_slice` returns. As the original's does, it outlives the `with` block."""
 
-    def __init__(self, tensor: StoredTensor, mapped: Any) -> None:
+    def __init__(self, tensor: StoredTensor, mapped: Any, ahead: ReadAhead) -> None:
         self._tensor = tensor
+        self._ahead = ahead
         self._mapped = mapped
 
     def get_shape(self) -> list[int]:
@@ -66,6 +68,9 @@ class _Slice:
     def __getitem__(self, index: Any) -> Any:
         if self._mapped is not None:
             return self._mapped[index]
+        is_all_rows = type(index) is slice and index == slice(None) and self._tensor.shape
+        if index is ... or is_all_rows:
+            return self._ahead.read(self._tensor)
         try:
             return self._tensor.read(index)
         except UnsupportedError:  # a list of indices, say
@@ -76,7 +81,8 @@ class safe_open:
     """Opens a checkpoint, and reads tensors when asked.
 
     As in the original, torch tensors for the CPU are private mappings of the file unless `backend`
-    is "pread", or the file is on FUSE or has CRCs to compare. Every other tensor owns its memory.
+    is "pread", or the file is on FUSE or has CRCs to compare. Every other tensor owns its memory,
+    and is read ahead once three have been asked for in sorted order or in storage order.
     """
 
     def __new__(
@@ -102,11 +108,16 @@ class safe_open:
             from ._integration.torch_mapping import Mappings
 
             self._mappings = Mappings(self._checkpoint)
+        checkpoint, mappings = self._checkpoint, self._mappings
+        self._ahead = ReadAhead(
+            checkpoint, lambda name: mappings is None or not mappings.has(checkpoint[name])
+        )
 
     def __enter__(self) -> "safe_open":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._ahead.close()
         self._open = self._mappings = None
 
     @property
@@ -130,12 +141,12 @@ class safe_open:
 
     def get_slice(self, name: str) -> _Slice:
         tensor = self._checkpoint[name]
-        return _Slice(tensor, self._map(tensor))
+        return _Slice(tensor, self._map(tensor), self._ahead)
 
     def get_tensor(self, name: str) -> Any:
         tensor = self._checkpoint[name]
         mapped = self._map(tensor)
-        return tensor.read() if mapped is None else mapped
+        return self._ahead.read(tensor) if mapped is None else mapped
 
     def get_tensors(self) -> dict[str, Any]:
         if self._mappings is None:

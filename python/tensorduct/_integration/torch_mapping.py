@@ -8,6 +8,7 @@ from .. import _native
 from .._engine.settings import settings
 from .._frameworks.torch_adapter import torch_dtype
 from .._loading.checkpoint import Checkpoint, catalog_of
+from .._loading.name_rules import ITEM_BYTES
 from .._loading.stored_tensor import StoredTensor
 
 
@@ -27,11 +28,14 @@ class Mappings:
             if not _native.is_on_fuse(os.fsencode(file))  # where page faults may deadlock
         }
 
+    def has(self, tensor: StoredTensor) -> bool:
+        """Not if it is empty, behind a URL, on FUSE, under a CRC, encoded or misaligned."""
+        is_mapped = tensor.is_plain and tensor.file in self._files and tensor.nbytes > 0
+        return is_mapped and not tensor.offset % ITEM_BYTES[tensor.dtype]
+
     def view(self, tensor: StoredTensor) -> torch.Tensor | None:
-        """None if it is empty, behind a URL, on FUSE, under a CRC, encoded or misaligned."""
         dtype = torch_dtype(tensor.dtype)
-        is_mapped = tensor.is_plain and tensor.file in self._files
-        if not tensor.nbytes or not is_mapped or tensor.offset % dtype.itemsize:
+        if not self.has(tensor):
             return None
         # A storage of its own, or torch.save would write the whole file with each tensor.
         whole = self._files[tensor.file].untyped_storage()

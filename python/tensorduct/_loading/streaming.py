@@ -1,5 +1,6 @@
 """Yielding tensors while the next are being read, within a budget."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from .. import _native
@@ -13,15 +14,21 @@ from .stream_plan import StreamPlan, plan_stream
 from .tensor_specs import Pairs, TensorSpec
 
 
-def _create(plan: StreamPlan) -> "_native.StreamHandle":
+def _create(plan: StreamPlan, reserved: Iterable[TensorSpec]) -> "_native.StreamHandle":
     catalog, specs, options = plan.catalog, plan.specs, plan.options
     allocators = [plan.allocators.on(spec.device) for spec in specs]
+    reservations = iter(reserved)
+
+    def allocate_one(index: int) -> tuple[Any, int]:
+        next(reservations, None)
+        return allocate(catalog, allocators[index], specs[index])
+
     return _native.stream_create(
         catalog.handle(),
         tuple(
             request_for(each, spec, None, 0) for each, spec in zip(allocators, specs, strict=True)
         ),
-        lambda index: allocate(catalog, allocators[index], specs[index]),
+        allocate_one,
         plan.budget,
         options.route,
         options.cache,
@@ -39,14 +46,19 @@ def _take(handle: "_native.StreamHandle", spec: TensorSpec, tally: Tally) -> tup
     return spec.name, tensor
 
 
-def _stream(plan: StreamPlan, progress: Progress) -> Pairs:
+def _stream(plan: StreamPlan, progress: Progress, reserved: Iterable[TensorSpec] = ()) -> Pairs:
     tally = Tally(progress, sum(spec.nbytes for spec in plan.specs))
-    handle = _create(plan)
+    handle = _create(plan, reserved)
     try:
         for spec in plan.specs:
             yield _take(handle, spec, tally)  # no variable here may keep the tensor alive
     finally:
         _native.stream_close(handle)
+
+
+def reserving(plan: StreamPlan) -> Pairs:
+    """A stream to one device that reserves memory as `load` does, a segment beyond its budget."""
+    return _stream(plan, None, plan.allocators.on(plan.options.device).reserving(plan.specs))
 
 
 def start(source: Paths | Catalog, options: LoadOptions) -> Pairs:
