@@ -34,6 +34,7 @@ from ._in_place.matching import UnmatchedNames
 from ._loading.checkpoint import Checkpoint, open
 from ._loading.load import load, load_async, stream
 from ._loading.stored_tensor import StoredTensor
+from ._offloading.offload import offload
 from ._saving.save import convert, save, save_async
 
 __version__ = _native.version
@@ -71,6 +72,7 @@ __all__ = [
     "load_async",
     "load_into",
     "load_into_async",
+    "offload",
     "open",
     "pinned_buffer",
     "register_buffer",

@@ -63,7 +63,7 @@ def resolve_device(device: Any) -> torch.device:
     return _parse_device(torch.cuda.current_device())[0] if number is None else parsed
 
 
-def _current_stream(gpu: int) -> int:
+def current_stream(gpu: int) -> int:
     # The public call builds a Stream object, which takes longer than submitting a transfer.
     quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     if quick is None or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
@@ -90,7 +90,7 @@ class Allocator(base.Allocator):
         self._given_stream = None
         self._patterns: dict[tuple[Shape, str], torch.Tensor] = {}
         if self.on_gpu and stream is None:
-            self.stream = _current_stream(self.device.index)
+            self.stream = current_stream(self.device.index)
         elif self.on_gpu:
             self._given_stream = _stream_for(self.device, stream)
             self.stream = self._given_stream.cuda_stream
@@ -247,13 +247,13 @@ def _memory_of(device: torch.device | None, stream: Any) -> tuple[int, int]:
     """The kind of memory and the stream, for a GPU or else the host."""
     if device is not None:
         if stream is None:
-            return CUDA_MEMORY, _current_stream(device.index)
+            return CUDA_MEMORY, current_stream(device.index)
         return CUDA_MEMORY, _stream_for(device, stream).cuda_stream
     if stream is not None:
         return host_memory(stream)
     # A pinned tensor may be awaiting a copy.
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        return PINNED_MEMORY, _current_stream(torch.cuda.current_device())
+        return PINNED_MEMORY, current_stream(torch.cuda.current_device())
     return HOST_MEMORY, 0
 
 

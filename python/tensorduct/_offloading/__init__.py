@@ -1,0 +1,1 @@
+"""Running a model whose weights stay in their files."""

@@ -1,0 +1,162 @@
+"""Replacing a model's tensors: most parameters by offloaded tensors, and the rest by values."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .._errors import ArgumentError, UnsupportedError
+from .scheduler import Scheduler
+from .tensor import OffloadedTensor, stand_in
+from .weight import Load, Weight
+
+# Their fused kernels take the weights of their children too.
+_FUSED = torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer
+# Vectors cost more to schedule than to keep, so they may take this part of the spare budget.
+_VECTORS_SHARE = 1 / 4
+
+
+@dataclass(eq=False)
+class Slot:
+    """A parameter or a buffer. A tied one has several places."""
+
+    tensor: torch.Tensor
+    owner: torch.nn.Module
+    """Its weights are in memory together."""
+    may_offload: bool = True
+    names: list[str] = field(default_factory=list)
+    places: list[tuple[torch.nn.Module, str]] = field(default_factory=list)
+    weight: Weight | None = None
+    """None if it keeps its present values."""
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    """Equal for tied tensors."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return id(tensor)
+    storage = tensor.untyped_storage()._cdata
+    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def slots_of(model: torch.nn.Module) -> list[Slot]:
+    slots: dict[object, Slot] = {}
+    owners: dict[torch.nn.Module, torch.nn.Module] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, _FUSED) and module not in owners:
+            owners.update(dict.fromkeys(module.modules(), module))
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is None:
+                continue
+            slot = slots.setdefault(_identity(tensor), Slot(tensor, owners.get(module, module)))
+            slot.names.append(f"{path}.{name}" if path else name)
+            slot.places.append((module, name))
+            # Modules write to their buffers, and cuDNN takes the addresses of an RNN's weights.
+            if name in module._buffers or isinstance(module, torch.nn.RNNBase):
+                slot.may_offload = False
+    return list(slots.values())
+
+
+def _bytes_of(slots: Sequence[Slot]) -> int:
+    return sum(each.tensor.numel() * each.tensor.element_size() for each in slots)
+
+
+def _by_owner(slots: Sequence[Slot]) -> list[list[Slot]]:
+    modules: dict[torch.nn.Module, list[Slot]] = {}
+    for slot in slots:
+        modules.setdefault(slot.owner, []).append(slot)
+    return list(modules.values())
+
+
+def _choose_offloaded(slots: Sequence[Slot], budget: int) -> list[Slot]:
+    chosen = [each for each in slots if each.weight and each.may_offload and each.tensor.numel()]
+    fixed = _bytes_of(slots) - _bytes_of(chosen)
+    largest = max(_by_owner(chosen), key=_bytes_of, default=[])
+    least = fixed + _bytes_of(largest)
+    if budget < least:
+        module = f", that of {largest[0].names[0]!r}," if largest else ""
+        raise ArgumentError(
+            f"budget is {budget} bytes, but must be at least {least}: the largest module{module} "
+            f"takes {least - fixed}, and the tensors that cannot be offloaded take {fixed}"
+        )
+    matrices = [each for each in chosen if each.tensor.dim() > 1]
+    vector_bytes = _bytes_of(chosen) - _bytes_of(matrices)
+    return matrices if vector_bytes <= (budget - least) * _VECTORS_SHARE else chosen
+
+
+def _put(slot: Slot, value: torch.Tensor) -> None:
+    """Keeps the identity of a tensor where torch can, since other objects may refer to it."""
+    for module, name in slot.places:
+        old = getattr(module, name)
+        new = value.detach()
+        if name in module._parameters:
+            new = torch.nn.Parameter(new, old.requires_grad)
+        own = "offloaded", "steps", "blank", "_is_param"
+        vars(new).update({key: each for key, each in vars(old).items() if key not in own})
+        try:
+            torch.utils.swap_tensors(old, new)  # type: ignore[no-untyped-call]
+        except RuntimeError:  # a weak reference or an autograd graph holds it
+            for other, other_name in slot.places:
+                if getattr(other, other_name) is old:
+                    setattr(other, other_name, new)
+
+
+def _apply_if_harmless(
+    model: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kw: Any
+) -> Any:
+    """Serves as `model._apply`, so that `to` is refused before it has converted anything."""
+    offloaded = (each for each in model.parameters() if isinstance(each, OffloadedTensor))
+    for dtype, device, rank in {(each.dtype, each.device, each.dim()) for each in offloaded}:
+        sample = torch.empty((2,) * rank, dtype=dtype, device=device)
+        if convert(sample) is not sample:
+            raise UnsupportedError(
+                "an offloaded model cannot be moved or cast; choose its device and dtype before "
+                "it is offloaded"
+            )
+    return type(model)._apply(model, convert, *args, **kw)  # type: ignore[no-untyped-call]
+
+
+class _EndOfPass:
+    """A forward hook. A copy of the model shares the scheduler, and a pickle has all the values."""
+
+    def __init__(self, scheduler: Scheduler | None = None) -> None:
+        self._scheduler = scheduler
+
+    def __call__(self, *_: object) -> None:
+        if self._scheduler:
+            self._scheduler.end_pass()
+
+    def __deepcopy__(self, memo: object) -> "_EndOfPass":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+
+def install(
+    models: Sequence[torch.nn.Module], slots: Sequence[Slot], device: torch.device, budget: int
+) -> None:
+    """The models share the budget. If it is too small or a read fails, they are left unchanged."""
+    offloaded = _choose_offloaded(slots, budget)
+    chosen = set(offloaded)
+    kept = [each for each in slots if each not in chosen]
+    weights = [each.weight for each in kept if each.weight]
+    with torch.inference_mode(False), torch.no_grad():
+        loaded = iter(Load(weights).wait() if weights else ())
+        values = [next(loaded) if each.weight else each.tensor.to(device) for each in kept]
+        room = budget - _bytes_of(kept)
+        for slot, value in zip(kept, values, strict=True):
+            if value is not slot.tensor:
+                _put(slot, value)
+        for slot in offloaded:
+            assert slot.weight
+            _put(slot, stand_in(slot.weight))
+    if not offloaded:
+        return
+    modules = [[each.weight for each in own if each.weight] for own in _by_owner(offloaded)]
+    hook = _EndOfPass(Scheduler(modules, room))
+    for model in models:
+        vars(model)["_apply"] = functools.partial(_apply_if_harmless, model)
+        if not isinstance(model, _FUSED):  # a hook would turn its fused kernel off
+            model.register_forward_hook(hook)

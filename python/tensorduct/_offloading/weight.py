@@ -1,0 +1,86 @@
+"""A stored tensor as a model wants it, and the loads that bring such tensors into memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._engine.job import Job
+from .._frameworks.torch_adapter import Allocator, torch_dtype
+from .._loading.catalog import Catalog
+from .._loading.new_tensors import allocate, request_for
+from .._loading.options import LoadOptions
+from .._loading.tensor_specs import TensorSpec
+
+
+@dataclass(eq=False)
+class Weight:
+    catalog: Catalog
+    spec: TensorSpec
+    device: torch.device
+    strides: tuple[int, ...] | None = None
+    """None for C order. torch chooses kernels by strides, so a weight keeps the model's."""
+    fetch: Callable[[], torch.Tensor] | None = None
+    """Set by the scheduler that serves it."""
+
+    def blank(self) -> torch.Tensor:
+        shape, dtype = self.spec.shape, torch_dtype(self.spec.dtype)
+        strides = self.strides or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+    def value(self) -> torch.Tensor:
+        return self.fetch() if self.fetch else Load([self]).wait()[0]
+
+
+class Load:
+    """Reads weights of one device into new tensors.
+
+    No buffer is ever refilled. torch's allocator reuses a block only when nothing refers to it, and
+    only on the stream that it was allocated on. The job waits for the work queued on that stream,
+    which includes every kernel that read the block's last weight.
+    """
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self.weights = weights
+        self._tensors: list[torch.Tensor] = []
+        self._jobs: list[Job[None]] = []
+        allocator = Allocator(weights[0].device, None)
+        self.stream = allocator.stream
+        requests: dict[Catalog, list[Any]] = {}
+        with torch.inference_mode(False), allocator.active():  # for use in any mode
+            for each in weights:
+                tensor, address = allocate(each.catalog, allocator, each.spec)
+                self._tensors.append(tensor)
+                request = request_for(allocator, each.spec, tensor, address)
+                requests.setdefault(each.catalog, []).append(request)
+        for catalog, own in requests.items():
+            self._jobs.append(catalog.start(own, LoadOptions(), None))
+
+    def wait(self) -> list[torch.Tensor]:
+        """Call it once. The tensors are ready on every stream."""
+        try:
+            for job in self._jobs:
+                job.wait()
+            pairs = zip(self.weights, self._tensors, strict=True)
+            return [self._laid_out(tensor, weight.strides) for weight, tensor in pairs]
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        for job in self._jobs:
+            job.abandon()
+        self._tensors = []
+
+    def _laid_out(self, tensor: torch.Tensor, strides: tuple[int, ...] | None) -> torch.Tensor:
+        """Rearranges it within its own memory, which so stays on the stream of its allocation."""
+        if strides is None:
+            return tensor
+        with torch.inference_mode(False):
+            arranged = tensor.as_strided(tensor.shape, strides).copy_(tensor.clone())
+        if tensor.is_cuda:
+            torch.cuda.current_stream(tensor.device).synchronize()
+        return arranged

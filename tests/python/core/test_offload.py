@@ -1,0 +1,327 @@
+"""An offloaded model gives the resident model's bits, or refuses."""
+
+import concurrent.futures
+import copy
+import gc
+import io
+import os
+import random
+import re
+import weakref
+
+import pytest
+import torch
+from samples import need_gpu
+from torch import nn
+
+import tensorduct
+from tensorduct._offloading import plan, weight
+
+WIDTH = 64
+LAYER_BYTES = 4 * WIDTH * (WIDTH + 1)
+BUDGET = 6 * LAYER_BYTES
+
+
+class Net(nn.Module):
+    """Has tied weights, a weight that only the parent uses, and a view that is used much later."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(24))
+        self.table = nn.Embedding(WIDTH, WIDTH)
+        self.head.weight = self.table.weight
+        self.uncalled = nn.Linear(WIDTH, WIDTH)
+        self.register_buffer("scale", torch.rand(WIDTH))
+
+    def forward(self, ids, order=range(24)):
+        early = self.layers[0].weight.t()[:, 3]
+        x = self.table(ids).transpose(0, 1)
+        for index in order:
+            x = x + self.layers[index](x).tanh()
+        return self.head(x @ self.uncalled.weight * self.scale + early)
+
+
+def pair_of(make, folder, device, budget=BUDGET, name="model.safetensors", **saving):
+    resident = make().eval()
+    state = {key: each.clone() for key, each in resident.state_dict().items()}
+    tensorduct.save(state, folder / name, durable=False, **saving)
+    with torch.device("meta"):
+        model = make().eval()
+    return resident.to(device), tensorduct.offload(model, folder / name, device, budget)
+
+
+@pytest.fixture
+def nets(tmp_path, device):
+    return *pair_of(Net, tmp_path, device), torch.randint(WIDTH, (3, 5), device=device)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The bytes of each load, and the most that were in memory at once."""
+    allocate, live = weight.allocate, {}
+
+    class Reads(list):
+        peak = 0
+
+    def counted(catalog, allocator, spec):
+        tensor, address = allocate(catalog, allocator, spec)
+        live[weakref.ref(tensor.untyped_storage(), live.pop)] = spec.nbytes
+        found.append(spec)
+        found.peak = max(found.peak, sum(live.values()))
+        return tensor, address
+
+    found = Reads()
+    monkeypatch.setattr(weight, "allocate", counted)
+    return found
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_outputs_are_equal_within_the_budget(reads, nets, mode):
+    resident, model, ids = nets
+    with mode():
+        outputs = [model(ids) for _ in range(3)]
+        assert all(each.equal(resident(ids)) for each in outputs)
+    assert type(outputs[0]) is torch.Tensor
+    assert model.head.weight is model.table.weight
+    assert BUDGET / 2 < reads.peak <= BUDGET
+
+
+@pytest.mark.parametrize(("name", "saving"), [("m.pt", {}), ("m.zarr", {"compress": True})])
+def test_other_formats(tmp_path, device, name, saving):
+    resident, model = pair_of(Net, tmp_path, device, name=name, **saving)
+    ids = torch.randint(WIDTH, (3, 5), device=device)
+    assert all(model(ids).equal(resident(ids)) for _ in range(2))
+
+
+def test_it_learns_the_order_and_reads_into_the_next_pass(tmp_path, reads):
+    model = pair_of(Net, tmp_path, "cpu", 16 * LAYER_BYTES)[1]
+    ids, order = torch.zeros(1, 1, dtype=torch.long), range(23, -1, -1)
+    for _ in range(3):
+        reads.clear()
+        model(ids, order)
+    names = [each.name for each in reads]
+    assert len(names) == len(set(names)) <= 26 - 6
+    layers = [int(name.split(".")[1]) for name in names if name.startswith("layers")]
+    turn = layers.index(max(layers))  # from here on, the reads are for the next pass
+    assert turn > 0
+    assert layers[turn:] + layers[:turn] == sorted(layers, reverse=True)
+
+
+def test_a_model_that_fits_is_read_once(tmp_path, reads):
+    model = pair_of(Net, tmp_path, "cpu", "1MB")[1]
+    for _ in range(3):
+        model(torch.zeros(1, 1, dtype=torch.long))
+    assert len(reads) == len(list(model.parameters())) + 1
+
+
+def test_a_changing_order_and_failed_passes(reads, nets):
+    resident, model, ids = nets
+    draw = random.Random(0)
+    for _ in range(8):
+        order = draw.choices(range(24), k=draw.randrange(30))
+        with pytest.raises(IndexError):
+            model(ids, [*order[:5], 99])
+        for _ in range(draw.randrange(1, 4)):
+            assert model(ids, order).equal(resident(ids, order))
+    assert reads.peak <= BUDGET
+
+
+def test_an_interrupted_wait_keeps_nothing(nets, monkeypatch):
+    resident, model, ids = nets
+
+    def interrupt(job, seconds):
+        if seconds:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tensorduct._engine.job.Job.poll", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            model(ids)
+    assert model(ids).equal(resident(ids))
+
+
+def test_threads(nets):
+    resident, model, ids = nets
+    orders = [random.Random(seed).sample(range(24), 24) for seed in range(8)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda order: model(ids, order), orders))
+    assert all(each.equal(resident(ids, at)) for each, at in zip(outputs, orders, strict=True))
+
+
+def test_a_backward_pass_is_right_and_a_step_is_refused(reads, nets):
+    resident, model, ids = nets
+    for each in resident, model:
+        each(ids).square().sum().backward()
+    for ours, theirs in zip(model.parameters(), resident.parameters(), strict=True):
+        assert ours.grad is theirs.grad is None or ours.grad.equal(theirs.grad)
+    assert reads.peak <= BUDGET
+    with pytest.raises(tensorduct.UnsupportedError, match="is offloaded"):
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_changes_are_refused(nets, mode):
+    resident, model, ids = nets
+    own = model.layers[1].weight
+    changes = [
+        lambda: own.mul_(2),
+        lambda: own.data.add_(1),
+        lambda: own.reshape(-1)[:3].zero_(),
+        lambda: own.chunk(2)[1].zero_(),
+        lambda: torch.add(own, 1, out=own),
+        lambda: setattr(own, "data", torch.zeros_like(own)),
+        lambda: setattr(own, "data", model.layers[2].weight.data),
+        own.data_ptr,
+        model.half,
+        lambda: model.to("meta"),
+        model.layers[1].double,
+    ]
+    with mode():
+        for change in changes:
+            with pytest.raises(tensorduct.UnsupportedError, match="offloaded"):
+                change()
+        torch.ops.aten._unsafe_view(own, [-1]).zero_()
+        assert own.equal(resident.layers[1].weight)
+    assert model.to(ids.device).float()(ids).equal(resident(ids))
+
+
+def test_state_dicts_and_copies_have_the_values(nets):
+    resident, model, ids = nets
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    file.seek(0)
+    for state in model.state_dict(), torch.load(file):
+        assert state.keys() == resident.state_dict().keys()
+        assert all(state[name].equal(each) for name, each in resident.state_dict().items())
+    assert copy.deepcopy(model)(ids).equal(resident(ids))
+    with pytest.raises(RuntimeError, match="is offloaded"):
+        model.load_state_dict(resident.state_dict())
+
+
+def test_autocast(nets):
+    resident, model, ids = nets
+    with torch.no_grad(), torch.autocast(ids.device.type, torch.bfloat16):
+        assert model(ids).equal(resident(ids))
+        assert not torch.is_autocast_cache_enabled()
+    assert torch.is_autocast_cache_enabled()
+
+
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 6)
+
+
+def convolutions():
+    layers = [each for _ in range(9) for each in (nn.Conv2d(16, 16, 3, 1, 1), nn.BatchNorm2d(16))]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_torchs_own_modules_keep_their_kernels(tmp_path, device, mode):
+    x = torch.randn(2, 16, 16, device=device)
+    padding = torch.arange(16, device=device).expand(2, 16) > 9
+    for make, run in [
+        (encoder, lambda model: model(x, src_key_padding_mask=padding)),
+        (convolutions, lambda model: model(x.expand(16, 2, 16, 16).transpose(0, 1))),
+        (lambda: nn.LSTM(16, 16, 2), lambda model: model(x)[0]),
+    ]:
+        resident, model = pair_of(make, tmp_path, device, 30_000)
+        with mode():
+            assert run(model).equal(run(resident))
+
+
+def test_a_model_with_memory_is_cast_as_it_is_read(tmp_path, device):
+    resident = pair_of(Net, tmp_path, device)[0].bfloat16()
+    model = Net().bfloat16()
+    held = model.layers[5].weight
+    tensorduct.offload(model, tmp_path, device, BUDGET)
+    ids = torch.randint(WIDTH, (3, 5), device=device)
+    assert model(ids).equal(resident(ids))
+    assert held.equal(resident.layers[5].weight)
+
+
+def test_the_error_gives_the_least_budget(tmp_path, reads):
+    resident = pair_of(Net, tmp_path, "cpu")[0]
+    model, ids = Net(), torch.randint(WIDTH, (3, 5))
+    with pytest.raises(tensorduct.ArgumentError, match=r"largest module.*layers\.0") as caught:
+        tensorduct.offload(model, tmp_path, "cpu", 1000)
+    least = int(re.search(r"at least (\d+)", str(caught.value))[1])
+    with pytest.raises(tensorduct.ArgumentError, match="at least"):
+        tensorduct.offload(model, tmp_path, "cpu", least - 1)
+    gc.collect()
+    reads.peak = 0
+    tensorduct.offload(model, tmp_path, "cpu", least)
+    assert all(model(ids).equal(resident(ids)) for _ in range(2))
+    assert reads.peak == least == LAYER_BYTES + 4 * WIDTH
+
+
+def test_what_no_file_holds_is_named(tmp_path):
+    offloaded = pair_of(Net, tmp_path, "cpu")[1]
+
+    def refused(model, message, **options):
+        with pytest.raises(tensorduct.Error, match=message):
+            tensorduct.offload(model, tmp_path, "cpu", BUDGET, **options)
+
+    refused(offloaded, "offloaded already")
+    model = Net()
+    model.register_buffer("angles", torch.empty(3, device="meta"), persistent=False)
+    refused(model, "meta device that no file holds.*'angles'")
+    model.angles = torch.ones(3)
+    model.extra = nn.Parameter(torch.ones(2))
+    refused(model, "1 missing.*'extra'")
+    refused(model, r"float32 \[64\], but the model's is float32 \[2\]", rename={"scale": "extra"})
+    model.turned = model.uncalled.weight.detach().t()
+    refused(model, "'turned'.* is a view of 'uncalled.weight'", strict=False)
+    del model.turned
+    tensorduct.offload(model, tmp_path, "cpu", BUDGET, strict=False)
+    assert model.extra.tolist() == [1, 1]
+
+
+def test_a_replaced_file_is_not_mixed_in_and_a_changed_one_is_an_error(tmp_path):
+    resident, model = pair_of(Net, tmp_path, "cpu")
+    ids = torch.randint(WIDTH, (3, 5))
+    other = pair_of(Net, tmp_path, "cpu")[1]
+    assert model(ids).equal(resident(ids))
+    os.truncate(tmp_path / "model.safetensors", 5000)
+    for _ in range(2):
+        with pytest.raises(tensorduct.Error, match=r"model\.safetensors"):
+            other(ids)
+
+
+def test_a_plan_keeps_to_any_budget():
+    draw = random.Random(0)
+    for _ in range(500):
+        sizes = [draw.choice([1, 30, 100, 900]) << 20 for _ in range(draw.randrange(1, 40))]
+        order = draw.sample(range(len(sizes)), draw.randint(1, len(sizes)))
+        budget = draw.randint(max(sizes), sum(sizes))
+        made = plan.make(sizes, order, order[:3], budget)
+        assert sorted(each for group in made.groups for each in group) == list(range(len(sizes)))
+        assert sum(sizes[each] for each in made.resident) + made.window <= budget
+        for group in made.groups:
+            assert sum(sizes[each] for each in group if each not in made.resident) <= made.window
+
+
+def test_a_large_model_gets_large_jobs_and_evenly_spread_residents():
+    sizes = [each << 20 for each in [1002, *[32, 8, 8, 32, 112, 112, 112] * 32, 1002]]
+    made = plan.make(sizes, range(len(sizes)), (), 8 << 30)
+    assert {0, len(sizes) - 1} <= made.resident
+    assert sum(sizes[each] for each in made.resident) > 6 << 30
+    assert len(made.groups) < 48
+    assert max(map(len, made.groups)) < 14
+
+
+def test_no_weight_is_overwritten_under_a_slow_stream(tmp_path):
+    need_gpu()
+    resident, model = pair_of(Net, tmp_path, "cuda")
+    ids = torch.randint(WIDTH, (3, 5), device="cuda")
+    expected = resident(ids)
+    for layer in model.layers:
+        layer.register_forward_pre_hook(lambda *_: torch.cuda._sleep(2_000_000))
+    torch.cuda.synchronize()
+    outputs = []
+    for stream in [torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()] * 2:
+        with torch.cuda.stream(stream), torch.no_grad():
+            outputs.append(model(ids))
+    torch.cuda.synchronize()
+    assert all(each.equal(expected) for each in outputs)
