@@ -68,6 +68,20 @@ def _like(meta: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def _replacements(metas: list[torch.Tensor], memory: torch.Tensor) -> dict[int, torch.Tensor]:
+    """By id. Equal views become one object: under accelerate's init_empty_weights, tying a
+    parameter makes a second one, which would get a gradient of its own."""
+    made: dict[object, torch.Tensor] = {}
+    replacements = {}
+    for meta in metas:
+        layout = meta.dtype, meta.storage_offset(), meta.shape, meta.stride()
+        key = type(meta), meta.requires_grad, layout
+        if key not in made:
+            made[key] = _like(meta, memory)
+        replacements[id(meta)] = made[key]
+    return replacements
+
+
 class MetaMatch:
     """A `Match` for a module with meta tensors. They are replaced only by `conclude`, so a load
     that fails leaves no uninitialised memory in the module."""
@@ -124,7 +138,7 @@ class MetaMatch:
                     group = groups[spec.name]
                     if _storage_of(group[0].meta) not in loaded:
                         memory.zero_()  # loading code may keep it, as BatchNorm does its counter
-                    self._new |= {id(each.meta): _like(each.meta, memory) for each in group}
+                    self._new |= _replacements([each.meta for each in group], memory)
 
     def _install(self) -> None:
         for each in self._attributes:

@@ -59,6 +59,18 @@ def test_a_meta_model_computes_as_the_saved_one(tmp_path, device, load, left_out
     assert model.embed.weight.grad is not None
 
 
+def test_weights_tied_under_accelerate_become_one_parameter(tmp_path):
+    import accelerate
+
+    with accelerate.init_empty_weights(include_buffers=False):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model[1].weight = model[0].weight
+    saved = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    tensorduct.load_into(stored(tmp_path, saved, "1.weight"), model, device="cpu")
+    assert model[1].weight is model[0].weight
+    assert model[1].weight.equal(saved[0].weight)
+
+
 def test_dtypes_strides_and_existing_memory_are_kept(tmp_path, device):
     saved, model = nn.Conv2d(3, 4, 2), on_meta(nn.Conv2d, 3, 4, 2)
     model.to(torch.bfloat16, memory_format=torch.channels_last)
