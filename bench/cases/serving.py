@@ -1,6 +1,5 @@
-"""What servers ask for, from the page cache: slices, streams, casts and `from_pretrained`."""
+"""What servers ask for, from the page cache: slices, streams and casts."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from ceilings import LINK
 from contenders import LOAD_FILE, OURS, Pairs
-from harness import Bench, Contender, Rows, Run, Samples, case, now, probe
+from harness import Bench, Contender, Rows, Run, Samples, case, now
 from workloads import RANKS, Checkpoint, Tensors, checkpoint, llama_shapes, model, nbytes_of
 
 from .loads import load_rates
@@ -136,31 +135,3 @@ def safe_open(bench: Bench) -> Rows:
     stock = Contender("safetensors", "safetensors", loop, is_slow=True)
     ours = Contender("tensorduct", "tensorduct.safetensors", loop)
     return bench.compare([LINK], [ours, stock], partial(load_rates, bench, model(bench)))
-
-
-@case("pretrained", "16 GB by `from_pretrained`, first call", {"tensorduct": 3})
-def pretrained(bench: Bench) -> Rows:
-    source = model(bench)
-
-    def measure(is_ours: bool) -> Samples:
-        import transformers
-
-        transformers.logging.disable_progress_bar()
-        transformers.LlamaForCausalLM.config_class(  # which imports the model's module
-            vocab_size=source.shapes["lm_head.weight"][0],
-            num_hidden_layers=sum("input_layernorm" in name for name in source.shapes),
-            intermediate_size=14336,
-            num_key_value_heads=8,
-            dtype="bfloat16",
-        ).save_pretrained(source.path)
-        load: Run = transformers.AutoModelForCausalLM.from_pretrained
-        if is_ours:
-            ours = importlib.import_module("tensorduct.transformers")
-            load = partial(ours.from_pretrained, transformers.AutoModelForCausalLM)
-        work = partial(load, source.path, device_map=bench.device)
-        return bench.rates(
-            work, lambda built: source.check(built.state_dict(), bench.device), source.nbytes
-        )
-
-    stock = probe("transformers", partial(measure, False), is_slow=True)
-    return bench.compare([stock], [probe("tensorduct", partial(measure, True))])

@@ -1,12 +1,13 @@
 """`from_pretrained` gives what the stock call gives."""
 
 import json
-import logging
 import shutil
+import weakref
 
 import pytest
+import safetensors.torch
 import torch
-from samples import described
+from samples import described, need_gpu
 
 import tensorduct
 
@@ -21,7 +22,6 @@ def transformers():
 @pytest.fixture
 def load(transformers, caplog):
     """Loads both ways, compares, and returns why the stock call was taken, if it was."""
-    caplog.set_level(logging.INFO, "tensorduct")
 
     def compare(model_class, name, **options):
         options["output_loading_info"] = True
@@ -33,7 +33,9 @@ def load(transformers, caplog):
             torch.manual_seed(0)
             loaded.append(facts_of(*call()))
         assert loaded[0] == loaded[1]
-        return " ".join(each.getMessage() for each in caplog.records if each.name == "tensorduct")
+        lines = [each.getMessage() for each in caplog.records if each.name == "tensorduct"]
+        assert len(lines) <= 1
+        return "".join(lines)
 
     return compare
 
@@ -45,6 +47,8 @@ def facts_of(model, loading_info):
     return {
         "class": (type(model), model.training, model.name_or_path, model.base_model.name_or_path),
         "state": described(model.state_dict() | dict(model.named_buffers())),
+        "strides": [each.stride() for each in parameters.values()],
+        "attributes": sorted(vars(model)),
         "parameters": [
             (name, type(each), each.device, each.requires_grad) for name, each in parameters.items()
         ],
@@ -116,16 +120,255 @@ def test_an_old_folder_with_no_dtype_or_generation_config(transformers, load, ll
     assert not load(transformers.AutoModelForCausalLM, llama)
 
 
+def as_bin_shards(folder, change):
+    state = change(tensorduct.load(folder))
+    for each in folder.glob("model*"):
+        each.unlink()
+    places = {name: f"pytorch_model-{number % 2}.bin" for number, name in enumerate(state)}
+    for file in set(places.values()):
+        shard = {name: state[name] for name in state if places[name] == file}
+        torch.save(shard, folder / file)
+    index = {"metadata": {}, "weight_map": places}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+
+
+def test_bin_shards_with_a_tied_a_strided_and_an_unexpected_entry(
+    transformers, load, llama, device
+):
+    def change(state):
+        name = "model.layers.0.mlp.up_proj.weight"
+        state[name] = state[name].T.contiguous().T
+        return state | {"lm_head.weight": state["model.embed_tokens.weight"], "step": 3}
+
+    as_bin_shards(llama, change)
+    for dtype in "float32", "bfloat16":
+        assert not load(transformers.AutoModelForCausalLM, llama, dtype=dtype, device_map=device)
+    assert tensorduct.last_report().bytes > 60_000
+
+
+def test_a_bin_file_that_transformers_refuses_is_refused(transformers, llama):
+    as_bin_shards(llama, lambda state: state | {"path": llama})
+    with pytest.raises(Exception, match="Weights only load failed"):
+        tensorduct.transformers.from_pretrained(transformers.AutoModel, llama, dtype="float16")
+
+
+def test_an_option_that_needs_the_stock_call(transformers, load, llama):
+    line = load(transformers.AutoModelForCausalLM, llama, disable_mmap=True)
+    assert line == f"{llama} is left to transformers: it is given disable_mmap"
+
+
+def test_files_that_need_the_stock_call(transformers, load, llama):
+    first, second, *_ = sorted(llama.glob("model-*"))
+    repeated = {name: 2 * tensor for name, tensor in tensorduct.load(first).items()}
+    safetensors.torch.save_file(tensorduct.load(second) | repeated, second)
+    assert "repeat a name" in load(transformers.AutoModelForCausalLM, llama, dtype="float16")
+
+
+def test_a_class_that_needs_the_stock_call(transformers, load, llama):
+    class Mine(transformers.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, *args, **options):
+            return super().from_pretrained(*args, **options, rms_norm_eps=0.5)
+
+    assert "Mine has a from_pretrained of its own" in load(Mine, llama)
+
+
+@pytest.mark.parametrize("options", [{"use_safetensors": False}, {"force_download": True}], ids=str)
+def test_options_that_choose_the_files(transformers, load, llama, options):
+    torch.save(tensorduct.load(llama, dtype="float16"), llama / "pytorch_model.bin")
+    assert not load(transformers.AutoModelForCausalLM, llama, **options)
+
+
+def test_reading_starts_before_the_model_is_built(transformers, llama, device, monkeypatch):
+    from tensorduct._loading import new_tensors
+
+    events, start, build = [], new_tensors.start, transformers.LlamaModel.__init__
+    monkeypatch.setattr(new_tensors, "start", lambda *a: events.append("read") or start(*a))
+    monkeypatch.setattr(
+        transformers.LlamaModel, "__init__", lambda *a: events.append("build") or build(*a)
+    )
+    options = {"dtype": "float16", "device_map": device}
+    model = tensorduct.transformers.from_pretrained(
+        transformers.AutoModelForCausalLM, llama, **options
+    )
+    assert events == ["read", "build", "read"]
+    weight = weakref.ref(model.lm_head.weight)
+    del model
+    assert weight() is None
+
+
+def test_tensors_that_were_started_in_another_form(transformers, llama, device, monkeypatch):
+    kept = ["input_layernorm", "mlp"]
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules", kept)
+    options = {"dtype": "float16", "device_map": device}
+    ours = tensorduct.transformers.from_pretrained(transformers.LlamaForCausalLM, llama, **options)
+    stock = transformers.LlamaForCausalLM.from_pretrained(llama, **options)
+    assert ours.model.layers[0].mlp.up_proj.weight.dtype == torch.float32
+    assert described(ours.state_dict()) == described(stock.state_dict())
+
+
+def test_fewer_layers_than_are_stored(transformers, load, llama, device):
+    options = {"dtype": "bfloat16", "device_map": device, "num_hidden_layers": 1}
+    assert not load(transformers.AutoModelForCausalLM, llama, **options)
+    model = tensorduct.transformers.from_pretrained(transformers.LlamaForCausalLM, llama, **options)
+    assert tensorduct.last_report().bytes == 4 * model.num_parameters()
+
+
+def test_experts_are_read_only_a_little_ahead(transformers, load, tmp_path, device, monkeypatch):
+    from tensorduct._transformers import batched_reads, weights
+
+    config = transformers.MixtralConfig(**SIZES | {"num_hidden_layers": 6}, num_local_experts=12)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
+    monkeypatch.setattr(weights, "DEFAULT_BUDGET", 40_000)
+    monkeypatch.setattr(batched_reads, "_FIRST_BATCH_BYTES", 5_000)
+    monkeypatch.setattr(batched_reads, "_MOST_BATCH_BYTES", 10_000)
+    alive, most, start = weakref.WeakSet(), [], batched_reads.new_tensors.start
+
+    def counting(catalog, specs, *rest):
+        job = start(catalog, specs, *rest, tensors := {})
+        alive.update(each.untyped_storage() for name, each in tensors.items() if "experts" in name)
+        most.append(sum(each.nbytes() for each in alive))
+        return job
+
+    monkeypatch.setattr(batched_reads.new_tensors, "start", counting)
+    assert not load(transformers.MixtralForCausalLM, tmp_path, dtype="bfloat16", device_map=device)
+    one_layer = 12 * 3 * 32 * 48 * 2
+    assert 40_000 < max(most) < one_layer + 55_000
+
+
+def test_layers_that_are_offloaded_to_disk(transformers, llama, device):
+    places = dict.fromkeys(["lm_head", "model.embed_tokens", "model.layers.0"], device)
+    places |= {"model.layers.1": "disk", "model.norm": "cpu", "model.rotary_emb": device}
+    options = {"device_map": places, "dtype": "bfloat16", "offload_folder": llama / "offload"}
+    auto, tokens = transformers.AutoModelForCausalLM, torch.arange(6, device=device)[None]
+    ours = tensorduct.transformers.from_pretrained(auto, llama, **options)
+    assert tensorduct.last_report().bytes
+    assert ours(tokens).logits.equal(auto.from_pretrained(llama, **options)(tokens).logits)
+
+
+def test_an_adapter_with_its_base(transformers, load, llama, device):
+    peft = pytest.importorskip("peft")
+    base = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(base, lora).save_pretrained(llama / "lora")
+    options = {"dtype": "bfloat16", "device_map": device}
+    for model_class in transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM:
+        assert not load(model_class, str(llama / "lora"), **options)
+        assert tensorduct.last_report().bytes > 60_000
+
+
+REMOTE_CODE = """
+import transformers
+
+class Config(transformers.LlamaConfig):
+    model_type = "remote-llama"
+
+class Model(transformers.LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+def test_remote_code_runs_only_if_it_is_trusted(transformers, llama, device, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(llama / "code"))
+    monkeypatch.syspath_prepend(llama / "code")
+    (llama / "remote.py").write_text(REMOTE_CODE)
+    config = json.loads((llama / "config.json").read_text())
+    config |= {"model_type": "remote-llama", "architectures": ["Model"]}
+    config["auto_map"] = {"AutoConfig": "remote.Config", "AutoModelForCausalLM": "remote.Model"}
+    (llama / "config.json").write_text(json.dumps(config))
+    auto = transformers.AutoModelForCausalLM
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        tensorduct.transformers.from_pretrained(auto, llama, trust_remote_code=False)
+    options = {"trust_remote_code": True, "dtype": "bfloat16", "device_map": device}
+    ours = tensorduct.transformers.from_pretrained(auto, llama, **options)
+    assert tensorduct.last_report().bytes == 4 * ours.num_parameters()
+    stock = auto.from_pretrained(llama, **options)
+    assert type(ours).__name__ == type(stock).__name__ == "Model"
+    assert described(ours.state_dict()) == described(stock.state_dict())
+
+
+@pytest.mark.parametrize("stays_fp8", [False, True])
+def test_fp8_weights_with_their_scales(transformers, llama, device, monkeypatch, caplog, stays_fp8):
+    if stays_fp8:  # with no GPU, this check has transformers dequantise them
+        quantizer = "transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer"
+        monkeypatch.setattr(f"{quantizer}.validate_environment", lambda *_, **__: None)
+    state = tensorduct.load(llama)
+    for name in [name for name in state if "_proj" in name]:
+        state[name] = (50 * state[name]).to(torch.float8_e4m3fn)
+        state[name + "_scale_inv"] = torch.rand([size // 16 for size in state[name].shape]) / 50
+    for each in llama.glob("model*"):
+        each.unlink()
+    tensorduct.save(state, llama / "model.safetensors")
+    config = json.loads((llama / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    config["quantization_config"]["dequantize"] = not stays_fp8
+    (llama / "config.json").write_text(json.dumps(config))
+    auto, options = transformers.AutoModelForCausalLM, {"dtype": "float16", "device_map": device}
+    ours = tensorduct.transformers.from_pretrained(auto, llama, **options)
+    assert "is left to" not in caplog.text
+    assert (ours.model.layers[0].mlp.up_proj.weight.itemsize == 1) == stays_fp8
+    stock = auto.from_pretrained(llama, **options)
+    assert described(ours.state_dict()) == described(stock.state_dict())
+
+
+@pytest.mark.models
 @pytest.mark.parametrize(
-    ("options", "reason"),
+    "settings",
     [
-        ({"use_safetensors": False}, "avoid safetensors"),
-        ({"force_download": True}, "force_download"),
+        {"load_in_8bit": True},
+        {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     ],
+    ids=["8", "4"],
 )
-def test_the_rest_goes_to_the_stock_call(transformers, load, llama, options, reason):
-    torch.save(tensorduct.load(llama), llama / "pytorch_model.bin")
-    assert reason in load(transformers.AutoModelForCausalLM, llama, **options)
+def test_bitsandbytes_on_loading_and_from_its_files(transformers, load, tmp_path, device, settings):
+    pytest.importorskip("bitsandbytes")
+    auto, name = transformers.AutoModelForCausalLM, tmp_path / "whole"
+    sizes = SIZES | {"hidden_size": 128, "intermediate_size": 256}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(name)
+    options = {"dtype": "bfloat16", "device_map": device}
+    quantising = options | {"quantization_config": transformers.BitsAndBytesConfig(**settings)}
+    assert not load(auto, name, **quantising)
+    auto.from_pretrained(name, **quantising).save_pretrained(tmp_path)
+    assert not load(auto, tmp_path, **options)
+    assert not load(auto, tmp_path, **options | {"dtype": "float32"})
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("scheme", ["W4A16", "W8A8", "FP8_DYNAMIC"])
+def test_the_files_of_compressed_tensors(transformers, load, tmp_path, device, scheme):
+    library = pytest.importorskip("compressed_tensors")
+    sizes = SIZES | {"hidden_size": 128, "intermediate_size": 256}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    config = library.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    library.quantization.apply_quantization_config(model, config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight_scale"):
+            parameter.data.uniform_(0.005, 0.01)
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    for dtype in "float32", "bfloat16":
+        assert not load(transformers.AutoModelForCausalLM, tmp_path, dtype=dtype, device_map=device)
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Mixtral"])
+def test_the_peak_of_gpu_memory_is_the_stock_calls(transformers, tmp_path, kind):
+    need_gpu()
+    sizes = SIZES | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4}
+    config = getattr(transformers, f"{kind}Config")(**sizes, tie_word_embeddings=True)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+
+    def peak(call, *args):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call(*args, tmp_path, dtype="bfloat16", device_map="cuda")
+        return torch.cuda.max_memory_allocated() - before
+
+    auto = transformers.AutoModelForCausalLM
+    ours = peak(tensorduct.transformers.from_pretrained, auto)
+    assert ours <= 1.05 * peak(auto.from_pretrained)  # torch rounds sizes up
 
 
 def test_a_hub_name_at_a_revision(transformers, load, llama):
@@ -165,19 +408,6 @@ def test_bad_input(transformers, llama):
         tensorduct.transformers.from_pretrained(transformers.AutoModel, llama)
 
 
-def test_a_lazy_tensor_is_the_tensor_to_any_operation(model):
-    from tensorduct._integration.tensor_reader import TensorReader
-    from tensorduct.transformers._lazy_tensor import lazy_tensor
-
-    checkpoint = tensorduct.open(model[0])
-    lazy = lazy_tensor(TensorReader(checkpoint), checkpoint["step"])
-    real = tensorduct.load(model[0])["step"]
-    assert (lazy.shape, lazy.dtype, lazy.device) == (real.shape, real.dtype, real.device)
-    assert torch.stack([lazy, real]).equal(real.repeat(2))
-    assert lazy[...].to(dtype=torch.float64).equal(real.double())
-    assert type(lazy.to("cpu")) is torch.Tensor
-
-
 @pytest.mark.models
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}], ids=str)
 def test_gpt2_from_the_hub_gives_the_same_logits(transformers, load, device, options):
@@ -193,5 +423,5 @@ def test_a_converted_folder_gives_the_same_model(transformers, llama):
     for model in tensorduct.transformers.from_pretrained(auto, small), auto.from_pretrained(back):
         assert described(model.state_dict()) == described(expected.state_dict())
         assert model.generation_config.temperature == 0.6
-    with pytest.raises(tensorduct.ArgumentError, match=r"remote code.*cannot read model\.zarr"):
-        tensorduct.transformers.from_pretrained(auto, small, trust_remote_code=True)
+    with pytest.raises(tensorduct.ArgumentError, match=r"disable_mmap.*cannot read model\.zarr"):
+        tensorduct.transformers.from_pretrained(auto, small, disable_mmap=True)
