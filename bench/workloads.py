@@ -184,6 +184,32 @@ def model(bench: Bench, gigabytes: int = 16) -> Checkpoint:
     return checkpoint(bench.folder / f"model-{gigabytes}", llama_shapes(gigabytes * bench.scale))
 
 
+def flux(bench: Bench) -> Checkpoint:
+    """A folder of diffusers in the page cache: Flux with 10 and 19 blocks, which is 12.28 GB."""
+    options = {
+        "num_layers": max(1, round(10 * bench.scale)),
+        "num_single_layers": max(1, round(19 * bench.scale)),
+        "num_attention_heads": 24 if bench.scale >= 0.1 else 1,
+    }
+
+    def write(folder: Path) -> None:
+        import diffusers
+
+        with torch.device("meta"):
+            built = diffusers.FluxTransformer2DModel(**options)
+        write_shards(folder, {name: tuple(each.shape) for name, each in built.state_dict().items()})
+        index = "safetensors.index.json"
+        (folder / f"model.{index}").rename(folder / f"diffusion_pytorch_model.{index}")
+        built.save_config(folder)
+
+    path, shapes = provide(bench.folder / "flux", write), {}
+    for shard in sorted(path.glob("*.safetensors")):
+        with shard.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        shapes |= {name: tuple(each["shape"]) for name, each in header.items() if "shape" in each}
+    return Checkpoint(path, shapes)
+
+
 @dataclass(frozen=True)
 class RawFile:
     path: Path

@@ -8,7 +8,7 @@ import torch
 from ceilings import LINK
 from contenders import LOAD_FILE, OURS, Pairs
 from harness import Bench, Contender, Rows, Run, Samples, case, now
-from workloads import RANKS, Checkpoint, Tensors, checkpoint, llama_shapes, model, nbytes_of
+from workloads import RANKS, Checkpoint, Tensors, checkpoint, flux, llama_shapes, model, nbytes_of
 
 from .loads import load_rates
 
@@ -135,3 +135,21 @@ def safe_open(bench: Bench) -> Rows:
     stock = Contender("safetensors", "safetensors", loop, is_slow=True)
     ours = Contender("tensorduct", "tensorduct.safetensors", loop)
     return bench.compare([LINK], [ours, stock], partial(load_rates, bench, model(bench)))
+
+
+@case("diffusers", "12 GB of Flux by `from_pretrained`, first call", {"tensorduct": 0.65})
+def diffusers(bench: Bench) -> Rows:
+    source = flux(bench)
+
+    def measure(module: Any) -> Samples:
+        from diffusers import FluxTransformer2DModel as Flux
+
+        is_stock = module.__name__ == "diffusers"
+        load = Flux.from_pretrained if is_stock else partial(module.from_pretrained, Flux)
+        work = partial(load, source.path, torch_dtype=torch.bfloat16, device_map=bench.device)
+        return bench.rates(
+            work, lambda built: source.check(built.state_dict(), bench.device), source.nbytes
+        )
+
+    ours = Contender("tensorduct", "tensorduct.diffusers", measure)
+    return bench.compare([LINK], [ours, Contender("diffusers", "diffusers", measure, is_slow=True)])

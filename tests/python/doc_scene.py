@@ -29,6 +29,14 @@ def write_files():
     return model
 
 
+def write_pipeline():
+    import diffusers
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    unet = diffusers.UNet2DModel(block_out_channels=[8], norm_num_groups=4, **blocks)
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained("pipeline")
+
+
 def names(model):
     credentials = types.SimpleNamespace(access_key="a", secret_key="b", token=None)
     boto_credentials = types.SimpleNamespace(get_frozen_credentials=lambda: credentials)

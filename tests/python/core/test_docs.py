@@ -23,6 +23,7 @@ NEARBY = {
     "s3://bucket/": "",
     "abfs://container/": "",
     "openai-community/gpt2": "Llama-3-8B",
+    "google/ddpm-cifar10-32": "pipeline",
     "/nvme/": "",
     "/data": ".",
     "/a/folder/on/the/nvme": ". --size 4M",
@@ -63,6 +64,8 @@ def test_a_guides_program_runs_in_an_empty_folder(code, tmp_path, monkeypatch, n
 def test_a_python_snippet_runs(code, scene):
     if "needs CuPy" in code and torch.cuda.is_available():
         pytest.importorskip("cupy")
+    if "tensorduct.diffusers" in code:
+        doc_scene.write_pipeline()
     if "deepspeed.install()" in code:  # which cannot be undone
         pytest.importorskip("deepspeed")
         run_python(code)
