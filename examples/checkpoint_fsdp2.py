@@ -6,6 +6,7 @@ usage: torchrun --nproc-per-node 2 checkpoint_fsdp2.py FOLDER [cpu|cuda]
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ WORDS, WIDTH = 100, 128
 def train(folder: Path, device: str) -> None:
     # A save makes collectives on another thread. On the group that training uses, the ranks would
     # match them with training's own in any order, and hang.
-    saving_group = dist.new_group(backend="gloo")
+    saving_group: Any = dist.new_group(backend="gloo")
 
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(WIDTH, 4, 2 * WIDTH, dropout=0, batch_first=True)
@@ -35,7 +36,7 @@ def train(folder: Path, device: str) -> None:
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
-    def state() -> dict[str, object]:
+    def state() -> dict[str, Any]:
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
     # A folder without `.metadata` is an unfinished save.
@@ -48,7 +49,7 @@ def train(folder: Path, device: str) -> None:
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )
 
-    pending = None
+    pending: Any = None
     while step < STEPS:
         generator = torch.Generator().manual_seed(step * dist.get_world_size() + dist.get_rank())
         words = torch.randint(WORDS, (4, 16), generator=generator).to(device)

@@ -80,7 +80,7 @@ def _check(path: Path, sums: list[int], device: str) -> None:
 
     if path.name == ".metadata":
         reader = tensorduct.dcp.FileSystemReader(path.parent)
-        stored = reader.read_metadata().state_dict_metadata
+        stored: Any = reader.read_metadata().state_dict_metadata
         names = [name for name, each in stored.items() if len(getattr(each, "size", ())) == 2]
         chosen = names[::CHECKED_EVERY]
         found = {name: torch.empty(stored[name].size, device=device) for name in chosen}
@@ -278,6 +278,8 @@ def _lightning(module: Any, bench: Bench, new: NewSchedule) -> Schedule:
     llama, tokens = _llama(bench)
 
     class Module(lightning.LightningModule):
+        llama: Any
+
         def training_step(self, batch: torch.Tensor, _: int) -> torch.Tensor:
             return self.llama(batch, labels=batch).loss
 
@@ -339,10 +341,10 @@ def _importing_once(bench: Bench, run: Callable[[], Rows]) -> Rows:
 @case("training", "seconds of training lost to a checkpoint of 15 GB", TARGETS, is_cost=True)
 def training(bench: Bench) -> Rows:
     ceiling = disk_write(bench.scratch / "plain", round(15e9 * bench.scale))
-    [disk_rate] = isolated(partial(ceiling.measure, None))
+    [disk_rate] = isolated(partial(ceiling.run, None))
     print(f"the disk writes {disk_rate:.2f} GB/s", flush=True)
 
-    def trial(train: Run) -> Samples:
+    def trial(train: Any) -> Samples:
         """The time until the save has ended, less the usual time of the steps taken meanwhile."""
         name = train.args[0].__name__
         for each in bench.scratch.iterdir():
