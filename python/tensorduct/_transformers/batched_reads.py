@@ -71,6 +71,11 @@ class BatchedReads:
             return None
         return narrowed(self._catalog, target.name, ..., wanted, device)
 
+    def nbytes_of(self, target: Target) -> int:
+        """What reading it ahead would allocate."""
+        spec = self._spec(target)
+        return 0 if spec is None else spec.nbytes
+
     def _reserving(self, specs: Iterable[TensorSpec]) -> Iterator[TensorSpec]:
         """Across batches, since one alone is too small to reserve GPU memory for."""
         for device, run in itertools.groupby(specs, operator.attrgetter("device")):

@@ -1,6 +1,8 @@
 """Serving transformers' weight loader, which decides each tensor's name, device and dtype."""
 
+import bisect
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -82,14 +84,9 @@ def start_early(
         return
     dtype = config.dtype if quantizer is None else None
     targets = list(_layer_targets(reads.checkpoint, layers, device, dtype))
-    nbytes = count = 0
-    for name, _, cast in targets[: len(targets) // 2]:
-        _, _, shape, stored_bytes = catalog_of(reads.checkpoint).entry(name)
-        nbytes += stored_bytes if cast is None else math.prod(shape) * cast.itemsize
-        if nbytes > _MOST_EARLY_BYTES:
-            break
-        count += 1
-    reads.guess(targets[:count])
+    sizes = [reads.nbytes_of(target) for target in targets]
+    most_bytes = min(sum(sizes) // 2, _MOST_EARLY_BYTES)
+    reads.guess(targets[: bisect.bisect(list(itertools.accumulate(sizes)), most_bytes)])
 
 
 def _most_ahead(load_config: Any) -> float:
@@ -109,7 +106,8 @@ def load_weights(
 ) -> Any:
     """As `PreTrainedModel._load_pretrained_model`. That orders every tensor before it takes the
     first, so the whole load is known by then."""
-    if reads.checkpoint.format == "torch":
+    is_pickled = reads.checkpoint.format == "torch"
+    if is_pickled:
         state, served = _unpickled(reads.checkpoint, files)
     else:
         state = placeholders(reads.checkpoint)
@@ -125,15 +123,17 @@ def load_weights(
         return reads.take(target)
 
     def order(_pool: Any, tensor: Any, device: Any = None, dtype: Any = None, **rest: Any) -> Any:
-        if id(tensor) not in names:
+        target = Target(names.get(id(tensor), ""), device, dtype)
+        # What stays in host memory as it is stored keeps the mapping that torch.load made.
+        if not target.name or (is_pickled and not reads.nbytes_of(target)):
             return core_model_loading.spawn_materialize(None, tensor, device, dtype, **rest)
         if rest.get("sharding_op") is not None:
             raise UnsupportedError(
                 f"{reads.checkpoint.path}: {type(model).__name__} shards its parameters as it is "
                 "built; use its own from_pretrained"
             )
-        ordered.append(Target(names[id(tensor)], device, dtype))
-        return functools.partial(take, ordered[-1])
+        ordered.append(target)
+        return functools.partial(take, target)
 
     convert = core_model_loading.convert_and_load_state_dict_in_model
     replaced = {convert.__name__: with_names(convert, spawn_materialize=order)}

@@ -146,6 +146,12 @@ def test_bin_shards_with_a_tied_a_strided_and_an_unexpected_entry(
     assert tensorduct.last_report().bytes > 60_000
 
 
+def test_bin_shards_that_stay_in_host_memory_are_mapped(transformers, load, llama):
+    as_bin_shards(llama, dict)
+    assert not load(transformers.AutoModelForCausalLM, llama)
+    assert tensorduct.last_report().bytes == 0
+
+
 def test_a_bin_file_that_transformers_refuses_is_refused(transformers, llama):
     as_bin_shards(llama, lambda state: state | {"path": llama})
     with pytest.raises(Exception, match="Weights only load failed"):
