@@ -7,8 +7,9 @@ from pathlib import Path
 # Two cases use the tests' helpers.
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "python"))
 
-_MODULES = (
-    "loads serving pretrained files saves training arrays decoding decoders swaps remote limits"
-)
+_MODULES = """
+    loads serving pretrained offload files saves training
+    arrays decoding decoders swaps remote limits
+"""
 for _module in _MODULES.split():
     importlib.import_module(f".{_module}", __name__)

@@ -34,6 +34,8 @@ class Slot:
 
 def _identity(tensor: torch.Tensor) -> object:
     """Equal for tied tensors."""
+    if isinstance(tensor, OffloadedTensor) and not tensor.steps:
+        return tensor.offloaded
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return id(tensor)
     storage = tensor.untyped_storage()._cdata
@@ -83,6 +85,10 @@ def _choose_offloaded(slots: Sequence[Slot], budget: int) -> list[Slot]:
     matrices = [each for each in chosen if each.tensor.dim() > 1]
     vector_bytes = _bytes_of(chosen) - _bytes_of(matrices)
     return matrices if vector_bytes <= (budget - least) * _VECTORS_SHARE else chosen
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.clone() if isinstance(tensor, OffloadedTensor) else tensor.to(device)
 
 
 def _put(slot: Slot, value: torch.Tensor) -> None:
@@ -144,7 +150,7 @@ def install(
     weights = [each.weight for each in kept if each.weight]
     with torch.inference_mode(False), torch.no_grad():
         loaded = iter(Load(weights).wait() if weights else ())
-        values = [next(loaded) if each.weight else each.tensor.to(device) for each in kept]
+        values = [next(loaded) if each.weight else _moved(each.tensor, device) for each in kept]
         room = budget - _bytes_of(kept)
         for slot, value in zip(kept, values, strict=True):
             if value is not slot.tensor:

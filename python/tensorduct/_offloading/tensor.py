@@ -14,13 +14,18 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .._errors import UnsupportedError
-from .weight import Weight
+from .weight import Weight, joined
 
 _C: Any = torch._C
 _aten: Any = torch.ops.aten
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 # These views only set a flag, which a tensor without memory would lose.
 _FLAG_VIEWS = _aten._conj.default, _aten._neg_view.default
+_JOINS = _aten.cat.default, _aten.stack.default
+# With this, code that bypasses the dispatcher gets an error, and not a null address. Some builds of
+# torch lack it.
+_forbid_address = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
+_NO_ADDRESS = "an offloaded tensor has no address; clone() gives an ordinary tensor"
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 
@@ -69,6 +74,8 @@ class OffloadedTensor(torch.Tensor):
             return func._op_dk(_COMPOSITE, *args, **kwargs)
         if operator.is_view and isinstance(args[0], OffloadedTensor):
             return args[0].viewed(func, args[1:], kwargs)
+        if func in _JOINS and (lazy := _joined_lazily(func, *args, **kwargs)) is not None:
+            return lazy
         if func is _aten._to_copy.default:
             _stop_autocast_caching()
         if operator.is_composite:
@@ -86,7 +93,8 @@ class OffloadedTensor(torch.Tensor):
 
     def viewed(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func in _FLAG_VIEWS:
-            return func(self.read().clone())
+            with torch.inference_mode(self.is_inference()), torch.no_grad():
+                return func(self.read().clone())
         if func is _aten.detach.default:
             return self._derived(self.blank, ())
 
@@ -169,7 +177,19 @@ def stand_in(
         device=weight.device,
     )
     tensor.offloaded, tensor.steps, tensor.blank = weight, steps, blank
+    if _forbid_address:
+        _forbid_address(_C.TensorBase.untyped_storage(tensor)._cdata, _NO_ADDRESS)
     return tensor
+
+
+def _joined_lazily(func: Any, tensors: Any, dim: int = 0) -> OffloadedTensor | None:
+    """transformers fuses experts as it loads them. Once a model runs, the result has values."""
+    for each in tensors:
+        if not isinstance(each, OffloadedTensor) or each.steps or each.offloaded.fetch:
+            return None
+    shape = tuple(func([each.blank for each in tensors], dim).shape)
+    weight = joined([each.offloaded for each in tensors], dim % len(shape), shape)
+    return stand_in(weight) if weight else None
 
 
 def _stop_autocast_caching() -> None:

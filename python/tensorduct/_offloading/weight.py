@@ -24,6 +24,8 @@ class Weight:
     device: torch.device
     strides: tuple[int, ...] | None = None
     """None for C order. torch chooses kernels by strides, so a weight keeps the model's."""
+    parts: Sequence[tuple[TensorSpec, int]] = ()
+    """If it joins several stored tensors, each with its offset in bytes."""
     fetch: Callable[[], torch.Tensor] | None = None
     """Set by the scheduler that serves it."""
 
@@ -34,6 +36,28 @@ class Weight:
 
     def value(self) -> torch.Tensor:
         return self.fetch() if self.fetch else Load([self]).wait()[0]
+
+
+def joined(weights: Sequence[Weight], axis: int, shape: tuple[int, ...]) -> Weight | None:
+    """Their concatenation or stack along an axis, which has this shape. None unless each stored
+    tensor is one run of bytes in it."""
+    first = weights[0]
+    rows = math.prod(shape[:axis])
+    nbytes = sum(each.spec.nbytes for each in weights)
+    parts, column = [], 0
+    for each in weights:
+        is_alike = each.catalog is first.catalog and each.spec.dtype == first.spec.dtype
+        if not is_alike or each.strides or not each.spec.nbytes:
+            return None
+        width = each.spec.nbytes // rows
+        for spec, offset in each.parts or [(each.spec, 0)]:
+            row, within = divmod(offset, width)
+            if within + spec.nbytes > width:
+                return None
+            parts.append((spec, row * (nbytes // rows) + column + within))
+        column += width
+    spec = first.spec._replace(shape=shape, nbytes=nbytes)
+    return Weight(first.catalog, spec, first.device, parts=parts)
 
 
 class Load:
@@ -55,8 +79,10 @@ class Load:
             for each in weights:
                 tensor, address = allocate(each.catalog, allocator, each.spec)
                 self._tensors.append(tensor)
-                request = request_for(allocator, each.spec, tensor, address)
-                requests.setdefault(each.catalog, []).append(request)
+                requests.setdefault(each.catalog, []).extend(
+                    request_for(allocator, spec, tensor, address + offset)
+                    for spec, offset in each.parts or [(each.spec, 0)]
+                )
         for catalog, own in requests.items():
             self._jobs.append(catalog.start(own, LoadOptions(), None))
 

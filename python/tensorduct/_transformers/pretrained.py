@@ -20,6 +20,7 @@ from transformers.models.auto import auto_factory
 from .._errors import ArgumentError, FormatError, UnsupportedError
 from .._integration.file_lists import has_zarr_weights, open_files
 from .._integration.substitution import Overlay, with_attributes, with_names
+from .._offloading import pretrained as offloading
 from . import weights
 from .batched_reads import BatchedReads
 
@@ -83,6 +84,7 @@ class PretrainedCall:
         self._has_warned = False
 
     def _warn(self, reason: str) -> None:
+        offloading.refuse_if_active(self._name, reason)
         if not self._has_warned:
             _log.warning("%s is left to transformers: %s", self._name, reason)
         self._has_warned = True
@@ -124,6 +126,8 @@ class PretrainedCall:
     def _get_quantizer(self, *args: Any, **kwargs: Any) -> Any:
         found = modeling_utils.get_hf_quantizer(*args, **kwargs)
         self._quantizer, _, self._device_map = found
+        if self._quantizer is not None:
+            offloading.refuse_if_active(self._name, "the model is quantised")
         return found
 
     def _resolve_files(self, **where: Any) -> Any:
@@ -168,7 +172,7 @@ class PretrainedCall:
         if reads is not None and reads.checkpoint.format == "zarr":
             call.arguments["state_dict"] = weights.placeholders(reads.checkpoint)
         config, dtype = modeling_utils._get_dtype(*call.args, **call.kwargs)
-        if reads is not None:
+        if reads is not None and not offloading.is_active():
             weights.start_early(reads, model_class, config, self._device_map, self._quantizer)
         return config, dtype
 

@@ -18,6 +18,7 @@ from .._integration.substitution import with_names
 from .._loading import name_rules
 from .._loading.checkpoint import Checkpoint, catalog_of
 from .._loading.options import DEFAULT_BUDGET
+from .._offloading import pretrained as offloading
 from .batched_reads import BatchedReads, Target
 
 # More than a PCIe 5 link moves while a model is built.
@@ -115,6 +116,7 @@ def load_weights(
     names = {id(state[name]): name for name in served}
     ordered: list[Target] = []
     most_bytes = _most_ahead(load_config)
+    catalog = catalog_of(reads.checkpoint).as_opened()
 
     def take(target: Target) -> torch.Tensor:
         if ordered:
@@ -124,6 +126,8 @@ def load_weights(
 
     def order(_pool: Any, tensor: Any, device: Any = None, dtype: Any = None, **rest: Any) -> Any:
         target = Target(names.get(id(tensor), ""), device, dtype)
+        if target.name and offloading.is_active():
+            return functools.partial(offloading.stored_tensor, catalog, target.name, dtype)
         # What stays in host memory as it is stored keeps the mapping that torch.load made.
         if not target.name or (is_pickled and not reads.nbytes_of(target)):
             return core_model_loading.spawn_materialize(None, tensor, device, dtype, **rest)
@@ -137,7 +141,7 @@ def load_weights(
 
     convert = core_model_loading.convert_and_load_state_dict_in_model
     replaced = {convert.__name__: with_names(convert, spawn_materialize=order)}
-    if reads.has_started:  # it would reserve the whole model's memory on top of that
+    if reads.has_started or offloading.is_active():  # it would reserve the whole model's memory
         replaced["caching_allocator_warmup"] = lambda *_, **__: None
     load = with_names(modeling_utils.PreTrainedModel._load_pretrained_model, **replaced)
     return load(model, state, files, load_config, **more)

@@ -18,6 +18,7 @@ from diffusers.pipelines import pipeline_loading_utils
 from diffusers.utils import get_class_from_dynamic_module
 
 from .._integration.substitution import Overlay, with_names
+from .._offloading.pretrained import with_budget
 from ._model import load_model
 from ._stock import call_with_names, hand_over
 
@@ -101,16 +102,27 @@ def _loader_of(cls: Any) -> _Load | None:
     return loaders.get(owner)
 
 
-def from_pretrained(cls: Any, name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
+def from_pretrained(
+    cls: Any,
+    name_or_path: str | os.PathLike[str],
+    *,
+    budget: int | str | None = None,
+    **kwargs: Any,
+) -> Any:
     """What `cls.from_pretrained(name_or_path, ...)` returns.
 
     Args:
         cls: The class of a model or a pipeline, or an auto class such as AutoPipelineForText2Image.
         name_or_path: A folder, or a name on the Hugging Face hub.
+        budget: If given, the weights stay in their files, and take at most this much memory on the
+            one device of `device_map`, as with `tensorduct.offload`. A pipeline's models share it.
 
     A model that this cannot speed up is read by the stock code. The logger "tensorduct" then says
     why, as a warning.
     """
+    if budget is not None:
+        whole = functools.partial(from_pretrained, cls, name_or_path, **kwargs)
+        return with_budget(whole, budget, kwargs.get("device_map"))
     stock = cls.from_pretrained
     if load := _loader_of(cls):
         return load(cls, name_or_path, **kwargs)

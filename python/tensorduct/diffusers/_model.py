@@ -8,9 +8,11 @@ import torch
 from diffusers.models import model_loading_utils, modeling_utils
 
 from .._errors import ArgumentError, Error
+from .._frameworks.torch_adapter import torch_dtype
 from .._integration.file_lists import has_zarr_weights
 from .._integration.substitution import Overlay, with_names
-from .._loading.checkpoint import Checkpoint
+from .._loading.checkpoint import Checkpoint, catalog_of
+from .._offloading import pretrained as offloading
 from ._stock import call_with_names, hand_over
 from ._weights import Place, Weights, is_served, place_of
 
@@ -46,6 +48,14 @@ def _places_in(
             device = model_loading_utils._determine_param_device(name, options["device_map"])
             places[stored_as[name]] = place_of(stored, device, wanted)
     return places
+
+
+def _offloaded(weights: Weights, places: dict[str, Place]) -> dict[str, torch.Tensor]:
+    catalog = catalog_of(weights.checkpoint).as_opened()
+    return {
+        name: offloading.stored_tensor(catalog, name, torch_dtype(place.dtype))
+        for name, place in places.items()
+    }
 
 
 def _holds(model: Any, state: dict[str, torch.Tensor]) -> bool:
@@ -140,11 +150,11 @@ class _Call:
         return self._cls.from_config(config, **changes)
 
     def _likely_places(self, weights: Weights) -> dict[str, Place]:
-        """Empty if the devices depend on the model."""
+        """Empty if the devices depend on the model, or the weights are to stay in their files."""
         device = self._keywords.get("device_map")
         if isinstance(device, dict):
             device = device[""] if device.keys() == {""} else "auto"
-        if device in _STRATEGIES:
+        if device in _STRATEGIES or offloading.is_active():
             return {}
         given = self._keywords.get("dtype") or self._keywords.get("torch_dtype")
         kept = self._cls._keep_in_fp32_modules if given else None
@@ -175,7 +185,7 @@ class _Call:
             return self._cls._load_pretrained_model(model, listed, *arguments, **options)
         stored_as = listed or {name: name for name in weights.checkpoint}
         places = _places_in(model, weights, stored_as, options)
-        tensors = weights.start(places)
+        tensors = _offloaded(weights, places) if offloading.is_active() else weights.start(places)
         state = {name: tensors[stored] for name, stored in stored_as.items() if stored in places}
         # The warm-up would allocate half of the model once more.
         assign = with_names(
@@ -185,7 +195,8 @@ class _Call:
         try:
             # Usually diffusers only wraps each tensor in a parameter, which needs no values yet.
             is_final = all(place.is_final for place in places.values())
-            if is_final and not any(map(options.get, _VALUE_OPTIONS)):
+            is_loading = not offloading.is_active()
+            if is_loading and is_final and not any(map(options.get, _VALUE_OPTIONS)):
                 outcome = assign(self._cls, model, state, *arguments, **options)
                 weights.wait()
                 if _holds(model, state):

@@ -7,11 +7,13 @@ from typing import Any
 from huggingface_hub.utils import validate_hf_hub_args
 
 from .._integration.substitution import with_names
+from .._offloading.pretrained import refuse_if_active
 
 _log = logging.getLogger("tensorduct")
 
 
 def hand_over(name: Any, reason: object) -> None:
+    refuse_if_active(name, reason)
     _log.warning("%s is left to diffusers: %s", name, str(reason))
 
 

@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from .._offloading.pretrained import with_budget
 from .._transformers.pretrained import PretrainedCall
 
 if TYPE_CHECKING:
@@ -21,14 +22,24 @@ def __getattr__(name: str) -> Any:
 
 
 def from_pretrained(
-    model_class: Any, name_or_path: str | os.PathLike[str], *model_args: Any, **kwargs: Any
+    model_class: Any,
+    name_or_path: str | os.PathLike[str],
+    *model_args: Any,
+    budget: int | str | None = None,
+    **kwargs: Any,
 ) -> Any:
     """What `model_class.from_pretrained(name_or_path, ...)` returns.
 
     Args:
         model_class: A model's class, or an auto class such as AutoModelForCausalLM.
         name_or_path: A folder, or a name on the Hugging Face hub.
+        budget: If given, the weights stay in their files, and take at most this much memory on the
+            one device of `device_map`, as with `tensorduct.offload`.
 
     If transformers has to read the weights itself, the logger "tensorduct" says why in a warning.
     """
-    return PretrainedCall(name_or_path).run(model_class, name_or_path, *model_args, **kwargs)
+    return with_budget(
+        lambda: PretrainedCall(name_or_path).run(model_class, name_or_path, *model_args, **kwargs),
+        budget,
+        kwargs.get("device_map"),
+    )

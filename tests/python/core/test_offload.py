@@ -181,6 +181,10 @@ def test_changes_are_refused(nets, mode):
         for change in changes:
             with pytest.raises(tensorduct.UnsupportedError, match="offloaded"):
                 change()
+        other = torch.zeros_like(own)
+        other.data = own.data
+        with pytest.raises(RuntimeError, match="offloaded tensor has no address"):
+            other + 1
         torch.ops.aten._unsafe_view(own, [-1]).zero_()
         assert own.equal(resident.layers[1].weight)
     assert model.to(ids.device).float()(ids).equal(resident(ids))
