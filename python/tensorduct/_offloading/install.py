@@ -1,6 +1,6 @@
 """Replacing a model's tensors: most parameters by offloaded tensors, and the rest by values."""
 
-import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 
 from .._errors import ArgumentError, UnsupportedError
 from .scheduler import Scheduler
-from .tensor import OffloadedTensor, stand_in
+from .tensor import OffloadedTensor, foreign_attributes, stand_in
 from .weight import Load, Weight
 
 # Their fused kernels take the weights of their children too.
@@ -98,29 +98,37 @@ def _put(slot: Slot, value: torch.Tensor) -> None:
         new = value.detach()
         if name in module._parameters:
             new = torch.nn.Parameter(new, old.requires_grad)
-        own = "offloaded", "steps", "blank", "_is_param"
-        vars(new).update({key: each for key, each in vars(old).items() if key not in own})
+        vars(new).update(foreign_attributes(old))
         try:
             torch.utils.swap_tensors(old, new)  # type: ignore[no-untyped-call]
         except RuntimeError:  # a weak reference or an autograd graph holds it
             for other, other_name in slot.places:
                 if getattr(other, other_name) is old:
                     setattr(other, other_name, new)
+            if not isinstance(old, OffloadedTensor):  # so that nothing computes with old values
+                old.data = old.new_empty(0)
 
 
-def _apply_if_harmless(
-    model: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kw: Any
-) -> Any:
+class _ApplyIfHarmless:
     """Serves as `model._apply`, so that `to` is refused before it has converted anything."""
-    offloaded = (each for each in model.parameters() if isinstance(each, OffloadedTensor))
-    for dtype, device, rank in {(each.dtype, each.device, each.dim()) for each in offloaded}:
-        sample = torch.empty((2,) * rank, dtype=dtype, device=device)
-        if convert(sample) is not sample:
-            raise UnsupportedError(
-                "an offloaded model cannot be moved or cast; choose its device and dtype before "
-                "it is offloaded"
-            )
-    return type(model)._apply(model, convert, *args, **kw)  # type: ignore[no-untyped-call]
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model: Any = weakref.ref(model)  # so that dropping the model frees its memory
+
+    def __call__(self, convert: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
+        model = self._model()
+        offloaded = (each for each in model.parameters() if isinstance(each, OffloadedTensor))
+        for dtype, device, rank in {(each.dtype, each.device, each.dim()) for each in offloaded}:
+            sample = torch.empty((2,) * rank, dtype=dtype, device=device)
+            if convert(sample) is not sample:
+                raise UnsupportedError(
+                    "an offloaded model cannot be moved or cast; choose its device and dtype "
+                    "before it is offloaded"
+                )
+        return type(model)._apply(model, convert, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        return type(self), (self._model(),)
 
 
 class _EndOfPass:
@@ -163,6 +171,6 @@ def install(
     modules = [[each.weight for each in own if each.weight] for own in _by_owner(offloaded)]
     hook = _EndOfPass(Scheduler(modules, room))
     for model in models:
-        vars(model)["_apply"] = functools.partial(_apply_if_harmless, model)
+        vars(model)["_apply"] = _ApplyIfHarmless(model)
         if not isinstance(model, _FUSED):  # a hook would turn its fused kernel off
             model.register_forward_hook(hook)

@@ -129,6 +129,13 @@ class OffloadedTensor(torch.Tensor):
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
+        # While it loads a model, transformers replaces the values of some biases.
+        is_loading = self.offloaded.fetch is None and isinstance(self, torch.nn.Parameter)
+        if is_loading and not isinstance(new, OffloadedTensor):
+            ordinary = torch.nn.Parameter(new.detach(), self.requires_grad)
+            vars(ordinary).update(foreign_attributes(self))
+            torch.utils.swap_tensors(self, ordinary)  # type: ignore[no-untyped-call]
+            return
         is_same = isinstance(new, OffloadedTensor) and new.offloaded is self.offloaded
         if not is_same or vars(new)["steps"] != self.steps:
             self.refuse("it cannot be replaced, moved or cast")
@@ -162,6 +169,12 @@ class OffloadedTensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         name = self.offloaded.spec.name
         return f"<offloaded {name!r}: {self.dtype} {list(self.shape)} on {self.device}>"
+
+
+def foreign_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """The marks that libraries have left on a parameter."""
+    own = "offloaded", "steps", "blank", "_is_param"
+    return {name: each for name, each in vars(tensor).items() if name not in own}
 
 
 def stand_in(

@@ -5,6 +5,7 @@ import copy
 import gc
 import io
 import os
+import pickle
 import random
 import re
 import weakref
@@ -198,9 +199,20 @@ def test_state_dicts_and_copies_have_the_values(nets):
     for state in model.state_dict(), torch.load(file):
         assert state.keys() == resident.state_dict().keys()
         assert all(state[name].equal(each) for name, each in resident.state_dict().items())
-    assert copy.deepcopy(model)(ids).equal(resident(ids))
+    for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert other.float() is other
+        assert other(ids).equal(resident(ids))
     with pytest.raises(RuntimeError, match="is offloaded"):
         model.load_state_dict(resident.state_dict())
+
+
+def test_dropping_the_model_frees_its_memory_at_once(tmp_path):
+    model = pair_of(Net, tmp_path, "cpu")[1]
+    model(torch.zeros(1, 1, dtype=torch.long))
+    memory = weakref.ref(model.layers[0].weight.read().untyped_storage())
+    assert memory() is not None
+    del model
+    assert memory() is None
 
 
 def test_autocast(nets):
@@ -239,7 +251,11 @@ def test_a_model_with_memory_is_cast_as_it_is_read(tmp_path, device):
     resident = pair_of(Net, tmp_path, device)[0].bfloat16()
     model = Net().bfloat16()
     held = model.layers[5].weight
+    in_a_graph = model.layers[6].weight
+    loss = in_a_graph.square().sum()
     tensorduct.offload(model, tmp_path, device, BUDGET)
+    assert in_a_graph is model.layers[6].weight or not in_a_graph.numel()
+    del loss
     ids = torch.randint(WIDTH, (3, 5), device=device)
     assert model(ids).equal(resident(ids))
     assert held.equal(resident.layers[5].weight)

@@ -59,6 +59,16 @@ def test_fused_experts_stay_in_their_files(tmp_path, device):
     check_generation(ours, stock)
 
 
+def test_a_bias_that_transformers_replaces_as_it_ties(tmp_path, device):
+    kind = transformers.BertForMaskedLM
+    saved = kind(transformers.BertConfig(**SIZES, max_position_embeddings=8))
+    torch.nn.init.normal_(saved.cls.predictions.bias)
+    saved.save_pretrained(tmp_path)
+    ours, stock = both(kind, tmp_path, device)
+    ids = torch.tensor([[5, 9, 33]], device=device)
+    assert ours(ids).logits.equal(stock(ids).logits)
+
+
 def test_pickled_weights(llama, device):
     stock = Causal.from_pretrained(llama)
     folder = llama.with_name("pickled")
