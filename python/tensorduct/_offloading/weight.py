@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from .. import _native
 from .._engine.job import Job
 from .._frameworks.torch_adapter import Allocator, torch_dtype
 from .._loading.catalog import Catalog
 from .._loading.new_tensors import allocate, request_for
 from .._loading.options import LoadOptions
 from .._loading.tensor_specs import TensorSpec
+
+_LEAST_MAPPED_BYTES = 1 << 20
 
 
 @dataclass(eq=False)
@@ -60,6 +64,19 @@ def joined(weights: Sequence[Weight], axis: int, shape: tuple[int, ...]) -> Weig
     return Weight(first.catalog, spec, first.device, parts=parts)
 
 
+class _Allocator(Allocator):
+    """Maps large host tensors itself. malloc keeps freed blocks of up to 32 MiB, and with weights
+    of mixed sizes the process would grow to twice the budget."""
+
+    def empty(self, shape: tuple[int, ...], dtype: str, nbytes: int) -> tuple[Any, int]:
+        if self.on_gpu or nbytes < _LEAST_MAPPED_BYTES:
+            return super().empty(shape, dtype, nbytes)
+        memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        tensor = torch.frombuffer(memory, dtype=torch_dtype(dtype)).view(shape).detach()
+        _native.advise_huge_pages(tensor.data_ptr(), nbytes)
+        return tensor, tensor.data_ptr()
+
+
 class Load:
     """Reads weights of one device into new tensors.
 
@@ -72,7 +89,7 @@ class Load:
         self.weights = weights
         self._tensors: list[torch.Tensor] = []
         self._jobs: list[Job[None]] = []
-        allocator = Allocator(weights[0].device, None)
+        allocator = _Allocator(weights[0].device, None)
         self.stream = allocator.stream
         requests: dict[Catalog, list[Any]] = {}
         with torch.inference_mode(False), allocator.active():  # for use in any mode

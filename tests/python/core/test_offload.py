@@ -215,6 +215,16 @@ def test_dropping_the_model_frees_its_memory_at_once(tmp_path):
     assert memory() is None
 
 
+def test_large_weights_are_mapped_on_the_host(tmp_path, device):
+    def make():
+        return nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+
+    resident, model = pair_of(make, tmp_path, device, "3MB")
+    x = torch.randn(2, 512, device=device)
+    assert all(model(x).equal(resident(x)) for _ in range(2))
+    assert model[0].weight.read().untyped_storage().resizable() == (device == "cuda")
+
+
 def test_autocast(nets):
     resident, model, ids = nets
     with torch.no_grad(), torch.autocast(ids.device.type, torch.bfloat16):
