@@ -358,6 +358,29 @@ def test_the_files_of_compressed_tensors(transformers, load, tmp_path, device, s
         assert not load(transformers.AutoModelForCausalLM, tmp_path, dtype=dtype, device_map=device)
 
 
+@pytest.mark.models
+@pytest.mark.parametrize(
+    "method", [{}, {"quant_method": "awq", "format": "gemm"}], ids=["gptq", "awq"]
+)
+def test_the_files_of_gptqmodel(transformers, load, tmp_path, monkeypatch, method):
+    monkeypatch.setenv("GPTQMODEL_CPU_WORKERS", "2")  # its default fails on two CPUs
+    monkeypatch.chdir(tmp_path)  # where it writes its logs
+    library = pytest.importorskip("gptqmodel")
+    whole, quantised = str(tmp_path / "whole"), str(tmp_path / "quantised")
+    sizes = SIZES | {"vocab_size": 50257, "hidden_size": 128, "intermediate_size": 256}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).half().save_pretrained(whole)
+    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(whole)
+    config = library.QuantizeConfig(group_size=32, device="cpu", offload_to_disk=False, **method)
+    model = library.GPTQModel.load(whole, config)
+    model.quantize([f"fox number {number} jumps over the lazy dog " * 8 for number in range(8)])
+    model.save(quantised)
+    path = tmp_path / "quantised" / "config.json"
+    saved = json.loads(path.read_text())
+    saved["quantization_config"]["backend"] = "torch_awq" if method else "torch"  # no compiling
+    path.write_text(json.dumps(saved))
+    assert not load(transformers.AutoModelForCausalLM, quantised, dtype="float16", device_map="cpu")
+
+
 @pytest.mark.parametrize("kind", ["Llama", "Mixtral"])
 def test_the_peak_of_gpu_memory_is_the_stock_calls(transformers, tmp_path, kind):
     need_gpu()
