@@ -202,7 +202,8 @@ def flux(bench: Bench) -> Checkpoint:
         (folder / f"model.{index}").rename(folder / f"diffusion_pytorch_model.{index}")
         built.save_config(folder)
 
-    path, shapes = provide(bench.folder / "flux", write), {}
+    path = provide(bench.folder / "flux", write)
+    shapes: Shapes = {}
     for shard in sorted(path.glob("*.safetensors")):
         with shard.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

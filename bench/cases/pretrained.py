@@ -49,7 +49,8 @@ def _write_shards(
 ) -> None:
     """With their index. `name` is that of a single file."""
     folder.mkdir(exist_ok=True)
-    tensors, places = source.each_tensor("cpu"), {}
+    tensors = source.each_tensor("cpu")
+    places: dict[str, str] = {}
     for number, group in enumerate(in_groups(source.shapes, SHARD_BYTES), 1):
         shard: Tensors = {}
         for _ in group:

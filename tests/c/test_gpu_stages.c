@@ -14,6 +14,7 @@ static duct_checkpoint *packed;
 
 static void configure(duct_decode_on decode_on) {
     duct_engine_options options = small_blocks(3, 4);
+    options.route = DUCT_ROUTE_CACHED; /* DMA would add its bounce buffers to the GPU memory */
     options.decode_on = decode_on;
     options.gpu_scratch_bytes = SCRATCH_BYTES;
     options.log = DUCT_LOG_OFF;
