@@ -121,9 +121,10 @@ static duct_status add(struct read_plan *reads, const struct catalog_tensor *ten
     if (status)
         return status;
     struct item *item = &plan->items[plan->count];
-    *item = (struct item){.selection = {tensor->grid, NULL, request->data, checked.cast},
-                          .awaited = {tensor, index, checked.nbytes},
-                          .channel = channel};
+    *item = (struct item){
+        .selection = {tensor->grid, NULL, request->data, checked.cast},
+        .awaited = {.tensor = tensor, .index = index, .missing_bytes = checked.nbytes},
+        .channel = channel};
     if (checked.nbytes && (status = begin_walk(plan, item, request, error)))
         return status;
     plan->count++;

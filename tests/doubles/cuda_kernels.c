@@ -23,6 +23,7 @@ struct CUmod_st {
 
 static cuda_module all_modules; /* also the unloaded ones, so that a later use is noticed */
 
+/* NOLINTBEGIN(readability-non-const-parameter): the driver's signature */
 cuda_result cuModuleLoadDataEx(cuda_module *module, const void *image, unsigned count,
                                unsigned *options, void **values) {
     if (count > 1 || (count && (*options != CUDA_JIT_THREADS || !*values)))
@@ -40,6 +41,7 @@ cuda_result cuModuleLoadDataEx(cuda_module *module, const void *image, unsigned 
     cuda_double_controls.module_loads++;
     return 0;
 }
+/* NOLINTEND(readability-non-const-parameter) */
 
 static void check_module(cuda_module module) {
     if (!module->ptx || module->context != current_context())
