@@ -230,9 +230,11 @@ static void any_driver_call_may_fail(void **state) {
     struct patch patch;
     duct_request request = random_patch(&patch, memory, true);
     bool has_failed = false;
+    /* Not cuFile, whose own calls of the driver would be made to fail. */
+    const duct_load_options options = {sizeof options, .route = DUCT_ROUTE_UNCACHED};
     for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
         controls->failing_call = controls->calls + sweep.nth;
-        duct_status status = duct_load(checkpoint, &request, 1, NULL, &last_error);
+        duct_status status = duct_load(checkpoint, &request, 1, &options, &last_error);
         sweep_note(&sweep, controls->calls >= controls->failing_call);
         controls->failing_call = 0;
         has_failed |= status != DUCT_OK;
