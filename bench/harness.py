@@ -1,5 +1,6 @@
 """Runs each contender in a new process, times it, and gathers a case's rows."""
 
+import ctypes
 import gc
 import importlib
 import multiprocessing
@@ -11,6 +12,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +31,7 @@ Rows = list[dict[str, Any]]
 TIMEOUT_SECONDS = 180
 # A slow contender's later calls stop once they have taken this long together.
 ENOUGH_SECONDS = 2
+CUDA_ERROR_NOT_INITIALIZED = 3
 
 
 @dataclass(frozen=True)
@@ -199,6 +202,28 @@ def in_group(group: str, rows: Rows) -> Rows:
     return [row | {"group": group} for row in rows]
 
 
+def _has_started_cuda() -> bool:
+    with suppress(OSError):
+        status = ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
+        return bool(status != CUDA_ERROR_NOT_INITIALIZED)
+    return False
+
+
+def _after_importing(modules: Sequence[str], run: Run, bench: Bench) -> Rows:
+    """Forks the contenders from a process that has imported these, which saves each of them
+    seconds. If that starts CUDA, no fork could use it, and each imports for itself."""
+
+    def parent() -> tuple[Rows, bool] | None:
+        signal.alarm(0)  # each contender has its own
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        for name in modules:
+            importlib.import_module(name)
+        return None if _has_started_cuda() else (run(bench), bench.has_failed)
+
+    rows, bench.has_failed = isolated(parent) or (run(bench), bench.has_failed)
+    return rows
+
+
 @dataclass(frozen=True)
 class Case:
     title: str
@@ -213,10 +238,15 @@ CASES: dict[str, Case] = {}
 
 
 def case(
-    name: str, title: str, targets: dict[str, float] | None = None, is_cost: bool = False
+    name: str,
+    title: str,
+    targets: dict[str, float] | None = None,
+    is_cost: bool = False,
+    imports: Sequence[str] = (),
 ) -> Callable[[Run], Run]:
     def register(run: Run) -> Run:
-        CASES[name] = Case(title, run, targets or {}, is_cost)
+        whole = partial(_after_importing, imports, run) if imports else run
+        CASES[name] = Case(title, whole, targets or {}, is_cost)
         return run
 
     return register

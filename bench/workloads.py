@@ -22,6 +22,9 @@ MULTIPLIER = 0x5851F42D4C957F2D
 SHARD_BYTES = 5_000_000_000
 CHECKED_BYTES = 16 << 20
 RANKS, RANK = 8, 3
+# The modules of the two models.
+LLAMA = ("transformers.models.llama.modeling_llama",)
+FLUX = ("diffusers.models.transformers.transformer_flux",)
 
 
 def words(first: int, count: int, device: str | torch.device) -> torch.Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from ceilings import LINK
 from harness import Bench, Contender, Rows, Run, Samples, case, now, probe
-from workloads import provide
+from workloads import FLUX, LLAMA, provide
 
 BUDGET = 4_000_000_000
 # The bound takes this much of the model to stay in memory.
@@ -103,7 +103,12 @@ def _compare(bench: Bench, workload: Workload, rivals: dict[str, Run]) -> Rows:
     return bench.compare([baseline], others, rates, once=True)
 
 
-@case("offload-llama", "a pass of 512 tokens through 16 GB, in a budget of 4 GB", TARGETS)
+@case(
+    "offload-llama",
+    "a pass of 512 tokens through 16 GB, in a budget of 4 GB",
+    TARGETS,
+    imports=LLAMA,
+)
 def llama(bench: Bench) -> Rows:
     shrink = 32 if _is_small(bench) else 1
 
@@ -133,7 +138,12 @@ def llama(bench: Bench) -> Rows:
     return _compare(bench, workload, rivals)
 
 
-@case("offload-flux", "a pass of 4608 tokens through 12 GB of Flux, in a budget of 4 GB", TARGETS)
+@case(
+    "offload-flux",
+    "a pass of 4608 tokens through 12 GB of Flux, in a budget of 4 GB",
+    TARGETS,
+    imports=FLUX,
+)
 def flux(bench: Bench) -> Rows:
     image, text, heads, width = (16, 4, 1, 32) if _is_small(bench) else (4096, 512, 24, 4096)
 

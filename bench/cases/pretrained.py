@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from ceilings import LINK
 from harness import Bench, Rows, Run, Samples, case, probe
-from workloads import SHARD_BYTES, Checkpoint, Tensors, in_groups, model, provide
+from workloads import LLAMA, SHARD_BYTES, Checkpoint, Tensors, in_groups, model, provide
 
 FP8_BLOCK = 128
 
@@ -71,14 +71,14 @@ def _as_fp8(name: str, tensor: torch.Tensor) -> Tensors:
     return {name: weight, f"{name}_scale_inv": scales}
 
 
-@case("pretrained", "16 GB by `from_pretrained`, first call", {"tensorduct": 0.75})
+@case("pretrained", "16 GB by `from_pretrained`, first call", {"tensorduct": 0.75}, imports=LLAMA)
 def pretrained(bench: Bench) -> Rows:
     source = model(bench)
     check = partial(source.check, device=bench.device)
     return _compare(bench, source, source.path, source.nbytes, check)
 
 
-@case("pretrained-bin", "the same from `.bin` shards", {"tensorduct": 0.65})
+@case("pretrained-bin", "the same from `.bin` shards", {"tensorduct": 0.65}, imports=LLAMA)
 def pretrained_bin(bench: Bench) -> Rows:
     source = model(bench)
     write = partial(
@@ -88,7 +88,7 @@ def pretrained_bin(bench: Bench) -> Rows:
     return _compare(bench, source, path, source.nbytes, partial(source.check, device=bench.device))
 
 
-@case("pretrained-fp8", "the same model in FP8, 9 GB", {"tensorduct": 0.65})
+@case("pretrained-fp8", "the same model in FP8, 9 GB", {"tensorduct": 0.65}, imports=LLAMA)
 def pretrained_fp8(bench: Bench) -> Rows:
     source = model(bench)
 

@@ -8,7 +8,17 @@ import torch
 from ceilings import LINK
 from contenders import LOAD_FILE, OURS, Pairs
 from harness import Bench, Contender, Rows, Run, Samples, case, now
-from workloads import RANKS, Checkpoint, Tensors, checkpoint, flux, llama_shapes, model, nbytes_of
+from workloads import (
+    FLUX,
+    RANKS,
+    Checkpoint,
+    Tensors,
+    checkpoint,
+    flux,
+    llama_shapes,
+    model,
+    nbytes_of,
+)
 
 from .loads import load_rates
 
@@ -137,7 +147,12 @@ def safe_open(bench: Bench) -> Rows:
     return bench.compare([LINK], [ours, stock], partial(load_rates, bench, model(bench)))
 
 
-@case("diffusers", "12 GB of Flux by `from_pretrained`, first call", {"tensorduct": 0.65})
+@case(
+    "diffusers",
+    "12 GB of Flux by `from_pretrained`, first call",
+    {"tensorduct": 0.65},
+    imports=FLUX,
+)
 def diffusers(bench: Bench) -> Rows:
     source = flux(bench)
 

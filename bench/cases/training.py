@@ -1,13 +1,9 @@
 """What checkpoints cost a training run: in a hand-written loop, in Trainer and in Lightning."""
 
-import ctypes
 import importlib
-import os
-import signal
 import statistics
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +11,10 @@ from typing import Any
 import torch
 from ceilings import LINK, disk_write, files_in, remove, warm
 from harness import Bench, Contender, Rows, Run, Samples, case, isolated, now
+from workloads import LLAMA
 
 DCP = "torch.distributed.checkpoint"
+IMPORTS = (*LLAMA, "transformers.trainer")
 BATCH = ACCUMULATED = 4
 # Steps without a save: before the first, between the two, and after the second. A GPU slows down as
 # it warms up, so the usual time of a step is taken from all of them.
@@ -26,7 +24,6 @@ PINNING_STEPS = 3
 SAVE_SECONDS = 40
 # One tensor in this many is read back. It shares no factor with the three of each parameter.
 CHECKED_EVERY = 4
-CUDA_ERROR_NOT_INITIALIZED = 3
 
 DURABLE = ", until durable less a step, over the disk's time"
 LOST = {
@@ -316,29 +313,7 @@ def _lightning(module: Any, bench: Bench, new: NewSchedule) -> Schedule:
     return schedule
 
 
-def _has_started_cuda() -> bool:
-    with suppress(OSError):
-        status = ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
-        return bool(status != CUDA_ERROR_NOT_INITIALIZED)
-    return False
-
-
-def _importing_once(bench: Bench, run: Callable[[], Rows]) -> Rows:
-    """Forks the contenders from a process that has imported transformers, which saves each of them
-    seconds. If that import starts CUDA, no fork could use it, and each imports for itself."""
-
-    def after_importing() -> tuple[Rows, bool] | None:
-        signal.alarm(0)  # each contender has its own
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-        for name in "models.llama.modeling_llama", "trainer":
-            importlib.import_module(f"transformers.{name}")
-        return None if _has_started_cuda() else (run(), bench.has_failed)
-
-    rows, bench.has_failed = isolated(after_importing) or (run(), bench.has_failed)
-    return rows
-
-
-@case("training", "seconds of training lost to a checkpoint of 15 GB", TARGETS, is_cost=True)
+@case("training", "seconds of training lost to a checkpoint of 15 GB", TARGETS, True, IMPORTS)
 def training(bench: Bench) -> Rows:
     ceiling = disk_write(bench.scratch / "plain", round(15e9 * bench.scale))
     [disk_rate] = isolated(partial(ceiling.run, None))
@@ -365,7 +340,7 @@ def training(bench: Bench) -> Rows:
         Contender("stock Trainer", "transformers", _trainer, is_slow=True),
         Contender("stock dcp", DCP, _dcp, needs_gpu=True, is_slow=True),
     ]
-    return _importing_once(bench, partial(bench.compare, [], others, trial, once=True))
+    return bench.compare([], others, trial, once=True)
 
 
 def _write_checkpoint(bench: Bench) -> list[int]:
@@ -395,15 +370,13 @@ def _resume(module: Any, bench: Bench, folder: Path, sums: list[int]) -> Samples
     "resume",
     "`Trainer` resumes 15 GB from the page cache, first call",
     {"tensorduct.transformers": 0.7},
+    imports=IMPORTS,
 )
 def resume(bench: Bench) -> Rows:
-    def compare() -> Rows:
-        sums, folder = isolated(partial(_write_checkpoint, bench)), bench.scratch / "checkpoint-1"
-        warm(folder)
-        others = [
-            Contender("tensorduct.transformers", "tensorduct.transformers", _resume),
-            Contender("stock Trainer", "transformers", _resume, is_slow=True),
-        ]
-        return bench.compare([LINK], others, lambda load: load(bench, folder, sums))
-
-    return _importing_once(bench, compare)
+    sums, folder = isolated(partial(_write_checkpoint, bench)), bench.scratch / "checkpoint-1"
+    warm(folder)
+    others = [
+        Contender("tensorduct.transformers", "tensorduct.transformers", _resume),
+        Contender("stock Trainer", "transformers", _resume, is_slow=True),
+    ]
+    return bench.compare([LINK], others, lambda load: load(bench, folder, sums))
