@@ -149,7 +149,11 @@ class _EndOfPass:
 
 
 def install(
-    models: Sequence[torch.nn.Module], slots: Sequence[Slot], device: torch.device, budget: int
+    models: Sequence[torch.nn.Module],
+    slots: Sequence[Slot],
+    device: torch.device,
+    budget: int,
+    pinned: int,
 ) -> None:
     """The models share the budget. If it is too small or a read fails, they are left unchanged."""
     offloaded = _choose_offloaded(slots, budget)
@@ -159,17 +163,18 @@ def install(
     with torch.inference_mode(False), torch.no_grad():
         loaded = iter(Load(weights).wait() if weights else ())
         values = [next(loaded) if each.weight else _moved(each.tensor, device) for each in kept]
-        room = budget - _bytes_of(kept)
+        modules = [[each.weight for each in own if each.weight] for own in _by_owner(offloaded)]
+        room, pinned = budget - _bytes_of(kept), pinned if device.type == "cuda" else 0
+        scheduler = Scheduler(modules, room, pinned) if modules else None
         for slot, value in zip(kept, values, strict=True):
             if value is not slot.tensor:
                 _put(slot, value)
         for slot in offloaded:
             assert slot.weight
             _put(slot, stand_in(slot.weight))
-    if not offloaded:
+    if not scheduler:
         return
-    modules = [[each.weight for each in own if each.weight] for own in _by_owner(offloaded)]
-    hook = _EndOfPass(Scheduler(modules, room))
+    hook = _EndOfPass(scheduler)
     for model in models:
         vars(model)["_apply"] = _ApplyIfHarmless(model)
         if not isinstance(model, _FUSED):  # a hook would turn its fused kernel off

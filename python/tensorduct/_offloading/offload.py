@@ -18,6 +18,7 @@ def offload(
     device: Any,
     budget: int | str,
     *,
+    pinned: int | str = 0,
     strict: bool = True,
     rename: Rename = None,
     part: str | None = None,
@@ -33,6 +34,8 @@ def offload(
         path: As for `load_into`. Stored tensors that the model lacks are ignored.
         device: Where the model runs: a GPU or the CPU.
         budget: The most memory that its parameters and buffers take, in bytes or such as "4GB".
+        pinned: The most pinned host memory for weights that do not stay on the GPU. They are read
+            once, and then copied in each pass with no CPU work. It is ignored on the CPU.
         strict: Whether it is an error if no file holds a tensor of the model's `state_dict`. If
             not, that tensor keeps its values, and stays in memory.
 
@@ -47,9 +50,10 @@ def offload(
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"model must be a torch module, not {type(model)}")
     nbytes, place = size_in_bytes("budget", budget, 0), resolve_device(device)
+    pinned_bytes = size_in_bytes("pinned", pinned, 0)
     with opened(unwrapped(path), storage_options, part) as given:
         catalog = given.as_opened()
     slots = slots_of(model)
     pair(model, slots, catalog, place, strict, rename)
-    install([model], slots, place, nbytes)
+    install([model], slots, place, nbytes, pinned_bytes)
     return model

@@ -19,7 +19,7 @@ class Plan(NamedTuple):
     """The bytes for modules that are not resident."""
 
 
-def _spread(modules: Sequence[int], sizes: Sequence[int], room: int) -> list[int]:
+def spread(modules: Sequence[int], sizes: Sequence[int], room: int) -> list[int]:
     """As many as fit, evenly spaced, so that the link has work while each of them computes."""
     total = sum(sizes[each] for each in modules)
     chosen, passed, taken = [], 0, 0
@@ -80,7 +80,7 @@ def make(
         resident, window = _first_residents(sizes, repeated, budget, window)
         for modules in order, others:
             room = budget - window - sum(sizes[each] for each in resident)
-            resident.update(_spread([at for at in modules if at not in resident], sizes, room))
+            resident.update(spread([at for at in modules if at not in resident], sizes, room))
         window = budget - sum(sizes[each] for each in resident)
     limit = min(_GROUP_BYTES, window // _GROUPS_AHEAD)
     first = _grouped(others, sizes, resident, limit)

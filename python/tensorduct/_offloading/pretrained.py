@@ -74,9 +74,14 @@ def _paired(slot: Slot) -> Slot:
     return slot
 
 
-def with_budget(load: Callable[[], Any], budget: int | str | None, device_map: Any) -> Any:
+def with_budget(
+    load: Callable[[], Any], budget: int | str | None, pinned: int | str, device_map: Any
+) -> Any:
     """What `load` returns: a model, or a pipeline whose models share the budget."""
+    pinned_bytes = size_in_bytes("pinned", pinned, 0)
     if budget is None:
+        if pinned_bytes:
+            raise ArgumentError(f"pinned is {pinned!r}, but there is no budget")
         return load()
     nbytes, device = size_in_bytes("budget", budget, 0), _only_device(device_map)
     token = _active.set(device)
@@ -85,5 +90,6 @@ def with_budget(load: Callable[[], Any], budget: int | str | None, device_map: A
     finally:
         _active.reset(token)
     models = _new_models(outcome)
-    install(models, [_paired(slot) for each in models for slot in slots_of(each)], device, nbytes)
+    slots = [_paired(slot) for each in models for slot in slots_of(each)]
+    install(models, slots, device, nbytes, pinned_bytes)
     return outcome

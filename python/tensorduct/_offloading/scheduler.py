@@ -12,7 +12,8 @@ import torch
 from .._errors import UnsupportedError
 from .._frameworks.torch_adapter import current_stream
 from . import plan
-from .weight import Load, Weight
+from .pinned import padded
+from .weight import Load, Weight, pin
 
 _schedulers: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
 
@@ -21,11 +22,11 @@ class Scheduler:
     """The plan only decides what is read early and what is kept. A weight that is asked for and is
     not in memory is read then, so a wrong plan costs only time."""
 
-    def __init__(self, modules: Sequence[Sequence[Weight]], budget: int) -> None:
+    def __init__(self, modules: Sequence[Sequence[Weight]], budget: int, pinned: int) -> None:
         # Copies, since a cycle through `fetch` would keep the memory until a garbage collection.
         self._modules = [[Weight(**vars(each)) for each in weights] for weights in modules]
         self._sizes = [sum(each.spec.nbytes for each in weights) for weights in modules]
-        self._budget = budget
+        self._budget, self._pinned_room = budget, pinned
         self._device = modules[0][0].device
         self._is_gpu = self._device.type == "cuda"
         self._lock = threading.RLock()
@@ -52,6 +53,16 @@ class Scheduler:
         self._group_bytes = [sum(self._sizes[at] for at in group) for group in self._streamed]
         self._values = {at: each for at, each in self._values.items() if at in new.resident}
         self._held: list[int] = []
+        self._pin()
+
+    def _pin(self) -> None:
+        """Nothing is unpinned for a new plan, since pinning takes longer than several reads."""
+        streamed = (self._modules[at] for group in self._streamed for at in group)
+        modules = [each for each in streamed if each[0].pinned_bytes is None]
+        sizes = [sum(padded(each.spec.nbytes) for each in weights) for weights in modules]
+        if chosen := plan.spread(range(len(modules)), sizes, self._pinned_room):
+            pin([weight for at in chosen for weight in modules[at]])
+            self._pinned_room -= sum(sizes[at] for at in chosen)
 
     def cancel(self) -> None:
         """Stops reading ahead."""
@@ -144,7 +155,8 @@ def _cancel_all() -> None:
 def _forget_parent() -> None:
     for scheduler in list(_schedulers):
         scheduler._lock = threading.RLock()  # a thread that the child lacks may hold it
-        scheduler.cancel()
+        if not scheduler._is_gpu:  # a child cannot use CUDA, not even to free an event
+            scheduler.cancel()
 
 
 os.register_at_fork(after_in_child=_forget_parent)

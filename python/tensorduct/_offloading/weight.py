@@ -17,6 +17,7 @@ from .._loading.catalog import Catalog
 from .._loading.new_tensors import allocate, request_for
 from .._loading.options import LoadOptions
 from .._loading.tensor_specs import TensorSpec
+from . import pinned
 
 _LEAST_MAPPED_BYTES = 1 << 20
 
@@ -32,6 +33,8 @@ class Weight:
     """If it joins several stored tensors, each with its offset in bytes."""
     fetch: Callable[[], torch.Tensor] | None = None
     """Set by the scheduler that serves it."""
+    pinned_bytes: torch.Tensor | None = None
+    """If set, it is copied from here, and not read."""
 
     def blank(self) -> torch.Tensor:
         shape, dtype = self.spec.shape, torch_dtype(self.spec.dtype)
@@ -77,37 +80,56 @@ class _Allocator(Allocator):
         return tensor, tensor.data_ptr()
 
 
+def _start(targets: Sequence[tuple[Weight, torch.Tensor]], allocator: Allocator) -> list[Job[None]]:
+    requests: dict[Catalog, list[Any]] = {}
+    for weight, tensor in targets:
+        requests.setdefault(weight.catalog, []).extend(
+            request_for(allocator, spec, tensor, tensor.data_ptr() + offset)
+            for spec, offset in weight.parts or [(weight.spec, 0)]
+        )
+    return [catalog.start(own, LoadOptions(), None) for catalog, own in requests.items()]
+
+
+def pin(weights: Sequence[Weight]) -> None:
+    """Reads them into pinned memory, which lives as long as they do."""
+    buffers = pinned.buffers([each.spec.nbytes for each in weights], weights[0].device)
+    targets = list(zip(weights, buffers, strict=True))
+    for job in _start(targets, Allocator("cpu", None)):
+        job.wait()
+    for weight, buffer in targets:
+        weight.pinned_bytes = buffer
+
+
 class Load:
     """Reads weights of one device into new tensors.
 
     No buffer is ever refilled. torch's allocator reuses a block only when nothing refers to it, and
-    only on the stream that it was allocated on. The job waits for the work queued on that stream,
-    which includes every kernel that read the block's last weight.
+    only on the stream that it was allocated on. Jobs and copies wait for the work queued on that
+    stream, which includes every kernel that read the block's last weight.
     """
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         self.weights = weights
-        self._tensors: list[torch.Tensor] = []
-        self._jobs: list[Job[None]] = []
         allocator = _Allocator(weights[0].device, None)
         self.stream = allocator.stream
-        requests: dict[Catalog, list[Any]] = {}
         with torch.inference_mode(False), allocator.active():  # for use in any mode
-            for each in weights:
-                tensor, address = allocate(each.catalog, allocator, each.spec)
-                self._tensors.append(tensor)
-                requests.setdefault(each.catalog, []).extend(
-                    request_for(allocator, spec, tensor, address + offset)
-                    for spec, offset in each.parts or [(each.spec, 0)]
-                )
-        for catalog, own in requests.items():
-            self._jobs.append(catalog.start(own, LoadOptions(), None))
+            self._tensors = [allocate(each.catalog, allocator, each.spec)[0] for each in weights]
+            read, copied = [], []
+            for weight, tensor in zip(weights, self._tensors, strict=True):
+                if weight.pinned_bytes is None:
+                    read.append((weight, tensor))
+                else:
+                    copied.append((tensor, weight.pinned_bytes))
+            self._copies = pinned.Copies(copied) if copied else None
+        self._jobs = _start(read, allocator)
 
     def wait(self) -> list[torch.Tensor]:
         """Call it once. The tensors are ready on every stream."""
         try:
             for job in self._jobs:
                 job.wait()
+            if self._copies:
+                self._copies.wait()
             pairs = zip(self.weights, self._tensors, strict=True)
             return [self._laid_out(tensor, weight.strides) for weight, tensor in pairs]
         finally:
@@ -116,6 +138,8 @@ class Load:
     def cancel(self) -> None:
         for job in self._jobs:
             job.abandon()
+        if self._copies:
+            self._copies.wait()
         self._tensors = []
 
     def _laid_out(self, tensor: torch.Tensor, strides: tuple[int, ...] | None) -> torch.Tensor:

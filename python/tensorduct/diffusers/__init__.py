@@ -107,6 +107,7 @@ def from_pretrained(
     name_or_path: str | os.PathLike[str],
     *,
     budget: int | str | None = None,
+    pinned: int | str = 0,
     **kwargs: Any,
 ) -> Any:
     """What `cls.from_pretrained(name_or_path, ...)` returns.
@@ -116,13 +117,14 @@ def from_pretrained(
         name_or_path: A folder, or a name on the Hugging Face hub.
         budget: If given, the weights stay in their files, and take at most this much memory on the
             one device of `device_map`, as with `tensorduct.offload`. A pipeline's models share it.
+        pinned: With a budget, as for `tensorduct.offload`. The models share it too.
 
     A model that this cannot speed up is read by the stock code. The logger "tensorduct" then says
     why, as a warning.
     """
-    if budget is not None:
+    if budget is not None or pinned:
         whole = functools.partial(from_pretrained, cls, name_or_path, **kwargs)
-        return with_budget(whole, budget, kwargs.get("device_map"))
+        return with_budget(whole, budget, pinned, kwargs.get("device_map"))
     stock = cls.from_pretrained
     if load := _loader_of(cls):
         return load(cls, name_or_path, **kwargs)

@@ -26,6 +26,7 @@ def from_pretrained(
     name_or_path: str | os.PathLike[str],
     *model_args: Any,
     budget: int | str | None = None,
+    pinned: int | str = 0,
     **kwargs: Any,
 ) -> Any:
     """What `model_class.from_pretrained(name_or_path, ...)` returns.
@@ -35,11 +36,13 @@ def from_pretrained(
         name_or_path: A folder, or a name on the Hugging Face hub.
         budget: If given, the weights stay in their files, and take at most this much memory on the
             one device of `device_map`, as with `tensorduct.offload`.
+        pinned: With a budget, as for `tensorduct.offload`.
 
     If transformers has to read the weights itself, the logger "tensorduct" says why in a warning.
     """
     return with_budget(
         lambda: PretrainedCall(name_or_path).run(model_class, name_or_path, *model_args, **kwargs),
         budget,
+        pinned,
         kwargs.get("device_map"),
     )

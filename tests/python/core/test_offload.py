@@ -16,7 +16,7 @@ from samples import need_gpu
 from torch import nn
 
 import tensorduct
-from tensorduct._offloading import plan, weight
+from tensorduct._offloading import install, pinned, plan, weight
 
 WIDTH = 64
 LAYER_BYTES = 4 * WIDTH * (WIDTH + 1)
@@ -43,13 +43,13 @@ class Net(nn.Module):
         return self.head(x @ self.uncalled.weight * self.scale + early)
 
 
-def pair_of(make, folder, device, budget=BUDGET, name="model.safetensors", **saving):
+def pair_of(make, folder, device, budget=BUDGET, name="model.safetensors", pin=0, **saving):
     resident = make().eval()
     state = {key: each.clone() for key, each in resident.state_dict().items()}
     tensorduct.save(state, folder / name, durable=False, **saving)
     with torch.device("meta"):
         model = make().eval()
-    return resident.to(device), tensorduct.offload(model, folder / name, device, budget)
+    return resident.to(device), tensorduct.offload(model, folder / name, device, budget, pinned=pin)
 
 
 @pytest.fixture
@@ -341,9 +341,86 @@ def test_a_large_model_gets_large_jobs_and_evenly_spread_residents():
     assert max(map(len, made.groups)) < 14
 
 
-def test_no_weight_is_overwritten_under_a_slow_stream(tmp_path):
+@pytest.fixture
+def pins(monkeypatch, device):
+    """The bytes of each pinned allocation that is alive. The CPU is made to pin as a GPU does."""
+    live, allocate, scheduler = {}, pinned.pinned_buffer, install.Scheduler
+
+    class LateCopies(list):
+        def wait(self):
+            while self:
+                tensor, source = self.pop()
+                tensor.view(-1).view(torch.uint8).copy_(source)
+
+    def counted(nbytes):
+        buffer = allocate(nbytes)
+        live[weakref.ref(buffer.base, live.pop)] = nbytes
+        return buffer
+
+    def granting(nbytes):
+        if device == "cpu":
+            monkeypatch.setattr(pinned, "Copies", LateCopies)
+            monkeypatch.setattr(install, "Scheduler", lambda *given: scheduler(*given[:2], nbytes))
+        return live
+
+    monkeypatch.setattr(pinned, "pinned_buffer", counted)
+    return granting
+
+
+@pytest.mark.parametrize("layers", [9, 40])
+def test_pinned_weights_are_read_once(tmp_path, device, reads, pins, monkeypatch, layers):
+    live, names, request = pins(layers * LAYER_BYTES), set(), weight.request_for
+    options = {"name": "m.zarr", "compress": True, "pin": layers * LAYER_BYTES}
+    resident, model = pair_of(Net, tmp_path, device, **options)
+    ids, order = torch.randint(WIDTH, (3, 5), device=device), range(23, -1, -1)
+    with torch.inference_mode():
+        assert all(model(ids, order).equal(resident(ids, order)) for _ in range(2))
+        monkeypatch.setattr(weight, "request_for", lambda *a: names.add(a[1].name) or request(*a))
+        assert model(ids, order).equal(resident(ids, order))
+    assert 0 < len(names) <= 26 - 9 if layers == 9 else not names
+    assert 8 * LAYER_BYTES < sum(live.values()) <= min(layers, 26) * LAYER_BYTES
+    assert reads.peak <= BUDGET
+    del model
+    assert not live
+
+
+def test_pinned_weights_keep_their_casts_and_strides(tmp_path, device, pins):
+    live = pins(1 << 20)
+    resident, model = convolutions().eval(), convolutions().eval().bfloat16()
+    tensorduct.save(resident.state_dict(), tmp_path / "m.safetensors", durable=False)
+    tensorduct.offload(model, tmp_path, device, 20_000, pinned="1MB")
+    x = torch.randn(2, 16, 8, 8, device=device).bfloat16()
+    assert all(model(x).equal(resident.to(device).bfloat16()(x)) for _ in range(2))
+    assert live
+
+
+def test_the_cpu_pins_nothing(tmp_path, monkeypatch):
+    monkeypatch.delattr(pinned, "pinned_buffer")
+    resident, model = pair_of(Net, tmp_path, "cpu", pin="1MB")
+    ids = torch.randint(WIDTH, (3, 5))
+    assert model(ids).equal(resident(ids))
+    with pytest.raises(tensorduct.ArgumentError, match="pinned is -1"):
+        tensorduct.offload(Net(), tmp_path, "cpu", BUDGET, pinned=-1)
+
+
+def test_a_dropped_models_copies_overwrite_nothing(tmp_path):
     need_gpu()
-    resident, model = pair_of(Net, tmp_path, "cuda")
+    model = pair_of(Net, tmp_path, "cuda", pin="1MB")[1]
+    with torch.no_grad():
+        model(torch.zeros(1, 1, dtype=torch.long, device="cuda"))
+        with torch.cuda.stream(pinned._copy_stream(model.scale.device)):
+            torch.cuda._sleep(200_000_000)
+        model.layers[0].weight.offloaded.fetch.func.__self__._advance(12)
+    del model
+    later = [torch.zeros(WIDTH, WIDTH, device="cuda") for _ in range(64)]
+    torch.cuda.synchronize()
+    assert not torch.stack(later).any()
+
+
+@pytest.mark.parametrize("pin", [0, 9 * LAYER_BYTES, "1MB"])
+def test_no_weight_is_overwritten_under_a_slow_stream(tmp_path, pin):
+    need_gpu()
+    resident, model = pair_of(Net, tmp_path, "cuda", pin=pin)
     ids = torch.randint(WIDTH, (3, 5), device="cuda")
     expected = resident(ids)
     for layer in model.layers:

@@ -77,7 +77,8 @@ def test_pickled_weights(llama, device):
     check_generation(*both(Causal, folder, device))
 
 
-def test_peak_gpu_memory_is_the_budget_and_the_activations(tmp_path):
+@pytest.mark.parametrize("pinned", [0, "1GB"])
+def test_peak_gpu_memory_is_the_budget_and_the_activations(tmp_path, pinned):
     need_gpu()
     config = transformers.LlamaConfig(**SIZES | {"hidden_size": 512, "intermediate_size": 2048})
     stock = Causal.from_config(config).cuda()
@@ -85,13 +86,15 @@ def test_peak_gpu_memory_is_the_budget_and_the_activations(tmp_path):
     stock.generate(torch.tensor([[5, 9]], device="cuda"), max_new_tokens=1)  # for its workspaces
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    check_generation(from_pretrained(Causal, tmp_path, device_map="cuda", budget="24MB"), stock)
+    options = {"device_map": "cuda", "budget": "24MB", "pinned": pinned}
+    check_generation(from_pretrained(Causal, tmp_path, **options), stock)
     assert torch.cuda.max_memory_allocated() - before < 32 << 20
 
 
 def test_what_cannot_keep_to_a_budget_is_refused(llama):
     for options, message in [
         ({"budget": 100}, "at least"),
+        ({"pinned": "1MB"}, "there is no budget"),
         ({"budget": "1MB", "device_map": "auto"}, "one device"),
         ({"budget": "1MB", "disable_mmap": True}, "cannot stay in their files"),
     ]:
