@@ -38,10 +38,13 @@ static uint64_t count_before(const struct grid_span *span, uint64_t position) {
                : smaller(divide_up(position - span->start, span->step), span->count);
 }
 
-void grid_overlap(const struct grid_selection *selection, const uint64_t *origin,
-                  const int64_t *strides, struct grid_overlap *overlap) {
+void chunk_use_overlap(const struct chunk_use *use, const int64_t *strides,
+                       struct grid_overlap *overlap) {
+    const struct grid_selection *selection = use->selection;
     const struct grid *grid = selection->grid;
     const uint64_t *chunk = grid->cells[grid->level_count - 1];
+    uint64_t origin[LIMIT_RANK];
+    grid_origin(grid, use->number, origin);
     overlap->box.rank = 0;
     overlap->from = 0;
     overlap->to = 0;
@@ -60,6 +63,22 @@ void grid_overlap(const struct grid_selection *selection, const uint64_t *origin
         overlap->nbytes *= count;
         overlap->is_all &= count == smaller(chunk[axis], grid->shape[axis] - origin[axis]);
     }
+}
+
+struct used_part chunk_used_part(const struct chunk_use *uses, size_t count,
+                                 const int64_t *strides) {
+    struct used_part used = {.start = UINT64_MAX};
+    uint64_t end = 0;
+    for (const struct chunk_use *use = uses; use < uses + count; use++) {
+        struct grid_overlap overlap;
+        chunk_use_overlap(use, strides, &overlap);
+        used.start = smaller(used.start, overlap.from);
+        end = larger(end, overlap.from + overlap.reach);
+        used.selected_bytes += overlap.nbytes;
+        used.is_all |= overlap.is_all;
+    }
+    used.length = end - used.start;
+    return used;
 }
 
 /* The first selected element beyond the level's cell that holds selected element `place`. */

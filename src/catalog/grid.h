@@ -64,8 +64,18 @@ struct grid_overlap {
 };
 
 /* `strides` are the decoded chunk's; NULL if all its elements are one fill value. */
-void grid_overlap(const struct grid_selection *selection, const uint64_t *origin,
-                  const int64_t *strides, struct grid_overlap *overlap);
+void chunk_use_overlap(const struct chunk_use *use, const int64_t *strides,
+                       struct grid_overlap *overlap);
+
+/* The bytes of a decoded chunk from the first that any of its uses wants to the last. */
+struct used_part {
+    uint64_t start, length;
+    uint64_t selected_bytes; /* summed over the uses */
+    bool is_all;             /* one use wants all of the chunk */
+};
+
+struct used_part chunk_used_part(const struct chunk_use *uses, size_t count,
+                                 const int64_t *strides);
 
 /* Walks the chunks that a selection touches, in the order of their numbers. */
 struct grid_cursor {

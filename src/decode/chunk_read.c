@@ -24,13 +24,6 @@ bool chunk_read_is_large(const struct chunked_array *array) {
     return array->grid.chunk_bytes > LARGE_CHUNK_BYTES;
 }
 
-static void overlap_of(const struct chunk_read *read, const struct chunk_use *use, bool is_fill,
-                       struct grid_overlap *overlap) {
-    uint64_t origin[LIMIT_RANK];
-    grid_origin(use->selection->grid, use->number, origin);
-    grid_overlap(use->selection, origin, is_fill ? NULL : read->coding->strides, overlap);
-}
-
 /* `data` holds the decoded chunk from byte `start` on. NULL stands for the fill value. */
 static duct_status deliver(struct chunk_read *read, const struct wanted_chunk *wanted,
                            const unsigned char *data, uint64_t start) {
@@ -39,7 +32,7 @@ static duct_status deliver(struct chunk_read *read, const struct wanted_chunk *w
     for (size_t index = 0; !status && index < wanted->use_count; index++) {
         const struct chunk_use *use = &wanted->uses[index];
         struct grid_overlap overlap;
-        overlap_of(read, use, !data, &overlap);
+        chunk_use_overlap(use, data ? read->coding->strides : NULL, &overlap);
         status = read->request.deliver(read->request.context, use->selection, &overlap,
                                        data ? data + (overlap.from - start) : read->coding->fill,
                                        read->error);
@@ -47,35 +40,20 @@ static duct_status deliver(struct chunk_read *read, const struct wanted_chunk *w
     return status;
 }
 
+bool chunk_read_may_cache(const struct chunk_read *read) {
+    return !read->request.is_read_once && chunk_cache_takes(read->cache, read->coding->nbytes);
+}
+
 /* A chunk that is wanted whole is not likely to be wanted again soon. Of a raw one, a part is read
  * alone if that saves most of the reading. */
 static struct chunk_need need_of(const struct chunk_read *read, const struct wanted_chunk *wanted) {
-    uint64_t start = UINT64_MAX, end = 0, selected = 0, nbytes = read->coding->nbytes;
-    bool is_all = false;
-    for (size_t index = 0; index < wanted->use_count; index++) {
-        struct grid_overlap overlap;
-        overlap_of(read, &wanted->uses[index], false, &overlap);
-        start = smaller(start, overlap.from);
-        end = larger(end, overlap.from + overlap.reach);
-        selected += overlap.nbytes;
-        is_all |= overlap.is_all;
-    }
-    bool is_kept = !is_all && !read->request.is_read_once && chunk_cache_takes(read->cache, nbytes);
+    uint64_t nbytes = read->coding->nbytes;
+    struct used_part used = chunk_used_part(wanted->uses, wanted->use_count, read->coding->strides);
+    bool is_kept = !used.is_all && chunk_read_may_cache(read);
     if (!read->coding->stage_count && read->count == 1 &&
-        (!is_kept || end - start <= larger(nbytes / 4, 2 * selected)))
-        return (struct chunk_need){start, end - start, false};
+        (!is_kept || used.length <= larger(nbytes / 4, 2 * used.selected_bytes)))
+        return (struct chunk_need){used.start, used.length, false};
     return (struct chunk_need){0, nbytes, is_kept};
-}
-
-bool chunk_read_wants_cache(const struct chunk_read *read) {
-    const struct chunk_request *request = &read->request;
-    bool wants = false;
-    for (size_t index = 0; !wants && index < request->use_count; index++) {
-        struct grid_overlap overlap;
-        overlap_of(read, &request->uses[index], false, &overlap);
-        wants = !overlap.is_all;
-    }
-    return wants && !request->is_read_once && chunk_cache_takes(read->cache, read->coding->nbytes);
 }
 
 static duct_status blame(const struct chunk_read *read, const struct wanted_chunk *wanted,
@@ -132,7 +110,7 @@ static unsigned char *offered_place(const struct chunk_read *read,
     if (!read->request.offer || wanted->use_count > 1 || need.is_kept)
         return NULL;
     struct grid_overlap overlap;
-    overlap_of(read, wanted->uses, false, &overlap);
+    chunk_use_overlap(wanted->uses, read->coding->strides, &overlap);
     bool is_run = overlap.nbytes == need.length &&
                   box_is_dense(&overlap.box, overlap.box.from_strides, read->coding->item_bytes);
     return is_run ? read->request.offer(read->request.context, wanted->uses->selection, &overlap)
@@ -251,7 +229,7 @@ static duct_status fetch_part(struct chunk_read *read) {
     struct grid_overlap *part = &read->part, second;
     size_t item_bytes = read->coding->item_bytes;
     unsigned char *place = NULL;
-    overlap_of(read, use, false, part);
+    chunk_use_overlap(use, read->coding->strides, part);
     for (uint64_t done = read->part_bytes;;) {
         if (!done && request->offer && !request->should_bypass &&
             box_is_dense(&part->box, part->box.from_strides, item_bytes))
@@ -272,7 +250,7 @@ static duct_status fetch_part(struct chunk_read *read) {
 static duct_status deliver_part(struct chunk_read *read) {
     const struct chunk_use *use = &read->wanted->uses[read->part_use];
     struct grid_overlap whole;
-    overlap_of(read, use, false, &whole);
+    chunk_use_overlap(use, read->coding->strides, &whole);
     read->part_bytes = (read->part_bytes + read->part.nbytes) % whole.nbytes;
     read->part_use += !read->part_bytes;
     read->next += read->part_use == read->wanted->use_count;

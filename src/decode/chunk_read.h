@@ -95,8 +95,8 @@ void chunk_read_end(struct chunk_read *read, bool has_failed);
 duct_status chunk_read_explain(const struct chunk_read *read, duct_status status,
                                duct_error *error);
 
-/* Whether the chunk cache would keep any of its chunks. Call before the first fetch. */
-bool chunk_read_wants_cache(const struct chunk_read *read);
+/* Whether the chunk cache would keep a chunk of which only a part is used. */
+bool chunk_read_may_cache(const struct chunk_read *read);
 
 /* Whether reading such chunks may have to wait for memory. */
 bool chunk_read_is_large(const struct chunked_array *array);

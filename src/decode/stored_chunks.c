@@ -7,23 +7,10 @@
 /* A gap is fetched and sent on with its neighbours. */
 #define LONGEST_GAP (16 * KIB)
 
-void chunk_use_overlap(const struct chunk_use *use, const struct coding *coding,
-                       struct grid_overlap *overlap) {
-    uint64_t origin[LIMIT_RANK];
-    grid_origin(use->selection->grid, use->number, origin);
-    grid_overlap(use->selection, origin, coding->strides, overlap);
-}
-
 static void keep_used_part(struct stored_chunk *chunk, const struct coding *coding) {
-    uint64_t start = UINT64_MAX, end = 0;
-    for (size_t index = 0; index < chunk->use_count; index++) {
-        struct grid_overlap overlap;
-        chunk_use_overlap(&chunk->uses[index], coding, &overlap);
-        start = smaller(start, overlap.from);
-        end = larger(end, overlap.from + overlap.reach);
-    }
-    chunk->skipped = start;
-    chunk->span = (struct stored_span){chunk->span.offset + start, end - start, 0};
+    struct used_part used = chunk_used_part(chunk->uses, chunk->use_count, coding->strides);
+    chunk->skipped = used.start;
+    chunk->span = (struct stored_span){chunk->span.offset + used.start, used.length, 0};
 }
 
 static int compare_places(const void *left, const void *right) {

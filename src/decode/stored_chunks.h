@@ -33,6 +33,3 @@ duct_status stored_chunks_locate(struct stored_chunks *chunks, struct chunk_file
 /* Call this after the first fetch, which tells a file's size. Says whether all the chunks are
  * there, with possible lengths of more than a checksum. */
 bool stored_chunks_confirm(struct stored_chunks *chunks, const struct chunk_file *file);
-
-void chunk_use_overlap(const struct chunk_use *use, const struct coding *coding,
-                       struct grid_overlap *overlap);

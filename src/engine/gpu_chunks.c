@@ -47,11 +47,12 @@ static bool survey_uses(const struct task *task, const struct gpu_recipe *recipe
     const struct coding *coding = coding_of(task);
     const struct chunk_use *uses = task->chunks->uses;
     uint64_t decoded = 0, delivered = 0;
+    bool has_partial_use = false;
     for (const struct chunk_use *use = uses; use < uses + task->transfer.memory.count; use++) {
         struct cast cast = use->selection->cast;
         struct grid_overlap overlap;
         struct gpu_move move;
-        chunk_use_overlap(use, coding, &overlap);
+        chunk_use_overlap(use, coding->strides, &overlap);
         if (!gpu_recipe_move(recipe, &overlap.box, overlap.from, cast, &move))
             return false;
         if (!coding->stage_count)
@@ -59,6 +60,7 @@ static bool survey_uses(const struct task *task, const struct gpu_recipe *recipe
         else if (use == uses || use->number != use[-1].number)
             decoded += recipe->chunk.decoded_bytes;
         delivered += cast_bytes(cast, overlap.nbytes);
+        has_partial_use |= !overlap.is_all;
         question->growth = larger(question->growth, cast_growth(cast));
         question->host_seconds += cast.to ? PASS_SECONDS * (double)overlap.nbytes : 0;
     }
@@ -71,6 +73,7 @@ static bool survey_uses(const struct task *task, const struct gpu_recipe *recipe
     question->gpu_crossing = (double)decoded / nbytes * (is_compressed ? COMPRESSED_CROSSING : 1);
     question->latency = codec_seconds[recipe->chunk.codec].gpu * recipe->chunk.decoded_bytes;
     question->scratch_bytes = decoded * (is_compressed ? 4 : 1);
+    question->suits_host = has_partial_use && chunk_read_may_cache(&task->chunks->read);
     return true;
 }
 
@@ -100,7 +103,6 @@ bool gpu_chunks_choose(struct task *task) {
     if (may_use_gpu && gpu_recipe_find(coding_of(task), &recipe)) {
         question.has_kernels = survey_uses(task, &recipe, &question);
         question.lack = "so many axes";
-        question.suits_host = chunk_read_wants_cache(&chunks->read);
         question.needs_gpu = question.has_kernels && wants_dma(task, question.suits_host);
     }
     if (side_choose(task, &question) && !(chunks->gpu = malloc(sizeof *chunks->gpu)))
@@ -264,7 +266,7 @@ static enum task_state run_kernels(struct task *task) {
              use++) {
             struct gpu_move *move = &share->moves[work->move_count++];
             struct grid_overlap overlap;
-            chunk_use_overlap(use, coding, &overlap);
+            chunk_use_overlap(use, coding->strides, &overlap);
             gpu_recipe_move(&gpu->recipe, &overlap.box, overlap.from, use->selection->cast, move);
             move->to = use->selection->data + overlap.to;
             move->chunk = coding->stage_count ? (int32_t)index : GPU_NO_CHUNK;
