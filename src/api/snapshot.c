@@ -136,14 +136,10 @@ static duct_status plan_copies(const duct_snapshot *snapshot, bool is_early,
     return status ? status : snapshot_plan_seal(builder->batch->plan, builder->job, error);
 }
 
-static void keep_context(void *context) {
-    (void)context;
-}
-
 /* Runs one half as a job of its own, behind the gates of `outer`, and waits for it. */
 static duct_status run_half(const duct_snapshot *snapshot, bool is_early,
                             const struct batch_builder *outer, duct_error *error) {
-    struct job_options options = {.kind = JOB_SNAPSHOT, .path = "copying", .on_end = keep_context};
+    struct job_options options = {.kind = JOB_SNAPSHOT, .path = "copying"};
     struct job *job = NULL;
     duct_status status = scheduler_start_job(outer->job->scheduler, &options, &job, error);
     if (status)

@@ -121,7 +121,8 @@ void job_finish(struct job *job, uint64_t pinned_bytes) {
     destroy_batches(&job->started);
     for (size_t index = 0; index < job->channel_count; index++)
         job->channels[index]->place.memory->close(job->channels[index]);
-    job->options.on_end(job->options.context);
+    if (job->options.on_end)
+        job->options.on_end(job->options.context);
     struct local_attachment *chunk_dma = job->chunk_dma;
     if (chunk_dma)
         chunk_dma->release(chunk_dma);

@@ -26,7 +26,7 @@ struct job_options {
     bool is_scattered;               /* small ranges, far apart */
     bool is_as_opened, is_read_once; /* see duct_load_options */
     job_step *before, *after;        /* the first transfer; the last, if all went well. Or NULL */
-    void (*on_end)(void *context);   /* runs last before the future resolves */
+    void (*on_end)(void *context);   /* runs last before the future resolves. Or NULL */
     void *context;
 };
 

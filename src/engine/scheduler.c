@@ -261,13 +261,14 @@ static void run_task(struct worker *worker, struct task *task, bool is_light) {
         wake_for(scheduler, true);
     pthread_mutex_unlock(&scheduler->mutex);
     workers_follow_gpu(&scheduler->workers, worker);
+    /* A task that has a share of a GPU batch and no slot starts no copy, and its step is brief.
+     * Waiting for this worker's copies after each such step would leave the link idle. */
     bool is_back_from_kernels = task && task->share && !task->slot_range.nbytes;
     enum task_state state = task ? task_advance(task) : TASK_WAITING;
     if (state == TASK_LONG) {
         copying_settle(&worker->copying, NULL, &done);
         state = task_advance(task);
     }
-    /* That takes no time, and waiting for the copies after each would leave the link idle. */
     if (!is_back_from_kernels)
         copying_settle(&worker->copying, state == TASK_COPYING ? task : NULL, &done);
     if (state == TASK_DONE)

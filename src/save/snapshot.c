@@ -54,10 +54,6 @@ static duct_status plan_early(const struct snapshot *snapshot, struct batch *bat
     return status ? status : plan_copies(snapshot, false, batch->plan, error);
 }
 
-static void keep_context(void *context) {
-    (void)context;
-}
-
 static void end_late_copies(void *context);
 
 /* The snapshot's jobs borrow the channels of the save's, which stays open for longer. `future` is
@@ -67,7 +63,7 @@ static duct_status start_copies(struct snapshot *snapshot, bool is_late, duct_fu
     struct save *save = snapshot->save;
     struct job_options options = {.kind = JOB_SNAPSHOT,
                                   .path = save->destination.path,
-                                  .on_end = is_late ? end_late_copies : keep_context,
+                                  .on_end = is_late ? end_late_copies : NULL,
                                   .context = snapshot};
     struct job *job = NULL;
     duct_status status = scheduler_start_job(save->job->scheduler, &options, &job, error);

@@ -6,7 +6,6 @@ import queue
 import threading
 import weakref
 from collections import UserDict
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -51,14 +50,6 @@ def _await_return() -> None:
             gc.collect()
             with suppress(queue.Empty):
                 _returned.get_nowait()
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(each)
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
@@ -148,7 +139,8 @@ class _Arriving(UserDict[Any, Any]):
 
 def stage(state_dict: Any, optimizers: list[Any]) -> Any:
     """A copy with every tensor on the host. None if it holds an unknown kind of tensor."""
-    tensors = list({id(tensor): tensor for tensor in _tensors_in(state_dict)}.values())
+    found = overlap.tensors_in(state_dict)
+    tensors = list({id(each): each for _, each in found if isinstance(each, torch.Tensor)}.values())
     parts = [_local(tensor) for tensor in tensors]
     if not all(map(_is_plain, parts)):
         return None

@@ -36,7 +36,6 @@ def optimizers_of(given: Any) -> list[Any]:
 
 
 def _collect(value: Any, path: str, found: list[tuple[str, Any]]) -> None:
-    """The tensors within a dictionary, list or tuple, and their paths."""
     for key, each in value.items() if hasattr(value, "items") else enumerate(value):
         if hasattr(each, "untyped_storage"):
             found.append((f"{path}{key}", each))
@@ -44,7 +43,8 @@ def _collect(value: Any, path: str, found: list[tuple[str, Any]]) -> None:
             _collect(each, f"{path}{key}.", found)
 
 
-def _tensors_in(value: Any) -> list[tuple[str, Any]]:
+def tensors_in(value: Any) -> list[tuple[str, Any]]:
+    """The tensors within a dictionary, list or tuple, and their paths."""
     found: list[tuple[str, Any]] = []
     if isinstance(value, _CONTAINERS):
         _collect(value, "", found)
@@ -66,17 +66,16 @@ def _address_on_gpu(tensor: Any) -> int:
 
 def _owned_by(optimizer: Any) -> list[Any]:
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    return parameters + [each for _, each in _tensors_in(list(optimizer.state.values()))]
+    return parameters + [each for _, each in tensors_in(list(optimizer.state.values()))]
 
 
 def deferred_among(named: Named, state: Any, optimizers: list[Any]) -> Deferred:
     """`state` is what the caller gave, which has the names that the caller knows."""
-    owned = {_address_on_gpu(each) for optimizer in optimizers for each in _owned_by(optimizer)} - {
-        0
-    }
+    owned = {_address_on_gpu(each) for optimizer in optimizers for each in _owned_by(optimizer)}
+    owned.discard(0)
     if not owned:
         return {}
-    labels = {_address_on_gpu(tensor): path for path, tensor in _tensors_in(state)}
+    labels = {_address_on_gpu(tensor): path for path, tensor in tensors_in(state)}
     deferred = {}
     for name, source in named:
         is_large = source.on_gpu and source.nbytes >= _LEAST_DEFERRED_BYTES
