@@ -649,7 +649,7 @@ void duct_stream_destroy(duct_stream *stream);
 /* ---- Saving ---------------------------------------------------------------------------------- */
 
 /* After a kill, a cancel or any failure, the path holds the whole old checkpoint or the whole new
- * one. If one process has two saves to the same path, the later call wins. docs/checkpoints.md has
+ * one. If one process has two saves to the same path, the later call wins. docs/saving.md has
  * the rules for paths, shards and the files that a crash leaves. */
 
 /* A tensor to save. `memory` and `stream` are as in duct_request. Sources may overlap. */

@@ -1,4 +1,4 @@
-/* What a save's path means: a folder, a name in it, and a format. docs/checkpoints.md has the
+/* What a save's path means: a folder, a name in it, and a format. docs/saving.md has the
  * rules. */
 #pragma once
 

@@ -17,6 +17,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 # Each of these pages starts with a whole Python program.
 GUIDES = "loading", "serving", "checkpoints", "swapping", "zarr", "cloud", "converting", "raw-files"
+GUIDES += "saving", "background-saves", "distributed-checkpoints"
 PROGRAMS = {"README-0", "offloading-0", "trainers-0", *(f"{guide}-0" for guide in GUIDES)}
 # The other snippets' URLs and absolute paths are replaced by files in the current folder.
 NEARBY = {
@@ -57,7 +58,12 @@ def scene(tmp_path, monkeypatch, configure, no_cloud_settings):
 @pytest.mark.parametrize("code", [each for each in snippets("python") if each.id in PROGRAMS])
 def test_a_guides_program_runs_in_an_empty_folder(code, tmp_path, monkeypatch, no_cloud_settings):
     monkeypatch.chdir(tmp_path)
-    exec(code, {})
+    if "init_process_group" in code:  # with what torchrun gives a lone rank
+        rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+        run_python(code, **rank, **address)
+    else:
+        exec(code, {})
 
 
 @pytest.mark.parametrize("code", [each for each in snippets("python") if each.id not in PROGRAMS])
