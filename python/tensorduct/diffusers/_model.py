@@ -1,4 +1,4 @@
-"""`ModelMixin.from_pretrained`, whose reading starts before the model is built."""
+"""`ModelMixin.from_pretrained`, whose reading starts while the model is built."""
 
 import os
 from contextlib import suppress
@@ -13,6 +13,7 @@ from .._integration.file_lists import has_zarr_weights
 from .._integration.substitution import Overlay, with_names
 from .._loading.checkpoint import Checkpoint, catalog_of
 from .._offloading import pretrained as offloading
+from ._early_reads import reading_early
 from ._stock import call_with_names, hand_over
 from ._weights import Place, Weights, is_served, place_of
 
@@ -46,6 +47,8 @@ def _places_in(
             if dtype is not None and stored.is_floating_point:
                 wanted = _dtype_of(name, dtype, kept)
             device = model_loading_utils._determine_param_device(name, options["device_map"])
+            if weights.stored_shape(stored_as[name]) != present.shape:
+                device = "disk"  # so it stays on the host, since diffusers drops or refuses it
             places[stored_as[name]] = place_of(stored, device, wanted)
     return places
 
@@ -136,6 +139,7 @@ class _Call:
     def _build(self, config: Any, **changes: Any) -> Any:
         """diffusers has found the files, and has made the model's dtype the default. An error here
         would leave it so."""
+        likely: dict[str, Place] = {}
         self._reason = "it is quantised" if config.get("quantization_config") else None
         if self._reason is None:
             try:
@@ -146,8 +150,11 @@ class _Call:
                 may_map = not self._keywords.get("disable_mmap")
                 self._weights = Weights(checkpoint, may_map)
                 with suppress(Error):  # which comes again, if it is more than a wrong guess
-                    self._weights.start(self._likely_places(self._weights))
-        return self._cls.from_config(config, **changes)
+                    likely = self._likely_places(self._weights)
+        if self._weights is None or not likely:
+            return self._cls.from_config(config, **changes)
+        with reading_early(self._weights, likely):
+            return self._cls.from_config(config, **changes)
 
     def _likely_places(self, weights: Weights) -> dict[str, Place]:
         """Empty if the devices depend on the model, or the weights are to stay in their files."""

@@ -1,5 +1,6 @@
 """A model's weights on their way to the devices and dtypes that diffusers would give them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -77,6 +78,12 @@ class Weights:
 
     def stored_dtype(self, name: str) -> torch.dtype:
         return torch_dtype(catalog_of(self.checkpoint).entries[name][1])
+
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        return catalog_of(self.checkpoint).entries[name][2]
+
+    def nbytes_of(self, name: str, place: Place) -> int:
+        return math.prod(self.stored_shape(name)) * torch_dtype(place.dtype).itemsize
 
     def wait(self) -> None:
         while self._jobs:

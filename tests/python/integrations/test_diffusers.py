@@ -1,7 +1,9 @@
 """`tensorduct.diffusers.from_pretrained` gives what the stock call gives."""
 
+import gc
 import json
 import logging
+import weakref
 from functools import partial
 
 import diffusers
@@ -14,6 +16,7 @@ from samples import need_gpu
 
 import tensorduct
 from tensorduct._engine.report import latest
+from tensorduct._frameworks.torch_adapter import Allocator
 from tensorduct.diffusers import _weights, from_pretrained
 
 Vae = diffusers.AutoencoderKL
@@ -97,18 +100,45 @@ def test_what_needs_no_copy_is_mapped_unless_that_is_disabled(folder):
     assert tensorduct.last_report().bytes
 
 
-def test_reading_starts_before_the_model_is_built(folder, monkeypatch):
+def test_reading_starts_while_the_model_is_built(folder, monkeypatch):
     steps, start = [], _weights.new_tensors.start
 
     class Observed(Vae):
         @classmethod
         def from_config(cls, *arguments, **keywords):
-            steps.append("build")
-            return super().from_config(*arguments, **keywords)
+            model = super().from_config(*arguments, **keywords)
+            steps.append("built")
+            return model
 
     monkeypatch.setattr(_weights.new_tensors, "start", lambda *a: steps.append("read") or start(*a))
     from_pretrained(Observed, folder, torch_dtype=torch.float16)
-    assert steps == ["read", "build"]
+    assert steps[0] == "read"
+    assert steps[-2:] == ["built", "read"]
+    assert not torch.nn.modules.module._global_parameter_registration_hooks
+
+
+def add_unused(tensors):
+    """Far more than the model, before and after its own tensors."""
+    return {f"{at}.{n}": torch.ones(999) for at in "az" for n in range(99)} | tensors
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_wrong_guesses_take_no_more_memory_than_the_model(folder, device, monkeypatch, dtype):
+    class Mixed(Vae):
+        _keep_in_fp32_modules = ["to_q", "conv_out"]  # noqa: RUF012
+
+    def counted(allocator, shape, dtype, nbytes):
+        tensor, address = empty(allocator, shape, dtype, nbytes)
+        live[weakref.ref(tensor.untyped_storage(), live.pop)] = nbytes
+        totals.append(sum(live.values()))
+        return tensor, address
+
+    live, totals, empty = {}, [], Allocator.empty
+    monkeypatch.setattr(Allocator, "empty", counted)
+    rewrite(folder, lambda old: add_unused({k.replace("to_q", "query"): old[k] for k in old}))
+    ours, _ = compare(Mixed, folder, torch_dtype=dtype, device_map=device, disable_mmap=True)
+    assert len(totals) > len(ours.state_dict())
+    assert max(totals) == sum(each.nbytes for each in ours.parameters())
 
 
 def test_a_diffusers_that_copies_the_tensors_gets_their_values(folder, monkeypatch):
@@ -248,13 +278,16 @@ def test_running_out_of_memory_leaves_the_default_dtype(folder, monkeypatch):
     assert torch.get_default_dtype() is torch.float32
 
 
-def test_peak_gpu_memory_is_no_more_than_the_stock_calls(folder):
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_peak_gpu_memory_is_no_more_than_the_stock_calls(folder, dtype):
     need_gpu()
+    rewrite(folder, add_unused)
 
     def peak_of(load, *arguments):
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        load(*arguments, device_map="cuda")
+        load(*arguments, device_map="cuda", torch_dtype=dtype)
         return torch.cuda.max_memory_allocated() - before
 
     assert peak_of(from_pretrained, Vae, folder) <= peak_of(Vae.from_pretrained, folder)
