@@ -16,6 +16,9 @@ from .weight import Load, Weight
 _FUSED = torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer
 # Vectors cost more to schedule than to keep, so they may take this part of the spare budget.
 _VECTORS_SHARE = 1 / 4
+# Modules may write to their buffers, so these stay. But matrices that take more of the spare budget
+# than this are likely to be weights, as those of quantised models are.
+_BUFFERS_SHARE = 1 / 2
 
 
 @dataclass(eq=False)
@@ -26,6 +29,7 @@ class Slot:
     owner: torch.nn.Module
     """Its weights are in memory together."""
     may_offload: bool = True
+    is_buffer: bool = False
     names: list[str] = field(default_factory=list)
     places: list[tuple[torch.nn.Module, str]] = field(default_factory=list)
     weight: Weight | None = None
@@ -54,8 +58,8 @@ def slots_of(model: torch.nn.Module) -> list[Slot]:
             slot = slots.setdefault(_identity(tensor), Slot(tensor, owners.get(module, module)))
             slot.names.append(f"{path}.{name}" if path else name)
             slot.places.append((module, name))
-            # Modules write to their buffers, and cuDNN takes the addresses of an RNN's weights.
-            if name in module._buffers or isinstance(module, torch.nn.RNNBase):
+            slot.is_buffer |= name in module._buffers
+            if isinstance(module, torch.nn.RNNBase):  # cuDNN takes the addresses of its weights
                 slot.may_offload = False
     return list(slots.values())
 
@@ -73,6 +77,7 @@ def _by_owner(slots: Sequence[Slot]) -> list[list[Slot]]:
 
 def _choose_offloaded(slots: Sequence[Slot], budget: int) -> list[Slot]:
     chosen = [each for each in slots if each.weight and each.may_offload and each.tensor.numel()]
+    chosen = [each for each in chosen if not each.is_buffer or each.tensor.dim() > 1]
     fixed = _bytes_of(slots) - _bytes_of(chosen)
     largest = max(_by_owner(chosen), key=_bytes_of, default=[])
     least = fixed + _bytes_of(largest)
@@ -80,11 +85,15 @@ def _choose_offloaded(slots: Sequence[Slot], budget: int) -> list[Slot]:
         module = f", that of {largest[0].names[0]!r}," if largest else ""
         raise ArgumentError(
             f"budget is {budget} bytes, but must be at least {least}: the largest module{module} "
-            f"takes {least - fixed}, and the tensors that cannot be offloaded take {fixed}"
+            f"takes {least - fixed}, and the tensors that cannot be offloaded take {fixed}. Those "
+            "are buffers of one dimension, weights of RNNs, and what no file holds in that form"
         )
+    spare, buffer_bytes = budget - least, _bytes_of([each for each in chosen if each.is_buffer])
+    if buffer_bytes <= spare * _BUFFERS_SHARE:
+        chosen, spare = [each for each in chosen if not each.is_buffer], spare - buffer_bytes
     matrices = [each for each in chosen if each.tensor.dim() > 1]
     vector_bytes = _bytes_of(chosen) - _bytes_of(matrices)
-    return matrices if vector_bytes <= (budget - least) * _VECTORS_SHARE else chosen
+    return matrices if vector_bytes <= spare * _VECTORS_SHARE else chosen
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -117,7 +126,8 @@ class _ApplyIfHarmless:
 
     def __call__(self, convert: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
         model = self._model()
-        offloaded = (each for each in model.parameters() if isinstance(each, OffloadedTensor))
+        tensors = *model.parameters(), *model.buffers()
+        offloaded = (each for each in tensors if isinstance(each, OffloadedTensor))
         for dtype, device, rank in {(each.dtype, each.device, each.dim()) for each in offloaded}:
             sample = torch.empty((2,) * rank, dtype=dtype, device=device)
             if convert(sample) is not sample:
@@ -154,7 +164,7 @@ def install(
     device: torch.device,
     budget: int,
     pinned: int,
-) -> None:
+) -> Scheduler | None:
     """The models share the budget. If it is too small or a read fails, they are left unchanged."""
     offloaded = _choose_offloaded(slots, budget)
     chosen = set(offloaded)
@@ -173,9 +183,10 @@ def install(
             assert slot.weight
             _put(slot, stand_in(slot.weight))
     if not scheduler:
-        return
+        return None
     hook = _EndOfPass(scheduler)
     for model in models:
         vars(model)["_apply"] = _ApplyIfHarmless(model)
         if not isinstance(model, _FUSED):  # a hook would turn its fused kernel off
             model.register_forward_hook(hook)
+    return scheduler

@@ -17,6 +17,7 @@ from .._loading import name_rules
 from .._loading.catalog import Catalog
 from .._loading.tensor_specs import narrowed
 from .install import Slot, install, slots_of
+from .quantised import keep_compressed
 from .tensor import OffloadedTensor, stand_in
 from .weight import Weight
 
@@ -43,7 +44,8 @@ def stored_tensor(catalog: Catalog, name: str, dtype: Any) -> torch.Tensor:
     # Some versions of torch round a float64 twice, and the result is to equal theirs.
     is_served = stored != "float64" and name_rules.can_deliver(stored, wanted)
     spec = narrowed(catalog, name, ..., wanted if is_served else stored, device)
-    return stand_in(Weight(catalog, spec, device)).to(dtype=dtype)
+    tensor = stand_in(Weight(catalog, spec, device)).to(dtype=dtype)
+    return tensor.clone() if name.endswith(".qzeros") else tensor  # GPTQ's loader changes these
 
 
 def _only_device(device_map: Any) -> torch.device:
@@ -91,5 +93,8 @@ def with_budget(
         _active.reset(token)
     models = _new_models(outcome)
     slots = [_paired(slot) for each in models for slot in slots_of(each)]
-    install(models, slots, device, nbytes, pinned_bytes)
+    if scheduler := install(models, slots, device, nbytes, pinned_bytes):
+        for model in models:
+            keep_compressed(model)
+        scheduler.forget_uses()
     return outcome

@@ -70,11 +70,16 @@ class Scheduler:
         while self._loads:
             self._loads.popitem()[1][0].cancel()
 
+    def forget_uses(self) -> None:
+        """The uses so far are not part of a pass."""
+        self._uses, self._last_used = {}, -1
+
     def end_pass(self) -> None:
         """Plans for the order of the first pass, and later for any order that comes twice in a row.
         So experts that change with each token do not change the resident set."""
         with self._lock:
-            uses, self._uses, self._last_used = self._uses, {}, -1
+            uses = self._uses
+            self.forget_uses()
             order = list(uses)
             if not order:
                 return

@@ -21,6 +21,7 @@ from .._errors import ArgumentError, FormatError, UnsupportedError
 from .._integration.file_lists import has_zarr_weights, open_files
 from .._integration.substitution import Overlay, with_attributes, with_names
 from .._offloading import pretrained as offloading
+from .._offloading import quantised
 from . import weights
 from .batched_reads import BatchedReads
 
@@ -126,8 +127,8 @@ class PretrainedCall:
     def _get_quantizer(self, *args: Any, **kwargs: Any) -> Any:
         found = modeling_utils.get_hf_quantizer(*args, **kwargs)
         self._quantizer, _, self._device_map = found
-        if self._quantizer is not None:
-            offloading.refuse_if_active(self._name, "the model is quantised")
+        if self._quantizer is not None and (reason := quantised.obstacle(self._quantizer)):
+            offloading.refuse_if_active(self._name, reason)
         return found
 
     def _resolve_files(self, **where: Any) -> Any:

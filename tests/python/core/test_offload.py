@@ -286,6 +286,30 @@ def test_the_error_gives_the_least_budget(tmp_path, reads):
     assert reads.peak == least == LAYER_BYTES + 4 * WIDTH
 
 
+def test_large_buffers_are_offloaded_and_small_ones_stay_writable(tmp_path, device, reads):
+    class Quantised(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("codes", torch.randint(9, (WIDTH, WIDTH), dtype=torch.int32))
+            self.register_buffer("scales", torch.rand(1, WIDTH))
+            self.register_buffer("calls", torch.zeros(1))
+
+        def forward(self, x):
+            return (x @ (self.codes * self.scales)).sin() + self.calls.add_(1)
+
+    def make():
+        return nn.Sequential(*(Quantised() for _ in range(16)))
+
+    resident, model = pair_of(make, tmp_path, device)
+    x = torch.randn(2, WIDTH, device=device)
+    assert all(model(x).equal(resident(x)) for _ in range(3))
+    assert reads.peak <= BUDGET
+    for change in model[0].codes.zero_, model.half:
+        with pytest.raises(tensorduct.UnsupportedError, match="offloaded"):
+            change()
+    assert not pair_of(make, tmp_path, device, "1MB")[1][0].codes.zero_().any()
+
+
 def test_what_no_file_holds_is_named(tmp_path):
     offloaded = pair_of(Net, tmp_path, "cpu")[1]
 

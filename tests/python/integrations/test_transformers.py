@@ -10,6 +10,7 @@ import torch
 from samples import described, need_gpu
 
 import tensorduct
+from tensorduct._offloading.tensor import OffloadedTensor
 
 pytestmark = pytest.mark.slow  # transformers is slow to import
 
@@ -57,6 +58,22 @@ def facts_of(model, loading_info):
         "loading": loading_info,
         "logits": described({"": model(tokens, **extra)[0]}),
     }
+
+
+def check_under_a_budget(auto, name, budget, **options):
+    """For a quantised model. Its layers' weights must still take no memory after it has run."""
+    ours = tensorduct.transformers.from_pretrained(auto, name, budget=budget, **options)
+    stock = auto.from_pretrained(name, **options)
+    tokens = torch.arange(12, device=stock.device).view(2, 6)
+    for mode in torch.no_grad, torch.inference_mode, torch.enable_grad:
+        with mode():
+            assert ours(tokens).logits.equal(stock(tokens).logits)
+    state = ours.model.layers.state_dict()
+    assert described({name: each.clone() for name, each in state.items()}) == described(
+        stock.model.layers.state_dict()
+    )
+    weights = [each for name, each in state.items() if name.endswith(("proj.weight", "qweight"))]
+    assert {type(each) for each in weights} == {OffloadedTensor}
 
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -315,6 +332,21 @@ def test_fp8_weights_with_their_scales(transformers, llama, device, monkeypatch,
     assert (ours.model.layers[0].mlp.up_proj.weight.itemsize == 1) == stays_fp8
     stock = auto.from_pretrained(llama, **options)
     assert described(ours.state_dict()) == described(stock.state_dict())
+    if not stays_fp8:
+        with pytest.raises(tensorduct.UnsupportedError, match="would dequantise all"):
+            tensorduct.transformers.from_pretrained(auto, llama, budget="1MB", **options)
+        return
+
+    def linear(layer, x):  # in place of the kernels, which come from the hub
+        scales = layer.weight_scale_inv.repeat_interleave(16, 0).repeat_interleave(16, 1)
+        return x @ (layer.weight.float() * scales).to(x.dtype).t()
+
+    kind = type(stock.model.layers[0].mlp.up_proj)
+    monkeypatch.setattr(kind, "forward", linear)
+    check_under_a_budget(auto, llama, "8KB", **options)
+    monkeypatch.setattr(kind, "forward", lambda layer, _: layer.weight.data_ptr())
+    with pytest.raises(tensorduct.UnsupportedError, match="is offloaded, so it has no address"):
+        check_under_a_budget(auto, llama, "8KB", **options)
 
 
 @pytest.mark.models
@@ -337,10 +369,13 @@ def test_bitsandbytes_on_loading_and_from_its_files(transformers, load, tmp_path
     auto.from_pretrained(name, **quantising).save_pretrained(tmp_path)
     assert not load(auto, tmp_path, **options)
     assert not load(auto, tmp_path, **options | {"dtype": "float32"})
+    for folder, keywords, reason in (tmp_path, options, "bitsandbytes"), (name, quantising, "save"):
+        with pytest.raises(tensorduct.UnsupportedError, match=f"cannot stay.*{reason}"):
+            tensorduct.transformers.from_pretrained(auto, folder, budget="1MB", **keywords)
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("scheme", ["W4A16", "W8A8", "FP8_DYNAMIC"])
+@pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "W8A8", "FP8_DYNAMIC"])
 def test_the_files_of_compressed_tensors(transformers, load, tmp_path, device, scheme):
     library = pytest.importorskip("compressed_tensors")
     sizes = SIZES | {"hidden_size": 128, "intermediate_size": 256}
@@ -355,7 +390,9 @@ def test_the_files_of_compressed_tensors(transformers, load, tmp_path, device, s
     model.save_pretrained(tmp_path)
     compressor.update_config(tmp_path)
     for dtype in "float32", "bfloat16":
-        assert not load(transformers.AutoModelForCausalLM, tmp_path, dtype=dtype, device_map=device)
+        auto, options = transformers.AutoModelForCausalLM, {"dtype": dtype, "device_map": device}
+        assert not load(auto, tmp_path, **options)
+        check_under_a_budget(auto, tmp_path, "80KB", **options)
 
 
 @pytest.mark.models
@@ -378,7 +415,9 @@ def test_the_files_of_gptqmodel(transformers, load, tmp_path, monkeypatch, metho
     saved = json.loads(path.read_text())
     saved["quantization_config"]["backend"] = "torch_awq" if method else "torch"  # no compiling
     path.write_text(json.dumps(saved))
-    assert not load(transformers.AutoModelForCausalLM, quantised, dtype="float16", device_map="cpu")
+    auto, options = transformers.AutoModelForCausalLM, {"dtype": "float16", "device_map": "cpu"}
+    assert not load(auto, quantised, **options)
+    check_under_a_budget(auto, quantised, 50257 * 128 * 2 + 40_000, **options)
 
 
 @pytest.mark.parametrize("kind", ["Llama", "Mixtral"])
