@@ -1,5 +1,6 @@
 """What checkpoints cost a training run: in a hand-written loop, in Trainer and in Lightning."""
 
+import gc
 import importlib
 import statistics
 import time
@@ -18,8 +19,8 @@ IMPORTS = (*LLAMA, "transformers.trainer")
 BATCH = ACCUMULATED = 4
 # Steps without a save: before the first, between the two, and after the second. A GPU slows down as
 # it warms up, so the usual time of a step is taken from all of them.
-QUIET_STEPS = 3, 1, 2
-PINNING_STEPS = 3
+QUIET_STEPS = 4, 1, 2
+PINNING_STEPS = 5
 # A checkpoint that takes longer has failed.
 SAVE_SECONDS = 40
 # One tensor in this many is read back. It shares no factor with the three of each parameter.
@@ -115,6 +116,8 @@ class Schedule:
         self.steps, self.wants_save = self.steps + 1, False
         if not self.is_over:
             self._plan.send(seconds if self.steps > 1 else None)  # the first step warms up
+        if self.steps == 1:  # or the imports' objects make a full collection due, at any step
+            gc.collect()
         self._began = time.perf_counter()
         if self.prepare and self.steps == 1 + QUIET_STEPS[0]:
             self.prepare()
@@ -283,10 +286,13 @@ def _lightning(module: Any, bench: Bench, new: NewSchedule) -> Schedule:
         def configure_optimizers(self) -> Any:
             return torch.optim.AdamW(self.parameters(), fused=True)
 
-        def on_train_batch_end(self, _: Any, __: Any, number: int) -> None:
+    class Timer(lightning.Callback):
+        """It runs before ModelCheckpoint, and a module's own hook would run after it."""
+
+        def on_train_batch_end(self, trainer: Any, _: Any, __: Any, ___: Any, number: int) -> None:
             if (number + 1) % ACCUMULATED == 0:
-                schedule.after_step(self.trainer.optimizers[0])
-                self.trainer.should_stop = schedule.is_over
+                schedule.after_step(trainer.optimizers[0])
+                trainer.should_stop = schedule.is_over
 
     class OnSchedule(lightning.pytorch.callbacks.ModelCheckpoint):
         def _should_skip_saving_checkpoint(self, trainer: Any) -> bool:
@@ -305,7 +311,10 @@ def _lightning(module: Any, bench: Bench, new: NewSchedule) -> Schedule:
         accumulate_grad_batches=ACCUMULATED,
         max_epochs=1,
         plugins=[module.CheckpointIO()],
-        callbacks=[OnSchedule(bench.scratch, "{step}", save_top_k=-1, every_n_train_steps=1)],
+        callbacks=[
+            Timer(),
+            OnSchedule(bench.scratch, "{step}", save_top_k=-1, every_n_train_steps=1),
+        ],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
