@@ -82,7 +82,7 @@ class PretrainedCall:
         self._files: list[str] = []
         self._quantizer: Any = None
         self._device_map: Any = None
-        self._has_warned = False
+        self._has_warned = self._has_memory_limits = False
 
     def _warn(self, reason: str) -> None:
         offloading.refuse_if_active(self._name, reason)
@@ -99,6 +99,7 @@ class PretrainedCall:
                 )
             self._warn(reason)
             return model_class.from_pretrained(name, *args, **options)
+        self._has_memory_limits = options.get("max_memory") is not None
         stock = model_class.from_pretrained.__func__
         if not issubclass(model_class, modeling_utils.PreTrainedModel):
             # An auto class gets its own class from the first, and remote code's from the second.
@@ -173,7 +174,8 @@ class PretrainedCall:
         if reads is not None and reads.checkpoint.format == "zarr":
             call.arguments["state_dict"] = weights.placeholders(reads.checkpoint)
         config, dtype = modeling_utils._get_dtype(*call.args, **call.kwargs)
-        if reads is not None and not offloading.is_active():
+        is_rationed = offloading.is_active() or self._has_memory_limits
+        if reads is not None and not is_rationed:
             weights.start_early(reads, model_class, config, self._device_map, self._quantizer)
         return config, dtype
 

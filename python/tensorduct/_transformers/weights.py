@@ -22,7 +22,10 @@ from .._offloading import pretrained as offloading
 from .batched_reads import BatchedReads, Target
 
 # More than a PCIe 5 link moves while a model is built.
-_MOST_EARLY_BYTES = 8 << 30
+_MOST_EARLY_BYTES = 12 << 30
+# If the model takes less of a lone GPU's free memory, transformers puts all of it there, even once
+# the early reads have taken their share.
+_SURE_TO_FIT = 0.4
 _NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
@@ -68,25 +71,34 @@ def _layer_targets(
             yield Target(name, device, dtype if stored in name_rules.CASTABLE else None)
 
 
+def _lone_device(checkpoint: Checkpoint, device_map: Any, dtype: torch.dtype | None) -> Any:
+    """Where the whole model will be. None if that is not known before it is built."""
+    if not isinstance(device_map, str):
+        return (device_map or {"": "cpu"}).get("") if len(device_map or ()) <= 1 else None
+    if dtype is None or torch.cuda.device_count() != 1:
+        return None
+    nbytes = sum(math.prod(each.shape) for each in checkpoint.values()) * dtype.itemsize
+    return 0 if nbytes < _SURE_TO_FIT * torch.cuda.mem_get_info(0)[0] else None
+
+
 def start_early(
     reads: BatchedReads, model_class: type, config: Any, device_map: Any, quantizer: Any
 ) -> None:
     """Start on the tensors that the model is all but sure to want, before it is built.
 
-    A wrong guess costs only time. It is at most half of the layers of a checkpoint that this class
-    wrote, so it takes less memory than the model will.
+    A wrong guess costs only time. It is at most three quarters of the layers of a checkpoint that
+    this class wrote, so it takes less memory than the model will.
     """
-    device_map = device_map or {"": "cpu"}  # a string, such as "auto", needs the model
-    device = device_map.get("") if isinstance(device_map, dict) and len(device_map) == 1 else None
+    dtype = config.dtype if quantizer is None else None
+    device = _lone_device(reads.checkpoint, device_map, dtype)
     if device is None or device == "disk" or _quantises_on_loading(quantizer):
         return
     layers = getattr(config.get_text_config(), "num_hidden_layers", None)
     if not isinstance(layers, int) or model_class.__name__ not in (config.architectures or ()):
         return
-    dtype = config.dtype if quantizer is None else None
     targets = list(_layer_targets(reads.checkpoint, layers, device, dtype))
     sizes = [reads.nbytes_of(target) for target in targets]
-    most_bytes = min(sum(sizes) // 2, _MOST_EARLY_BYTES)
+    most_bytes = min(sum(sizes) * 3 // 4, _MOST_EARLY_BYTES)
     reads.guess(targets[: bisect.bisect(list(itertools.accumulate(sizes)), most_bytes)])
 
 

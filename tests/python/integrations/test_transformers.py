@@ -202,15 +202,20 @@ def test_options_that_choose_the_files(transformers, load, llama, options):
     assert not load(transformers.AutoModelForCausalLM, llama, **options)
 
 
-def test_reading_starts_before_the_model_is_built(transformers, llama, device, monkeypatch):
+@pytest.mark.parametrize("is_named", [True, False], ids=["named", "auto"])
+def test_reading_starts_before_the_model_is_built(
+    transformers, llama, device, monkeypatch, is_named
+):
     from tensorduct._loading import new_tensors
 
+    if not is_named and (device == "cpu" or torch.cuda.device_count() > 1):
+        pytest.skip('"auto" is known beforehand only with one GPU')
     events, start, build = [], new_tensors.start, transformers.LlamaModel.__init__
     monkeypatch.setattr(new_tensors, "start", lambda *a: events.append("read") or start(*a))
     monkeypatch.setattr(
         transformers.LlamaModel, "__init__", lambda *a: events.append("build") or build(*a)
     )
-    options = {"dtype": "float16", "device_map": device}
+    options = {"dtype": "float16", "device_map": device if is_named else "auto"}
     model = tensorduct.transformers.from_pretrained(
         transformers.AutoModelForCausalLM, llama, **options
     )
