@@ -17,7 +17,9 @@ def size_in_bytes(subject: str, size: int | str, least: int, is_of_shard: bool =
     except (ArgumentError, TypeError):
         nbytes = -1
     if not least <= nbytes < 1 << 63:
+        kind = "the float " if isinstance(size, float) else ""
         raise ArgumentError(
-            f'{subject} is {size!r}, but must be {least} bytes or more, or such as "5GB"'
+            f'{subject} is {kind}{size!r}, but must be {least} bytes or more, or such as "5GB"'
+            + ("; pass an int" if kind else "")
         )
     return nbytes

@@ -172,6 +172,11 @@ def _check_plain(role: str, tensor: torch.Tensor) -> None:
     kind = type(tensor)
     is_subclass = kind is not torch.Tensor
     is_wrapper = is_subclass and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper and hasattr(tensor, "offloaded"):
+        raise UnsupportedError(
+            f"the {role} is offloaded, and has no memory of its own; copy the model's files with "
+            'tensorduct.convert, save tensor.to("cpu", copy=True), or use load_state_dict'
+        )
     if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnsupportedError(f"the {role} is a {kind.__name__} of no plain layout")
     if is_subclass and torch.nn.parameter.is_lazy(tensor):

@@ -13,8 +13,15 @@ from .._loading.catalog import Catalog
 from .._loading.new_tensors import Allocators, allocate
 from .._loading.options import LoadOptions
 from .._loading.tensor_specs import TensorSpec
+from .held_tensors import held_tensors
 from .matching import Match, Rules, UnmatchedNames, listing, renamed
 from .module_hooks import Loader
+
+_HELD = "held tensor"
+META_ADVICE = (
+    "a model computes such tensors as it is built, so create them on a real device. accelerate's "
+    "init_empty_weights does that, unlike torch.device('meta'), and so does our from_pretrained"
+)
 
 
 class _Attribute(NamedTuple):
@@ -37,16 +44,22 @@ def _storage_of(tensor: torch.Tensor) -> int:
 
 
 def _meta_attributes(module: torch.nn.Module) -> Iterator[_Attribute]:
+    found = set()
     for path, part in module.named_modules(remove_duplicate=False):
         tables: list[dict[str, Any]] = [part._parameters, part._buffers, vars(part)]
         for table in tables:
             for key, value in table.items():
-                # One with a grad_fn is computed anew from parameters, as by weight_norm.
                 if _is_meta(value) and value.grad_fn is None:
                     is_kept = (
                         table is not vars(part) and key not in part._non_persistent_buffers_set
                     )
+                    found.add(id(value))
                     yield _Attribute(f"{path}.{key}" if path else key, table, key, value, is_kept)
+    for name, tensor in held_tensors(module):
+        if (
+            tensor.is_meta and id(tensor) not in found
+        ):  # it is filled in place, so it needs no table
+            yield _Attribute(name, {_HELD: tensor}, _HELD, tensor, False)
 
 
 def _check_plain(catalog: Catalog, attribute: _Attribute) -> None:
@@ -80,6 +93,17 @@ def _replacements(metas: list[torch.Tensor], memory: torch.Tensor) -> dict[int, 
             made[key] = _like(meta, memory)
         replacements[id(meta)] = made[key]
     return replacements
+
+
+def _fill_in_place(meta: torch.Tensor, filled: torch.Tensor) -> bool:
+    """Other objects may refer to the meta tensor, and torch computes garbage from one. So if it
+    cannot take the memory, it loses its elements, and using it is an error."""
+    try:
+        torch.utils.swap_tensors(meta, _like(meta, filled))  # type: ignore[no-untyped-call]
+    except RuntimeError:  # a weak reference or an autograd graph holds it
+        meta.data = meta.new_empty(0)
+        return False
+    return True
 
 
 class MetaMatch:
@@ -120,7 +144,8 @@ class MetaMatch:
         loaded = {_storage_of(state[name]) for name in stored if _is_meta(state.get(name))}
         sharing: dict[int, list[_Attribute]] = {}
         for each in self._attributes:
-            sharing.setdefault(_storage_of(each.meta), []).append(each)
+            if each.meta.grad_fn is None:  # one that was computed from parameters stays empty
+                sharing.setdefault(_storage_of(each.meta), []).append(each)
         device_of = name_rules.by_name(options.device)
         specs, groups = [], {}
         for storage, group in sharing.items():
@@ -175,9 +200,27 @@ class MetaMatch:
         if self._is_strict and empty:
             raise ArgumentError(
                 f"{self._catalog.path}: the checkpoint has no values for "
-                f"{listing('on the meta device', [each.name for each in empty])}; create them on "
-                "a real device, or pass strict=False and set them afterwards"
+                f"{listing('on the meta device', [each.name for each in empty])}; "
+                f"{META_ADVICE}. Or pass strict=False, and set them afterwards"
             )
+
+    def _keep_identities(self, attributes: list[_Attribute]) -> None:
+        filled = [
+            each
+            for each in attributes
+            if id(each.meta) in self._new and each.table.get(each.key) is self._new[id(each.meta)]
+        ]
+        metas = {id(each.meta): each.meta for each in filled}
+        kept: dict[int, torch.Tensor] = {}  # by the id of the new tensor
+        # Views come first, since each holds its base.
+        for meta in sorted(metas.values(), key=lambda each: each._base is None):
+            new = self._new[id(meta)]
+            with torch.inference_mode(new.is_inference()):
+                if _fill_in_place(meta, new):
+                    kept.setdefault(id(new), meta)
+        for each in filled:
+            new = each.table[each.key]
+            each.table[each.key] = kept.get(id(new), new)
 
     def conclude(self) -> UnmatchedNames:
         try:
@@ -189,5 +232,6 @@ class MetaMatch:
             self._restore(self._attributes)
             raise
         self._restore(empty)
+        self._keep_identities(self._attributes)
         names = dict.fromkeys([*missing, *(each.name for each in empty)])
         return UnmatchedNames(list(names), unexpected)

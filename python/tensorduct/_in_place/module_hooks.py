@@ -63,8 +63,8 @@ class Loader:
             homes += [
                 own[name] for name in ("load_state_dict", "_load_from_state_dict") if name in own
             ]
-            # FSDP and the like add hooks for themselves, and adapt no checkpoint.
-            if any(not home.startswith("torch.distributed.") for home in homes):
+            # FSDP and offloading add hooks for themselves, and adapt no checkpoint.
+            if any(not home.startswith(("torch.distributed.", "tensorduct.")) for home in homes):
                 self._adapting.add(path)
             is_norm = len(own) == len(homes) == 1 and homes[0] in _NORMS
             if not is_norm or part._state_dict_hooks or part._state_dict_pre_hooks:

@@ -1,13 +1,12 @@
 """Replacing a model's tensors: most parameters by offloaded tensors, and the rest by values."""
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
-from .._errors import ArgumentError, UnsupportedError
+from .._errors import ArgumentError
+from . import file_guard, whole_changes
 from .scheduler import Scheduler
 from .tensor import OffloadedTensor, foreign_attributes, stand_in
 from .weight import Load, Weight
@@ -118,31 +117,8 @@ def _put(slot: Slot, value: torch.Tensor) -> None:
                 old.data = old.new_empty(0)
 
 
-class _ApplyIfHarmless:
-    """Serves as `model._apply`, so that `to` is refused before it has converted anything."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model: Any = weakref.ref(model)  # so that dropping the model frees its memory
-
-    def __call__(self, convert: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
-        model = self._model()
-        tensors = *model.parameters(), *model.buffers()
-        offloaded = (each for each in tensors if isinstance(each, OffloadedTensor))
-        for dtype, device, rank in {(each.dtype, each.device, each.dim()) for each in offloaded}:
-            sample = torch.empty((2,) * rank, dtype=dtype, device=device)
-            if convert(sample) is not sample:
-                raise UnsupportedError(
-                    "an offloaded model cannot be moved or cast; choose its device and dtype "
-                    "before it is offloaded"
-                )
-        return type(model)._apply(model, convert, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[type, tuple[Any]]:
-        return type(self), (self._model(),)
-
-
 class _EndOfPass:
-    """A forward hook. A copy of the model shares the scheduler, and a pickle has all the values."""
+    """A forward hook. A deep copy of the model has all the values, and so has a pickle."""
 
     def __init__(self, scheduler: Scheduler | None = None) -> None:
         self._scheduler = scheduler
@@ -150,9 +126,6 @@ class _EndOfPass:
     def __call__(self, *_: object) -> None:
         if self._scheduler:
             self._scheduler.end_pass()
-
-    def __deepcopy__(self, memo: object) -> "_EndOfPass":
-        return self
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
@@ -184,9 +157,10 @@ def install(
             _put(slot, stand_in(slot.weight))
     if not scheduler:
         return None
+    file_guard.protect(scheduler, {each.catalog for own in modules for each in own})
     hook = _EndOfPass(scheduler)
     for model in models:
-        vars(model)["_apply"] = _ApplyIfHarmless(model)
+        whole_changes.guard(model)
         if not isinstance(model, _FUSED):  # a hook would turn its fused kernel off
             model.register_forward_hook(hook)
     return scheduler

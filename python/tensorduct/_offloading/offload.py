@@ -26,8 +26,8 @@ def offload(
 ) -> Model:
     """Make a torch module run with its weights in their files, and return it.
 
-    The weights are read ahead of their use, and as many as fit stay in memory. They become
-    read-only. The files stay open for as long as the model lives.
+    The weights are read ahead of their use, and as many as fit stay in memory. So does one
+    that is written to. The files stay open for as long as the model lives.
 
     Args:
         model: A module on any device, "meta" included. Its dtypes are kept.

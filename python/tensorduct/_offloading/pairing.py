@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from .._errors import ArgumentError, Error, UnsupportedError
+from .._in_place.held_tensors import held_tensors
 from .._in_place.matching import Rename, listing, renamed
+from .._in_place.meta_tensors import META_ADVICE
 from .._loading import name_rules
 from .._loading.catalog import Catalog
 from .._loading.tensor_specs import narrowed
@@ -41,18 +43,27 @@ def _check_plain(slot: Slot) -> None:
 
 
 def _check_no_hidden_state(model: torch.nn.Module, slots: Sequence[Slot]) -> None:
-    """Either kind would keep its old values unnoticed."""
-    stored = {each.tensor.untyped_storage()._cdata: each for each in slots if each.weight}
+    """Each kind would keep its old values, or have none, unnoticed."""
     for path, module in model.named_modules():
         if type(module).set_extra_state is not torch.nn.Module.set_extra_state:
             raise UnsupportedError(f"the module {path!r} has extra state, which is not loaded")
-        for name, value in vars(module).items():
-            is_plain = type(value) is torch.Tensor and value.layout == torch.strided
-            if is_plain and (slot := stored.get(value.untyped_storage()._cdata)):
-                raise UnsupportedError(
-                    f"{name!r} of the module {path!r} is a view of {slot.names[0]!r}, and would "
-                    "keep the old values; make the view in forward, or after offloading"
-                )
+    stored = {each.tensor.untyped_storage()._cdata: each for each in slots if each.weight}
+    own = {id(getattr(module, name)) for each in slots for module, name in each.places}
+    for name, tensor in held_tensors(model):
+        if id(tensor) in own:  # it keeps its identity
+            continue
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        has_storage = is_plain and tensor.layout == torch.strided
+        if has_storage and (slot := stored.get(tensor.untyped_storage()._cdata)):
+            raise UnsupportedError(
+                f"{name!r} holds a tensor that is a view of {slot.names[0]!r}, and would keep the "
+                "old values; make the view in forward, or after offloading"
+            )
+        if tensor.is_meta:
+            raise ArgumentError(
+                f"{name!r} holds a tensor on the meta device that is neither a parameter nor a "
+                f"buffer, so no file holds it; {META_ADVICE}"
+            )
 
 
 def _is_saved(slot: Slot) -> bool:
@@ -83,6 +94,6 @@ def pair(
     if empty := [each.names[0] for each in absent if each.tensor.is_meta]:
         raise ArgumentError(
             f"{catalog.path}: the model has tensors on the meta device that no file holds: "
-            f"{listing('empty', empty)}; give them values first"
+            f"{listing('in all', empty)}; {META_ADVICE}"
         )
     _check_no_hidden_state(model, slots)

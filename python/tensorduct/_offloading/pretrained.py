@@ -16,6 +16,7 @@ from .._frameworks.torch_adapter import resolve_device
 from .._loading import name_rules
 from .._loading.catalog import Catalog
 from .._loading.tensor_specs import narrowed
+from . import whole_changes
 from .install import Slot, install, slots_of
 from .quantised import keep_compressed
 from .tensor import OffloadedTensor, stand_in
@@ -96,5 +97,7 @@ def with_budget(
     if scheduler := install(models, slots, device, nbytes, pinned_bytes):
         for model in models:
             keep_compressed(model)
+        if hasattr(outcome, "components"):
+            whole_changes.guard_pipeline(outcome)
         scheduler.forget_uses()
     return outcome

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
@@ -13,7 +13,7 @@ from .._errors import UnsupportedError
 from .._frameworks.torch_adapter import current_stream
 from . import plan
 from .pinned import padded
-from .weight import Load, Weight, pin
+from .weight import Load, Place, Weight, pin
 
 _schedulers: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
 
@@ -39,11 +39,59 @@ class Scheduler:
         self._last_used = -1
         self._last_order: list[int] = []
         self._planned_order: list[int] | None = None
-        self._follow(plan.make(self._sizes, range(len(modules)), (), budget))
+        self._repeated: list[int] = []
+        self._kept: set[int] = set()
+        """These may have been written to, so they never leave. Their bytes are taken from
+        `_budget`, and their `_sizes` are 0."""
+        self._follow(self._new_plan())
         for module, weights in enumerate(modules):
             for index, weight in enumerate(weights):
                 weight.fetch = functools.partial(self._fetch, module, index)
+                weight.place = Place(self, module, index)
         _schedulers.add(self)
+
+    def _new_plan(self) -> plan.Plan:
+        order = self._planned_order or range(len(self._sizes))
+        new = plan.make(self._sizes, order, self._repeated, self._budget)
+        return new._replace(resident=new.resident | self._kept)
+
+    def check_room(self, modules: Collection[int], growth: int, action: str) -> None:
+        """The largest of the other modules must still fit."""
+        others = (size for at, size in enumerate(self._sizes) if at not in modules)
+        needed = sum(self._sizes[at] for at in modules) + growth + max(others, default=0)
+        if needed > self._budget:
+            first = self._modules[min(modules)][0]
+            more = f" and {len(modules) - 1} more modules" if len(modules) > 1 else ""
+            raise UnsupportedError(
+                f"{first.catalog.path}: tensor {first.spec.name!r} is offloaded, and {action} "
+                f"needs it{more} to stay in memory, for which the budget is "
+                f"{needed - self._budget} bytes too small; clone() gives an ordinary tensor"
+            )
+
+    def keep(self, modules: set[int], action: str) -> None:
+        with self._lock:
+            if modules <= self._kept:
+                return
+            self.check_room(modules, 0, action)
+            for each in modules:
+                self._budget -= self._sizes[each]
+                self._sizes[each] = 0
+            self._kept |= modules
+            self._follow(self._new_plan())  # which frees the room for them
+            for each in modules.difference(self._values):
+                load = Load(self._modules[each])
+                self._values[each] = load.wait(), load.stream
+
+    def replace(self, weight: Weight, nbytes: int) -> None:
+        """An ordinary tensor of this size takes the place of a writable weight, whose memory then
+        lives only as long as its views."""
+        assert weight.place
+        with self._lock:
+            _, module, index = weight.place
+            weight.hold(weight.value())
+            self._values[module][0][index] = torch.empty(0)
+            self._budget -= nbytes - weight.spec.nbytes
+            self._follow(self._new_plan())
 
     def _follow(self, new: plan.Plan) -> None:
         self.cancel()
@@ -87,8 +135,8 @@ class Scheduler:
             self._last_order = order
             if is_trusted and order != self._planned_order:
                 self._planned_order = order
-                repeated = [each for each in order if uses[each]]
-                new = plan.make(self._sizes, order, repeated, self._budget)
+                self._repeated = [each for each in order if uses[each]]
+                new = self._new_plan()
                 if new != self._plan:
                     self._follow(new)
                     self._advance(new.loop)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from .. import _native
 from .._engine.job import Job
+from .._errors import UnsupportedError
 from .._frameworks.torch_adapter import Allocator, torch_dtype
 from .._loading.catalog import Catalog
 from .._loading.new_tensors import allocate, request_for
@@ -20,6 +22,20 @@ from .._loading.tensor_specs import TensorSpec
 from . import pinned
 
 _LEAST_MAPPED_BYTES = 1 << 20
+
+
+class Keeper(Protocol):
+    """The part of a scheduler that keeps changed weights."""
+
+    def check_room(self, modules: Collection[int], growth: int, action: str) -> None: ...
+    def keep(self, modules: set[int], action: str) -> None: ...
+    def replace(self, weight: Weight, nbytes: int) -> None: ...
+
+
+class Place(NamedTuple):
+    scheduler: Keeper
+    module: int
+    position: int
 
 
 @dataclass(eq=False)
@@ -35,6 +51,13 @@ class Weight:
     """Set by the scheduler that serves it."""
     pinned_bytes: torch.Tensor | None = None
     """If set, it is copied from here, and not read."""
+    place: Place | None = None
+    is_cast: bool = False
+    """Whether `fetch` casts another weight."""
+    casts: weakref.WeakSet[Weight] | None = None
+    """Those that are cast from this one, and need values of their own before it changes."""
+    is_writable: bool = False
+    """Whether `fetch` gives the same memory from now on."""
 
     def blank(self) -> torch.Tensor:
         shape, dtype = self.spec.shape, torch_dtype(self.spec.dtype)
@@ -43,6 +66,35 @@ class Weight:
 
     def value(self) -> torch.Tensor:
         return self.fetch() if self.fetch else Load([self]).wait()[0]
+
+    def hold(self, value: torch.Tensor) -> None:
+        self.fetch, self.place, self.is_writable = lambda: value, None, True
+
+
+def make_writable(weights: Sequence[Weight], action: str, growth: int = 0) -> None:
+    """Keeps them in memory for good. Nothing changes unless the budget holds all of them, and
+    `growth` more bytes. `action` is what needs them, for the error."""
+    weights = [each for each in weights if growth or not each.is_writable]
+    modules: dict[Keeper, set[int]] = {}
+    for weight in weights:
+        if weight.place:
+            modules.setdefault(weight.place.scheduler, set()).add(weight.place.module)
+        elif not weight.is_cast and not weight.is_writable:
+            raise UnsupportedError(
+                f"{weight.catalog.path}: tensor {weight.spec.name!r} is offloaded and is being "
+                f"loaded or dequantised, so {action} cannot have its memory; clone() gives an "
+                "ordinary tensor"
+            )
+    for scheduler, own in modules.items():
+        scheduler.check_room(own, growth, action)
+    for scheduler, own in modules.items():
+        scheduler.keep(own, action)
+    for weight in weights:
+        make_writable(list(weight.casts or ()), action)
+        if weight.is_cast:
+            with torch.inference_mode(False), torch.no_grad():
+                weight.hold(weight.value())
+        weight.is_writable = True
 
 
 def joined(weights: Sequence[Weight], axis: int, shape: tuple[int, ...]) -> Weight | None:

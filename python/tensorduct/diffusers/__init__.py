@@ -17,6 +17,7 @@ from diffusers.models.modeling_utils import LegacyModelMixin
 from diffusers.pipelines import pipeline_loading_utils
 from diffusers.utils import get_class_from_dynamic_module
 
+from .._integration.load_lock import load_lock
 from .._integration.substitution import Overlay, with_names
 from .._offloading.pretrained import with_budget
 from ._model import load_model
@@ -126,7 +127,8 @@ def from_pretrained(
         whole = functools.partial(from_pretrained, cls, name_or_path, **kwargs)
         return with_budget(whole, budget, pinned, kwargs.get("device_map"))
     stock = cls.from_pretrained
-    if load := _loader_of(cls):
-        return load(cls, name_or_path, **kwargs)
-    hand_over(name_or_path, f"{cls.__name__} has a from_pretrained of its own")
-    return stock(name_or_path, **kwargs)
+    with load_lock():
+        if load := _loader_of(cls):
+            return load(cls, name_or_path, **kwargs)
+        hand_over(name_or_path, f"{cls.__name__} has a from_pretrained of its own")
+        return stock(name_or_path, **kwargs)

@@ -1,8 +1,10 @@
 """`from_pretrained` for transformers 5, with the weights read by the engine, and `Trainer`."""
 
+import functools
 import os
 from typing import TYPE_CHECKING, Any
 
+from .._integration.load_lock import load_lock
 from .._offloading.pretrained import with_budget
 from .._transformers.pretrained import PretrainedCall
 
@@ -40,9 +42,8 @@ def from_pretrained(
 
     If transformers has to read the weights itself, the logger "tensorduct" says why in a warning.
     """
-    return with_budget(
-        lambda: PretrainedCall(name_or_path).run(model_class, name_or_path, *model_args, **kwargs),
-        budget,
-        pinned,
-        kwargs.get("device_map"),
-    )
+    call = functools.partial(PretrainedCall(name_or_path).run, model_class, name_or_path)
+    with load_lock():
+        return with_budget(
+            lambda: call(*model_args, **kwargs), budget, pinned, kwargs.get("device_map")
+        )

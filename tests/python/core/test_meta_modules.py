@@ -187,3 +187,26 @@ def test_a_real_model_gives_the_stock_logits(device):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     tokens = torch.arange(8, device=device)[None]
     assert model(tokens).logits.equal(stock(tokens).logits)
+
+
+def test_what_refers_to_a_meta_tensor_gets_its_values(tmp_path, device):
+    def make():
+        layer = torch.nn.Linear(4, 4)
+        weight = layer.weight
+        layer.register_buffer("table", torch.rand(4))
+        layer.held = {"views": [*weight.data.chunk(2), layer.table[1:]], "get": lambda: weight}
+        return layer
+
+    stored, path = make().to(device), tmp_path / "layer.safetensors"
+    tensorduct.save(stored, path, durable=False)
+    with torch.device("meta"):
+        model, other = make(), make()
+    optimizer = torch.optim.SGD(model.parameters())
+    tensorduct.load_into(path, model, device=device)
+    assert model.held["get"]() is model.weight is optimizer.param_groups[0]["params"][0]
+    assert model.held["views"][1].equal(stored.weight[2:])
+    assert model.held["views"][2].equal(stored.table[1:])
+    for empty in torch.eye(2, device="meta"), other.weight * 2, other.weight.t():
+        other.constants = [empty]
+        with pytest.raises(tensorduct.ArgumentError, match=r"meta device \('constants'"):
+            tensorduct.load_into(path, other, device=device)

@@ -2,14 +2,17 @@
 
 import concurrent.futures
 import copy
+import functools
 import gc
 import io
 import os
 import pickle
 import random
 import re
+import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from samples import need_gpu
@@ -41,6 +44,29 @@ class Net(nn.Module):
         for index in order:
             x = x + self.layers[index](x).tanh()
         return self.head(x @ self.uncalled.weight * self.scale + early)
+
+
+def normalise(layer):
+    mean, variance = layer.weight.data[0], layer.weight.data[1]
+    nn.functional.batch_norm(torch.eye(WIDTH, device=mean.device), mean, variance, training=True)
+
+
+WRITES = [
+    lambda layer: layer.weight.mul_(2),
+    lambda layer: layer.weight.data.add_(1),
+    lambda layer: layer.weight.reshape(-1)[:3].zero_(),
+    lambda layer: layer.weight.chunk(2)[1].zero_(),
+    lambda layer: layer.weight.unsafe_chunk(2)[1].zero_(),
+    lambda layer: layer.weight.unsafe_split(2)[1].zero_(),
+    lambda layer: torch.ops.aten._unsafe_view(layer.weight, [-1]).zero_(),
+    lambda layer: nn.functional.dropout(layer.weight, training=False).zero_(),
+    lambda layer: torch.add(layer.weight, 1, out=layer.weight),
+    lambda layer: torch.empty(0, device=layer.weight.device).set_(layer.weight).zero_(),
+    lambda layer: torch.from_dlpack(layer.weight.detach()).zero_(),
+    lambda layer: setattr(layer.weight, "data", layer.weight * 2),
+    lambda layer: layer.double().float(),
+    normalise,
+]
 
 
 def pair_of(make, folder, device, budget=BUDGET, name="model.safetensors", pin=0, **saving):
@@ -158,25 +184,21 @@ def test_a_backward_pass_is_right_and_a_step_is_refused(reads, nets):
         assert ours.grad is theirs.grad is None or ours.grad.equal(theirs.grad)
     assert reads.peak <= BUDGET
     with pytest.raises(tensorduct.UnsupportedError, match="is offloaded"):
-        torch.optim.SGD(model.parameters(), 0.1).step()
+        torch.optim.SGD(list(model.parameters())[::-1], 0.1, foreach=False).step()
+    assert model(ids).equal(resident(ids))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_changes_are_refused(nets, mode):
-    resident, model, ids = nets
-    own = model.layers[1].weight
+def test_changes_that_the_budget_cannot_hold_are_refused(tmp_path, device, mode):
+    resident, model = pair_of(Net, tmp_path, device, LAYER_BYTES + 4 * WIDTH)
+    own, ids = model.layers[1].weight, torch.randint(WIDTH, (3, 5), device=device)
     changes = [
-        lambda: own.mul_(2),
-        lambda: own.data.add_(1),
-        lambda: own.reshape(-1)[:3].zero_(),
-        lambda: own.chunk(2)[1].zero_(),
-        lambda: torch.add(own, 1, out=own),
-        lambda: setattr(own, "data", torch.zeros_like(own)),
+        *(functools.partial(each, model.layers[1]) for each in WRITES),
         lambda: setattr(own, "data", model.layers[2].weight.data),
         own.data_ptr,
+        own.t_,
         model.half,
         lambda: model.to("meta"),
-        model.layers[1].double,
     ]
     with mode():
         for change in changes:
@@ -186,9 +208,81 @@ def test_changes_are_refused(nets, mode):
         other.data = own.data
         with pytest.raises(RuntimeError, match="offloaded tensor has no address"):
             other + 1
-        torch.ops.aten._unsafe_view(own, [-1]).zero_()
         assert own.equal(resident.layers[1].weight)
     assert model.to(ids.device).float()(ids).equal(resident(ids))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_weight_that_is_written_to_stays_within_the_budget(tmp_path, device, reads, mode):
+    budget = (len(WRITES) + 3) * LAYER_BYTES
+    resident, model = pair_of(Net, tmp_path, device, budget)
+    ids, views = torch.randint(WIDTH, (3, 5), device=device), model.state_dict()
+    with mode():
+        model(ids)
+        for net in resident, model:
+            for write, layer in zip(WRITES, net.layers, strict=False):
+                write(layer)
+        assert all(model(ids).equal(resident(ids)) for _ in range(3))
+    assert views["layers.0.weight"].equal(resident.layers[0].weight)
+    assert reads.peak <= budget
+
+
+def test_an_array_of_a_weight_is_read_only(tmp_path):
+    own = pair_of(Net, tmp_path, "cpu")[1].layers[0].weight.detach()
+    for array in own.numpy(), np.asarray(own):
+        with pytest.raises(ValueError, match="read-only"):
+            array[:] = 0
+
+
+def test_calls_that_change_many_weights_work_if_they_fit(tmp_path, device):
+    resident, model = pair_of(Net, tmp_path, device, "1MB")
+    ids, state = torch.randint(WIDTH, (3, 5), device=device), Net().state_dict()
+    for net in resident, model:
+        net(ids).sum().backward()
+        torch.optim.SGD(net.layers[:9].parameters(), 0.01, foreach=False).step()
+        net.load_state_dict({name: state[name] for name in state if ".2" in name}, strict=False)
+    assert model(ids).equal(resident(ids))
+    view = model.layers[9].weight.t()
+    with pytest.raises(tensorduct.UnsupportedError, match="a view"):
+        model.double()
+    assert model(ids).equal(resident(ids))
+    del view
+    assert model.double()(ids).equal(resident.double()(ids))
+    assert model.head.weight.grad.equal(resident.head.weight.grad)
+
+
+def test_a_parametrization_and_a_copy_need_no_budget(tmp_path, device):
+    resident, model = pair_of(Net, tmp_path, device, LAYER_BYTES + 4 * WIDTH)
+    for net in resident, model:
+        nn.utils.parametrize.register_parametrization(net.layers[1], "weight", nn.Tanh())
+        net.layers[2] = copy.deepcopy(net.layers[3])
+        nn.init.ones_(net.layers[2].weight)
+    assert type(model.layers[2].weight) is nn.Parameter
+    ids = torch.randint(WIDTH, (3, 5), device=device)
+    assert model(ids).equal(resident(ids))
+
+
+def test_saving_over_the_weights_own_file_is_refused(tmp_path):
+    path = tmp_path / "m.npz"
+    np.savez(path, **Net().state_dict())
+    model = tensorduct.offload(Net(), path, "cpu", BUDGET)
+    before, link = path.read_bytes(), tmp_path / "link"
+    link.symlink_to(path)
+    for save in [
+        lambda model: torch.save(model.state_dict(), path),
+        lambda model: torch.save(model, str(link)),
+        lambda model: torch.save(model, path, _use_new_zipfile_serialization=False),
+        lambda model: pickle.dump(model, path.open("wb")),
+        lambda model: np.savez(path, **model.state_dict()),
+    ]:
+        with pytest.raises(tensorduct.UnsupportedError, match="would destroy them"):
+            save(model)
+    with pytest.raises(tensorduct.UnsupportedError, match=r"offloaded.*tensorduct\.convert"):
+        tensorduct.save(model, path, format="safetensors", atomic=False)
+    assert path.read_bytes() == before
+    torch.save(model.state_dict(), tmp_path / "other.pt")
+    del model
+    torch.save({}, path)
 
 
 def test_state_dicts_and_copies_have_the_values(nets):
@@ -202,8 +296,10 @@ def test_state_dicts_and_copies_have_the_values(nets):
     for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert other.float() is other
         assert other(ids).equal(resident(ids))
-    with pytest.raises(RuntimeError, match="is offloaded"):
-        model.load_state_dict(resident.state_dict())
+    for part, other in (model, Net()), (model.layers, Net().layers):
+        with pytest.raises(tensorduct.UnsupportedError, match="is offloaded"):
+            part.load_state_dict(other.state_dict())
+    assert model(ids).equal(resident(ids))
 
 
 def test_dropping_the_model_frees_its_memory_at_once(tmp_path):
@@ -231,6 +327,42 @@ def test_autocast(nets):
         assert model(ids).equal(resident(ids))
         assert not torch.is_autocast_cache_enabled()
     assert torch.is_autocast_cache_enabled()
+
+
+def test_autocast_keeps_no_cast_weight_for_the_backward_pass(nets):
+    resident, model, ids = nets
+    saved, casts = [], []
+
+    def save(tensor):
+        saved.append(tensor)
+        return tensor
+
+    for net in resident, model:
+        saved.clear()
+        with torch.autocast(ids.device.type, torch.bfloat16):
+            with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+                loss = net(ids).float().square().sum()
+            casts += net.layers[1].weight.bfloat16(), net.layers[2].weight.bfloat16()
+        loss.backward()
+        with torch.no_grad():  # each cast is still a tensor of its own
+            net.layers[1].weight.zero_()
+            casts[-1].add_(1)
+    assert not [
+        each for each in saved if each.shape == (WIDTH, WIDTH) and type(each) is torch.Tensor
+    ]
+    assert model.layers[5].weight.grad.equal(resident.layers[5].weight.grad)
+    assert casts[0].equal(casts[2])
+    assert casts[1].equal(casts[3])
+    assert model(ids).equal(resident(ids))
+
+
+@pytest.mark.models
+@pytest.mark.filterwarnings("ignore:Dynamo")
+def test_compiling_keeps_no_weight(tmp_path):
+    resident, model = pair_of(Net, tmp_path, "cpu")
+    ids = torch.randint(WIDTH, (3, 5))
+    assert torch.compile(model, backend="aot_eager")(ids).equal(resident(ids))
+    assert not any(each.offloaded.is_writable for each in model.parameters() if each.dim() > 1)
 
 
 def encoder():
@@ -286,7 +418,7 @@ def test_the_error_gives_the_least_budget(tmp_path, reads):
     assert reads.peak == least == LAYER_BYTES + 4 * WIDTH
 
 
-def test_large_buffers_are_offloaded_and_small_ones_stay_writable(tmp_path, device, reads):
+def test_large_buffers_are_offloaded_and_small_ones_stay(tmp_path, device, reads):
     class Quantised(nn.Module):
         def __init__(self):
             super().__init__()
@@ -304,10 +436,11 @@ def test_large_buffers_are_offloaded_and_small_ones_stay_writable(tmp_path, devi
     x = torch.randn(2, WIDTH, device=device)
     assert all(model(x).equal(resident(x)) for _ in range(3))
     assert reads.peak <= BUDGET
-    for change in model[0].codes.zero_, model.half:
-        with pytest.raises(tensorduct.UnsupportedError, match="offloaded"):
-            change()
-    assert not pair_of(make, tmp_path, device, "1MB")[1][0].codes.zero_().any()
+    with pytest.raises(tensorduct.UnsupportedError, match="offloaded"):
+        model.half()
+    assert hasattr(model[0].codes, "offloaded")
+    assert not model[0].codes.zero_().any()
+    assert type(pair_of(make, tmp_path, device, "1MB")[1][0].codes) is torch.Tensor
 
 
 def test_what_no_file_holds_is_named(tmp_path):
@@ -327,9 +460,19 @@ def test_what_no_file_holds_is_named(tmp_path):
     refused(model, r"float32 \[64\], but the model's is float32 \[2\]", rename={"scale": "extra"})
     model.turned = model.uncalled.weight.detach().t()
     refused(model, "'turned'.* is a view of 'uncalled.weight'", strict=False)
-    del model.turned
+    for hold in (
+        lambda each: [{"a": each}],
+        lambda each: types.SimpleNamespace(a=each),
+        lambda each: lambda: each,
+    ):
+        model.turned = hold(model.uncalled.weight.data[1:])
+        refused(model, "'turned'.* is a view of 'uncalled.weight'", strict=False)
+        model.turned = hold(torch.eye(2, device="meta"))
+        refused(model, "'turned' holds a tensor on the meta device", strict=False)
+    model.turned = [model.uncalled.weight]
     tensorduct.offload(model, tmp_path, "cpu", BUDGET, strict=False)
     assert model.extra.tolist() == [1, 1]
+    assert model.turned[0] is model.uncalled.weight
 
 
 def test_a_replaced_file_is_not_mixed_in_and_a_changed_one_is_an_error(tmp_path):
@@ -425,6 +568,8 @@ def test_the_cpu_pins_nothing(tmp_path, monkeypatch):
     assert model(ids).equal(resident(ids))
     with pytest.raises(tensorduct.ArgumentError, match="pinned is -1"):
         tensorduct.offload(Net(), tmp_path, "cpu", BUDGET, pinned=-1)
+    with pytest.raises(tensorduct.ArgumentError, match="budget is the float 130000"):
+        tensorduct.offload(Net(), tmp_path, "cpu", 1.3e5)
 
 
 def test_a_dropped_models_copies_overwrite_nothing(tmp_path):

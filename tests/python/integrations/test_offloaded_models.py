@@ -1,6 +1,8 @@
 """`budget=` of both `from_pretrained`s gives the resident model's outputs, bit for bit."""
 
+import concurrent.futures
 import sys
+import threading
 
 import pytest
 import torch
@@ -47,8 +49,82 @@ def test_generation_with_tied_weights_a_cast_and_compression(llama, device):
     tensorduct.convert(llama, f"{small}/", compress=True)
     options = {"device_map": device, "dtype": torch.bfloat16, "budget": "32KB"}
     check_generation(from_pretrained(Causal, small, **options), stock)
+    config = (llama / "config.json").read_text()
     with pytest.raises(tensorduct.UnsupportedError, match="is offloaded"):
-        ours.save_pretrained(llama.with_name("saved"))
+        ours.save_pretrained(llama)
+    assert (llama / "config.json").read_text() == config
+
+
+def test_resizing_and_saving_work_if_the_weights_fit(llama, device):
+    ours, stock = both(Causal, llama, device)
+    with pytest.raises(tensorduct.UnsupportedError, match="resize_token_embeddings needs"):
+        ours.resize_token_embeddings(1000)
+    for model in ours, stock:
+        torch.manual_seed(0)
+        model.resize_token_embeddings(70, mean_resizing=False)
+    check_generation(ours, stock)
+    from_pretrained(Causal, llama, device_map=device, budget="1MB").save_pretrained(llama)
+    check_generation(*both(Causal, llama, device))
+
+
+def test_one_model_is_built_at_a_time(llama, monkeypatch):
+    build, meeting, met = transformers.LlamaModel.__init__, threading.Barrier(2), []
+
+    def waiting(*args):
+        try:
+            met.append(meeting.wait(0.3))
+        except threading.BrokenBarrierError:
+            build(*args)
+
+    monkeypatch.setattr(transformers.LlamaModel, "__init__", waiting)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: from_pretrained(Causal, llama), range(2)))
+    assert not met
+
+
+@pytest.mark.models
+def test_models_that_change_their_own_weights(tmp_path, device):
+    ids = torch.tensor([[5, 9, 33]], device=device)
+    rwkv = transformers.RwkvConfig(**SIZES, rescale_every=2)
+    Causal.from_config(rwkv).save_pretrained(tmp_path / "rwkv")
+    ours, stock = both(Causal, tmp_path / "rwkv", device, 2)
+    assert ours(ids).logits.equal(stock(ids).logits)
+    ours, stock = both(Causal, tmp_path / "rwkv", device, 6)
+    with pytest.raises(tensorduct.UnsupportedError, match="rescale_every"):
+        ours(ids)
+    assert all(map(torch.equal, ours.parameters(), stock.parameters()))
+    kind = transformers.SwitchTransformersForConditionalGeneration
+    sizes = {"d_model": 32, "d_ff": 32, "d_kv": 8, "num_heads": 2, "num_experts": 2}
+    kind(kind.config_class(vocab_size=64, **sizes)).save_pretrained(tmp_path / "switch")
+    models = both(kind, tmp_path / "switch", device, dtype=torch.bfloat16)
+    assert torch.equal(*(each(ids, decoder_input_ids=ids).logits for each in models))
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": [], "target_parameters": ["experts.down_proj"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_adapters_train_are_saved_and_are_loaded(tmp_path, device, options):
+    peft = pytest.importorskip("peft")
+    config = transformers.MixtralConfig(**SIZES, num_local_experts=4)
+    Causal.from_config(config).save_pretrained(tmp_path)
+    ours, stock = both(Causal, tmp_path, device)
+    torch.manual_seed(0)
+    ours = peft.get_peft_model(ours, peft.LoraConfig(**options, init_lora_weights=False))
+    ids = torch.tensor([[1, 2, 3]], device=device)
+    ours(input_ids=ids, labels=ids).loss.backward()
+    torch.optim.SGD(ours.parameters(), 0.1).step()
+    ours.save_pretrained(tmp_path / "adapter")
+    stock = peft.PeftModel.from_pretrained(stock, tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(both(Causal, tmp_path, device)[0], tmp_path / "adapter")
+    check_generation(ours.eval(), stock)
+    check_generation(loaded, stock)
 
 
 def test_fused_experts_stay_in_their_files(tmp_path, device):
@@ -104,7 +180,7 @@ def test_what_cannot_keep_to_a_budget_is_refused(llama):
 
 
 @pytest.mark.models
-def test_a_lora_adapter_runs_and_trains_but_is_not_merged(llama, device):
+def test_a_lora_adapter_runs_trains_and_is_merged(llama, device):
     peft = pytest.importorskip("peft")
     models = []
     for base in both(Causal, llama, device):
@@ -117,10 +193,11 @@ def test_a_lora_adapter_runs_and_trains_but_is_not_merged(llama, device):
     check_generation(ours, stock)
     pairs = zip(ours.parameters(), stock.parameters(), strict=True)
     assert all(one.grad.equal(other.grad) for one, other in pairs if other.requires_grad)
-    with pytest.raises(tensorduct.UnsupportedError, match="is offloaded"):
-        ours.merge_and_unload()
     stock.save_pretrained(llama.with_name("adapter"))
     check_generation(*both(Causal, llama.with_name("adapter"), device, 2))
+    base = both(Causal, llama, device, 2)[0]
+    ours = peft.PeftModel.from_pretrained(base, llama.with_name("adapter"))
+    check_generation(ours.merge_and_unload(), stock.merge_and_unload())
 
 
 @pytest.mark.models
@@ -174,6 +251,9 @@ def test_a_pipelines_models_share_the_budget(tmp_path, device):
     models = ours.unet, ours.vae, ours.text_encoder
     matrices = [each for model in models for each in model.parameters() if each.dim() > 1]
     assert len({each.offloaded.fetch.func.__self__ for each in matrices}) == 1
+    with pytest.raises(tensorduct.UnsupportedError, match="save_pretrained"):
+        ours.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
     alone = tensorduct.diffusers.from_pretrained(
         type(vae), tmp_path, subfolder="vae", device_map=device, budget="40KB"
     )

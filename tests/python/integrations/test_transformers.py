@@ -349,8 +349,8 @@ def test_fp8_weights_with_their_scales(transformers, llama, device, monkeypatch,
     kind = type(stock.model.layers[0].mlp.up_proj)
     monkeypatch.setattr(kind, "forward", linear)
     check_under_a_budget(auto, llama, "8KB", **options)
-    monkeypatch.setattr(kind, "forward", lambda layer, _: layer.weight.data_ptr())
-    with pytest.raises(tensorduct.UnsupportedError, match="is offloaded, so it has no address"):
+    monkeypatch.setattr(kind, "forward", lambda own, x: own.weight.data_ptr() and linear(own, x))
+    with pytest.raises(tensorduct.UnsupportedError, match="is offloaded, and taking its address"):
         check_under_a_budget(auto, llama, "8KB", **options)
 
 
