@@ -18,7 +18,6 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from samples import (
-    DOUBLES,
     ROOT,
     bytes_read,
     described,
@@ -212,7 +211,6 @@ def test_on_the_cuda_double(tmp_path, route):
     }
     numpy.save(tmp_path / "w.npy", tensor)
     machine = gds_environment() if route == "cufile" else driver_environment("double")
-    machine["TENSORDUCT_CUFILE_LIBRARY"] = str(DOUBLES / "gds" / "libcufile.so.0")
     folder = write(tmp_path / "c", tensors)
     run_python(ON_THE_DOUBLE, folder, tmp_path / "w.npy", **machine | {"TENSORDUCT_ROUTE": route})
 
