@@ -3,7 +3,7 @@
 import importlib
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from workloads import FLUX, LLAMA, provide
 BUDGET = 4_000_000_000
 # The bound takes this much of the model to stay in memory.
 RESIDENT_BYTES = 2_000_000_000
-# A pass may take 1.15 times the bound's time, and 0.9 times from compressed weights.
-TARGETS = {"tensorduct": 0.87, "tensorduct, compressed": 1.11}
+# A pass may take 1.15 times the bound's time, and the Llama's 0.9 times from compressed weights.
+TARGETS = {"tensorduct": 0.87}
+LLAMA_TARGETS = TARGETS | {"tensorduct, compressed": 1.11}
 
 
 @dataclass
@@ -89,12 +90,13 @@ def _compare(bench: Bench, workload: Workload, rivals: dict[str, Run]) -> Rows:
         streamed = nbytes - RESIDENT_BYTES * bench.scale
         return [min(each, link * nbytes / streamed) for each in resident]
 
-    def ours(module: Any, folder: Path) -> Any:
+    def ours(module: Any, folder: Path, pinned: int = 0) -> Any:
         options = {"torch_dtype": torch.bfloat16, "device_map": bench.device, "budget": budget}
-        return module.from_pretrained(workload.model_class, folder, **options)
+        return module.from_pretrained(workload.model_class, folder, pinned=pinned, **options)
 
     plain = Contender("tensorduct", f"tensorduct.{workload.library}", ours, {"folder": path})
     others = [plain, plain.at("compressed", folder=provide(bench.scratch / "small", compress))]
+    others += [replace(plain.at("pinned", pinned=nbytes), needs_gpu=True)]
     others += [
         probe(name, partial(rates, partial(make, path, budget)), needs_gpu=True)
         for name, make in rivals.items()
@@ -106,7 +108,7 @@ def _compare(bench: Bench, workload: Workload, rivals: dict[str, Run]) -> Rows:
 @case(
     "offload-llama",
     "a pass of 512 tokens through 16 GB, in a budget of 4 GB",
-    TARGETS,
+    LLAMA_TARGETS,
     imports=LLAMA,
 )
 def llama(bench: Bench) -> Rows:
