@@ -81,13 +81,15 @@ STREAMER = Contender("Run:ai Model Streamer", "runai_model_streamer", _streamer)
 
 @case("minio", "4 GB of safetensors from MinIO on loopback, later calls")
 def minio(bench: Bench) -> Rows:
-    import servers  # the tests'
+    import no_identity  # the tests'
+    import servers
 
     if not servers.find("minio"):
         return []
+    no_identity.enforce()
     source = model(bench, 4)
     keys = {"AWS_ACCESS_KEY_ID": servers.KEY, "AWS_SECRET_ACCESS_KEY": servers.SECRET}
-    keys |= {"AWS_DEFAULT_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
+    keys |= {"AWS_DEFAULT_REGION": "us-east-1"}
     os.environ.update(keys, no_proxy="*")
     with servers.minio(bench.scratch / "minio") as near, _delaying(near, 0.03) as far:
         client = servers.s3_client(near)

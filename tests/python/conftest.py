@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import no_identity
 import pytest
 import servers
 from hypothesis import HealthCheck, settings
@@ -13,7 +14,7 @@ from samples import BUILD, need_gpu, write_random
 import tensorduct
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+no_identity.enforce()
 if "PYTEST_XDIST_WORKER" in os.environ:  # every CPU has a worker, and idle OpenMP threads spin
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile(
@@ -108,9 +109,9 @@ def need_server():
 
 @pytest.fixture
 def no_cloud_settings(monkeypatch, tmp_path):
-    """Keeps the user's own credentials, endpoints and proxies out of a test."""
+    """Keeps proxies out of a test, and has AWS's files read from `tmp_path/.aws`."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "AZURE_", "TENSORDUCT_STORAGE")) or "proxy" in name.lower():
+        if name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE") or "proxy" in name.lower():
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -58,7 +58,8 @@ class Catalog:
 
     def _open(self) -> _native.CheckpointHandle:
         paths = tuple(map(os.fsencode, self._paths))
-        return _native.open(paths, self.part, *remote_options.arguments(self._storage_options))
+        remote = remote_options.arguments(self._paths, self._storage_options)
+        return _native.open(paths, self.part, *remote)
 
     def _attach(self) -> None:
         handle = self._open()

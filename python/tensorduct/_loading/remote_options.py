@@ -4,7 +4,7 @@ import atexit
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .. import _native
@@ -43,8 +43,10 @@ def extended(options: StorageOptions, more: dict[str, Any]) -> StorageOptions:
     return {"anon": None, **options, **more} if isinstance(options, Mapping) else options
 
 
-def arguments(options: StorageOptions) -> tuple[str | None, Callable[[], bytes] | None]:
-    """The last two of `_native.open`."""
+def arguments(
+    paths: Sequence[str], options: StorageOptions
+) -> tuple[str | None, Callable[[], bytes] | None]:
+    """The options as JSON and the function that renews them, for a load or a save of `paths`."""
     if callable(options):
         return _text(options()), lambda: _text(options()).encode()
     return None if options is None else _text(options), None
