@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python test-aarch64 test-bench test-models test-training test-cufile test-vllm \
+.PHONY: all demo test test-c test-python test-aarch64 test-bench test-models test-training test-clouds test-cufile test-vllm \
 	test-git-install test-minimal test-release bench bench-report \
 	fuzz wheel freeze lint format install clean packages package test-build
 
@@ -45,7 +45,7 @@ test-c: packages
 	cd $(BUILD) && ctest --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_FLAGS)
 
 # The checks that are too slow for CI. Injected failures and the doubles are the same on every processor.
-test-release: lint test-minimal test-git-install test-models test-training test-bench
+test-release: lint test-minimal test-git-install test-models test-training test-clouds test-bench
 	@$(MAKE) test-aarch64 CTEST_FLAGS="--exclude-regex 'sweep|on_doubles'"
 	@$(MAKE) fuzz
 
@@ -105,6 +105,10 @@ test-models: package
 
 test-training: package
 	$(VENV)/bin/python -m pytest $(PYTEST_JOBS) -m training
+
+test-clouds: test-build $(VENV)/clouds.installed
+	@scripts/fetch-servers $(BUILD)/servers --all
+	TENSORDUCT_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/python -m pytest $(PYTEST_JOBS) -m clouds $(PYTEST_FLAGS)
 
 test-cufile: test-build
 	CTEST_FLAGS="$(CTEST_FLAGS)" scripts/test-cufile $(abspath $(BUILD)) $(VENV)/bin/python $(PYTEST_JOBS) $(PYTEST_FLAGS)

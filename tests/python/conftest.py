@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import gc
 import inspect
 import os
@@ -5,6 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import buckets
 import no_identity
 import pytest
 import servers
@@ -115,3 +118,25 @@ def no_cloud_settings(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("HOME", str(tmp_path))
+
+
+@pytest.fixture(scope="session")
+def bucket_server(need_server, tmp_path_factory):
+    """Starts a server of `buckets.KINDS` at its first use."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def start(kind):
+            if kind in buckets.PROGRAMS:
+                need_server(buckets.PROGRAMS[kind])
+            return stack.enter_context(buckets.running(kind, tmp_path_factory.mktemp(kind)))
+
+        yield start
+
+
+@pytest.fixture(params=buckets.KINDS)
+def bucket(request, bucket_server, no_cloud_settings):
+    """An empty `buckets.Bucket` on each server. `buckets.on` chooses among them."""
+    empty = buckets.Bucket(request.param, *bucket_server(request.param))
+    yield empty
+    empty.clear()

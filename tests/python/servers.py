@@ -1,7 +1,8 @@
-"""Real nginx and MinIO, started on loopback for one test module or benchmark."""
+"""Real nginx, MinIO and SeaweedFS, started on loopback for one test module or benchmark."""
 
 import contextlib
 import getpass
+import json
 import os
 import shutil
 import socket
@@ -113,6 +114,30 @@ def minio(folder, region=""):
         )
 
     with _running(start, "/minio/health/cluster") as port:
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def seaweedfs(folder):
+    """Yields the URL of its S3 gateway."""
+    user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
+    user["actions"] = ["Admin", "Read", "Write", "List", "Tagging"]
+    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+
+    def start(port):
+        flags = {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false"}
+        flags |= {"dir": folder, "master.volumeSizeLimitMB": 1000, "volume.max": 100}
+        flags |= {"volume.preStopSeconds": 0, "s3.config": folder / "users.json"}
+        for part in "master", "volume", "filer", "s3":
+            flags |= {f"{part}.port": free_port(), f"{part}.port.grpc": free_port()}
+        flags |= {"s3.port": port, "s3.port.iceberg": 0}
+        command = [find("weed"), "server", "-s3", *(f"-{a}={b}" for a, b in flags.items())]
+        silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        process = subprocess.Popen(command, env={"HOME": str(folder)}, cwd=folder, **silent)
+        process.terminate = process.kill  # it would take many seconds to end by itself
+        return process
+
+    with _running(start, "/healthz") as port:
         yield f"http://127.0.0.1:{port}"
 
 

@@ -18,6 +18,8 @@ from xml.sax.saxutils import escape
 class Request:
     path: str
     headers: dict
+    method: str = "GET"
+    body: bytes = b""
 
 
 @dataclass
@@ -40,9 +42,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        request = Request(self.path, {name.lower(): value for name, value in self.headers.items()})
-        self.server.requests.append(request)
-        answer = self.server.answer(request)
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        body = self.rfile.read(length := int(headers.get("content-length", 0)))
+        if len(body) < length:
+            raise ConnectionError
+        self.server.requests.append(Request(self.path, headers, self.command))
+        answer = self.server.answer(Request(self.path, headers, self.command, body))
         if answer.sent_bytes != -1:
             self.send(answer)
         if answer.stalls:
@@ -52,10 +57,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.connection.close()
         self.close_connection = answer.sent_bytes is not None
 
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+
     def send(self, answer):
         body, framing = answer.body, {"content-length": len(answer.body)}
-        if answer.status == 304:
+        if answer.status in (204, 304):
             body, framing = b"", {}
+        elif self.command == "HEAD":
+            body, framing = b"", framing | answer.headers
         elif answer.is_chunked:
             body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + b"0\r\n\r\n"
             framing = {"transfer-encoding": "chunked"}
@@ -75,7 +84,8 @@ class _Server(http.server.ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def serving(answer):
-    """Yields a server with `url`, `requests`, and `answer`, which may be replaced."""
+    """Yields a server with `url`, `requests` without their bodies, and `answer`, which may be
+    replaced."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.answer, server.requests, server.is_over = answer, [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -90,11 +100,14 @@ def serving(answer):
 def forward(upstream, request):
     """What a real server on loopback answers. The Host header stays, since S3 signs it."""
     with contextlib.closing(http.client.HTTPConnection(upstream.removeprefix("http://"))) as line:
-        line.request("GET", re.sub("^http://[^/]*", "", request.path), headers=request.headers)
+        path = re.sub("^http://[^/]*", "", request.path)
+        line.request(request.method, path, request.body or None, request.headers)
         response = line.getresponse()
         headers = {name.lower(): value for name, value in response.getheaders()}
-        for name in ("content-length", "connection", "transfer-encoding"):
+        for name in ("connection", "transfer-encoding"):
             headers.pop(name, None)
+        if request.method != "HEAD":
+            headers.pop("content-length", None)
         return Answer(response.status, response.read(), headers)
 
 
