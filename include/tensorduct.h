@@ -382,6 +382,10 @@ void duct_checkpoint_close(duct_checkpoint *checkpoint);
  * first. */
 const char *duct_checkpoint_path(const duct_checkpoint *checkpoint);
 
+/* Path number `index` of those that were opened, if it is an hf:// URL, with the commit in place of
+ * its revision; otherwise NULL. Another process that opens this gets the same bytes. */
+const char *duct_checkpoint_pinned_path(const duct_checkpoint *checkpoint, size_t index);
+
 /* "safetensors", "torch", "dcp", "zarr", "gguf", "npy" or "npz". */
 const char *duct_checkpoint_format(const duct_checkpoint *checkpoint);
 

@@ -83,6 +83,17 @@ static PyObject *summary(PyObject *Py_UNUSED(module), PyObject *capsule) {
                          duct_checkpoint_format(checkpoint), duct_checkpoint_metadata(checkpoint));
 }
 
+static PyObject *pinned_path(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule;
+    Py_ssize_t index;
+    duct_checkpoint *checkpoint =
+        PyArg_ParseTuple(arguments, "On", &capsule, &index) ? checkpoint_of(capsule) : NULL;
+    if (!checkpoint)
+        return NULL;
+    const char *path = duct_checkpoint_pinned_path(checkpoint, (size_t)index);
+    return PyUnicode_DecodeFSDefault(path ? path : "");
+}
+
 static PyObject *check_in_place(PyObject *Py_UNUSED(module), PyObject *capsule) {
     duct_checkpoint *checkpoint = checkpoint_of(capsule);
     if (!checkpoint)
@@ -179,6 +190,7 @@ PyMethodDef checkpoint_functions[] = {
     {"open", open_checkpoint, METH_VARARGS, NULL},
     {"open_parts", open_parts, METH_VARARGS, NULL},
     {"summary", summary, METH_O, NULL},
+    {"pinned_path", pinned_path, METH_VARARGS, NULL},
     {"check_in_place", check_in_place, METH_O, NULL},
     {"module_versions", module_versions, METH_O, NULL},
     {"checksum_count", checksum_count, METH_O, NULL},

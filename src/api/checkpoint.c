@@ -65,14 +65,19 @@ static duct_status open_checkpoint(const duct_part *parts, const char *const *pa
     duct_status status = sized_import(&ours, options, "duct_open_options", error);
     if (status || (!parts && (status = remote_create(paths, count, &ours, &remote, error))))
         return status;
+    atomic_bool stopping = false;
+    thread_set_stop_callback(&stopping, ours.should_stop, ours.user);
+    if ((status = remote_pin_commits(remote, error))) {
+        thread_set_stop_flag(NULL);
+        remote_destroy(remote);
+        return status;
+    }
     const char *path = remote ? remote_path(remote, 0) : *paths;
     duct_checkpoint *checkpoint = calloc(1, sizeof *checkpoint + strlen(path) + 1);
     if (checkpoint)
         checkpoint->catalog = (struct catalog){.remote = remote,
                                                .caches = engine_caches(ours.engine),
                                                .part = ours.part && *ours.part ? ours.part : NULL};
-    atomic_bool stopping = false;
-    thread_set_stop_callback(&stopping, ours.should_stop, ours.user);
     status = checkpoint ? read_catalog(parts, paths, count, &checkpoint->catalog, error)
                         : FAIL_MEMORY(error, path);
     thread_set_stop_flag(NULL);
@@ -90,6 +95,7 @@ static duct_status open_checkpoint(const duct_part *parts, const char *const *pa
         return status;
     }
     checkpoint->references = 1;
+    checkpoint->path_count = count;
     checkpoint->engine = engine_retain(ours.engine);
     memcpy(checkpoint->path, path, strlen(path) + 1);
     *result = checkpoint;
@@ -146,6 +152,12 @@ void duct_checkpoint_close(duct_checkpoint *checkpoint) {
 
 const char *duct_checkpoint_path(const duct_checkpoint *checkpoint) {
     return checkpoint->path;
+}
+
+const char *duct_checkpoint_pinned_path(const duct_checkpoint *checkpoint, size_t index) {
+    const struct remote *remote = checkpoint->catalog.remote;
+    const char *path = remote && index < checkpoint->path_count ? remote_path(remote, index) : "";
+    return store_is_hub(path) ? path : NULL;
 }
 
 const char *duct_checkpoint_format(const duct_checkpoint *checkpoint) {

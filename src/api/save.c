@@ -22,6 +22,8 @@ static duct_status import_save_options(const char *path, const duct_save_options
     *ours = (duct_save_options)DUCT_SAVE_OPTIONS_INIT;
     if (!path || !*path)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");
+    if (store_is_hub(path))
+        return store_refuse_url(path, HUB_IS_READ_ONLY, error);
     if (store_is_url(path))
         return store_refuse_url(path, "a URL can only be read; save to a local path", error);
     return sized_import(ours, theirs, "duct_save_options", error);

@@ -104,7 +104,7 @@ static duct_status open_inside(const char *folder, const struct folder_choice *c
 /* Absolute, since the working directory may change before a conversion. */
 static duct_status note_model_folder(const char *folder, struct catalog *catalog,
                                      duct_error *error) {
-    char *absolute = RETRY_POINTER(realpath(folder, NULL));
+    char *absolute = store_is_url(folder) ? strdup(folder) : RETRY_POINTER(realpath(folder, NULL));
     const char *known = absolute ? absolute : folder;
     bool lacks_memory = !absolute && errno == ENOMEM;
     catalog->model_folder = arena_copy_text(&catalog->arena, known, strlen(known));
@@ -245,6 +245,8 @@ static duct_status list_or_guess(struct remote *remote, const char *path,
         if (is_there)
             return store_listing_add(entries, entry.text) ? DUCT_OK : FAIL_MEMORY(error, path);
     }
+    if (status == DUCT_ERROR_UNSUPPORTED && store_is_hub(path)) /* offline, as it has said */
+        return error ? (error->status = DUCT_ERROR_NO_FILE) : DUCT_ERROR_NO_FILE;
     return status == DUCT_ERROR_PERMISSION
                ? status
                : FAIL(error, DUCT_ERROR_NO_FILE,
@@ -270,7 +272,7 @@ duct_status folder_open(const char *path, struct catalog *catalog, bool *is_foun
     }
     if (!status)
         status = open_by_rules(snapshot ? snapshot : path, &entries, catalog, error);
-    if (!status && !store_is_url(path))
+    if (!status && (!store_is_url(path) || store_is_hub(path)))
         status = note_model_folder(snapshot ? snapshot : path, catalog, error);
     store_listing_free(&entries);
     free(snapshot);

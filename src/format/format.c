@@ -28,7 +28,8 @@ bool format_is_replaced(struct store_object *file) {
     struct store_object *now = NULL;
     if (store_is_replaced(file))
         return true;
-    if (!file->reader->identify || store_open(NULL, file->path, &now, NULL))
+    if (!file->reader->identify || store_is_url(file->path) ||
+        store_open(NULL, file->path, &now, NULL))
         return false;
     struct store_identity before = file->reader->identify(file), after = now->reader->identify(now);
     store_close(now);

@@ -10,6 +10,7 @@
 #include "store/fetch.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -61,6 +62,14 @@ static duct_status open_once(const char *path, struct catalog *catalog, duct_err
                               : open_file_or_its_index(path, catalog, error);
 }
 
+/* "org/name", where the name is not a file's. */
+static bool looks_like_hub_name(const char *path) {
+    if (fnmatch("[[:alnum:]]*([[:alnum:]._-])/+([[:alnum:]._-])?(@*)", path, FNM_EXTMATCH) != 0 ||
+        fnmatch("*.@(safetensors|bin|pt|pth|ckpt|gguf|np[yz]|zarr|json)", path, FNM_EXTMATCH) == 0)
+        return false;
+    return !store_exists(path);
+}
+
 /* Also retries a missing file a few times: a save may have removed it between the listing and the
  * open, and nothing else would show that. */
 duct_status format_open(const char *path, struct catalog *catalog, duct_error *error) {
@@ -70,8 +79,13 @@ duct_status format_open(const char *path, struct catalog *catalog, duct_error *e
         bool is_missing = failure.status == DUCT_ERROR_NO_FILE && !store_is_url(path);
         bool tries_again = is_missing ? ++misses < TRIES_IF_MISSING
                                       : failure.system_error == ESTALE && tries < TRIES_IF_REPLACED;
-        if (!tries_again || thread_should_stop())
+        if (tries_again && !thread_should_stop())
+            continue;
+        if (!is_missing || !looks_like_hub_name(path))
             return fail_with(error, &failure);
+        error_set(error, failure.status, failure.system_error,
+                  "%s; for the Hugging Face hub, write hf://%s", failure.message, path);
+        return failure.status;
     }
     return DUCT_OK;
 }

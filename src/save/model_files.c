@@ -60,7 +60,7 @@ static duct_status examine_old(const struct save *save, const struct model_file 
                                enum old_file *old, duct_error *error) {
     char *text = NULL;
     size_t length = 0;
-    duct_status status = store_read_small(save->destination.folder, file->name,
+    duct_status status = store_read_small(NULL, save->destination.folder, file->name,
                                           LIMIT_MODEL_FILE_BYTES, &text, &length, error);
     *old = status == DUCT_ERROR_NO_FILE                      ? OLD_FILE_ABSENT
            : !status && holds(&file->contents, text, length) ? OLD_FILE_KEPT
@@ -89,8 +89,8 @@ static duct_status read_one(struct save *save, const char *folder, const char *n
     save->model_files = file;
     char *text = NULL;
     size_t length = 0;
-    duct_status status =
-        store_read_small(folder, name, LIMIT_MODEL_FILE_BYTES, &text, &length, error);
+    duct_status status = store_read_small(save->source->remote, folder, name,
+                                          LIMIT_MODEL_FILE_BYTES, &text, &length, error);
     if (!status && strcmp(name, CONFIG) == 0 && config_takes_dtype(save->options.dtype))
         config_add_with_dtype(&file->contents, text, length, save->options.dtype);
     else if (!status)
@@ -103,7 +103,7 @@ static duct_status read_one(struct save *save, const char *folder, const char *n
 
 static duct_status read_subfolders(struct save *save, const char *source_folder, const char *name,
                                    duct_error *error) {
-    struct module_walk walk = {.model_folder = source_folder};
+    struct module_walk walk = {.model_folder = source_folder, .remote = save->source->remote};
     duct_status status = strcmp(name, MODULES_LIST) == 0
                              ? module_folders_add_listed(&walk, save->model_files->contents.data,
                                                          save->model_files->contents.length, error)
@@ -125,7 +125,7 @@ static duct_status read_entry(struct save *save, const char *source_folder, cons
                     name);
     char *path = store_path_inside(source_folder, name);
     duct_status status = path ? DUCT_OK : fail_memory(error);
-    bool is_folder = path && store_is_folder(path);
+    bool is_folder = path && store_is_known_folder(save->source->remote, path);
     if (is_folder && strcmp(name, TEMPLATES_FOLDER) == 0)
         status = read_subfolders(save, source_folder, name, error);
     else if (path && !is_folder &&
@@ -141,7 +141,7 @@ static duct_status read_entry(struct save *save, const char *source_folder, cons
 
 static duct_status read_source(struct save *save, const char *source_folder, duct_error *error) {
     struct store_listing entries;
-    duct_status status = store_list(NULL, source_folder, &entries, error);
+    duct_status status = store_list(save->source->remote, source_folder, &entries, error);
     bool has_base =
         save->source->count && model_folder_library_of(save->source) != &library_names[FOR_PEFT];
     for (size_t index = 0; !status && index < entries.count; index++)

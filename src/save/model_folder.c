@@ -52,12 +52,13 @@ static struct source_kind kind_of(const struct catalog *source) {
     if (!folder)
         return kind;
     const struct library_names *peft = &library_names[FOR_PEFT];
-    kind.has_config = store_exists_in(folder, "config.json");
-    kind.is_pipeline = store_exists_in(folder, "model_index.json");
-    kind.has_adapter_beside = kind.library != peft && (store_exists_in(folder, peft->safetensors) ||
-                                                       store_exists_in(folder, peft->torch));
+    kind.has_config = store_has(source->remote, folder, "config.json");
+    kind.is_pipeline = store_has(source->remote, folder, "model_index.json");
+    kind.has_adapter_beside =
+        kind.library != peft && (store_has(source->remote, folder, peft->safetensors) ||
+                                 store_has(source->remote, folder, peft->torch));
     if (!kind.library && !kind.has_config && !kind.has_adapter_beside &&
-        store_exists_in(folder, ADAPTER_CONFIG))
+        store_has(source->remote, folder, ADAPTER_CONFIG))
         kind.library = peft;
     return kind;
 }
@@ -178,11 +179,11 @@ static duct_status choose_name(struct destination *destination, const struct sto
 }
 
 /* NULL if it is not there, or is no JSON: it is no part of the checkpoint. */
-static json_object *read_config(const char *folder) {
+static json_object *read_config(struct remote *remote, const char *folder) {
     char *text = NULL;
     json_object *config = NULL;
     size_t length;
-    if (!store_read_small(folder, "config.json", LIMIT_HEADER_BYTES, &text, &length, NULL))
+    if (!store_read_small(remote, folder, "config.json", LIMIT_HEADER_BYTES, &text, &length, NULL))
         zarr_parse_attributes((struct json_span){text, text + length}, &config, NULL);
     free(text);
     return config;
@@ -194,13 +195,13 @@ duct_status model_folder_name(struct destination *destination, const struct cata
     duct_status status = store_list(NULL, destination->folder, &entries, error);
     /* A folder that is missing is made, and one that may not be listed may still be written. */
     if (status != DUCT_ERROR_MEMORY && status != DUCT_ERROR_IO) {
-        json_object *config = read_config(destination->folder);
+        json_object *config = read_config(NULL, destination->folder);
         destination->has_config = config != NULL;
         struct source_kind kind = kind_of(source);
         destination->has_bare_source = source && !kind.has_config;
         destination->has_partial_source = source && source->has_other_parts;
         if (!config && kind.has_config)
-            config = read_config(source->model_folder);
+            config = read_config(source->remote, source->model_folder);
         status = choose_name(destination, &entries, config, &kind, error);
         json_object_put(config);
     }

@@ -13,7 +13,9 @@
 enum { MOST_MODULES_BYTES = 1 << 20 };
 
 /* A link could lead out of the model's folder, or in a circle. */
-static bool is_real_folder(const char *path) {
+static bool is_real_folder(const struct module_walk *walk, const char *path) {
+    if (store_is_url(path))
+        return store_is_known_folder(walk->remote, path);
     struct stat about;
     return RETRY(lstat(path, &about)) == 0 && S_ISDIR(about.st_mode);
 }
@@ -21,13 +23,14 @@ static bool is_real_folder(const char *path) {
 duct_status module_folders_add(struct module_walk *walk, const char *name, duct_error *error) {
     struct store_listing entries = {0};
     char *path = store_path_inside(walk->model_folder, name);
-    duct_status status = path ? store_list(NULL, path, &entries, error) : fail_memory(error);
+    duct_status status =
+        path ? store_list(walk->remote, path, &entries, error) : fail_memory(error);
     for (size_t index = 0; !status && index < entries.count; index++) {
         if (*entries.names[index] == '.')
             continue;
         char *inner = store_path_inside(name, entries.names[index]);
         char *whole = store_path_inside(path, entries.names[index]);
-        if (inner && whole && is_real_folder(whole))
+        if (inner && whole && is_real_folder(walk, whole))
             status = module_folders_add(walk, inner, error);
         else if (!inner || !whole ||
                  (!store_is_folder(whole) && !store_listing_add(&walk->files, inner)))
@@ -44,6 +47,7 @@ duct_status module_folders_add(struct module_walk *walk, const char *name, duct_
 static duct_status add_module(struct module_walk *walk, const char *given, duct_error *error) {
     struct bytes path = {0};
     bytes_add_text(&path, walk->model_folder);
+    path.length -= path.length > 1 && path.data[path.length - 1] == '/';
     size_t name_start = path.length + 1;
     bool is_inside = *given != '/';
     for (size_t length; is_inside && *given; given += length + (given[length] == '/')) {
@@ -52,8 +56,9 @@ static duct_status add_module(struct module_walk *walk, const char *given, duct_
             continue;
         bytes_add_text(&path, "/");
         bytes_add(&path, given, length);
-        is_inside = *given != '.' && bytes_text(&path) &&
-                    (walk->follows_links ? store_is_folder(path.data) : is_real_folder(path.data));
+        is_inside =
+            *given != '.' && bytes_text(&path) &&
+            (walk->follows_links ? store_is_folder(path.data) : is_real_folder(walk, path.data));
     }
     duct_status status = path.has_failed ? fail_memory(error) : DUCT_OK;
     if (!status && is_inside && path.length > name_start)

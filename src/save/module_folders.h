@@ -7,6 +7,7 @@
 
 struct module_walk {
     const char *model_folder;
+    struct remote *remote;      /* if that is a URL */
     bool follows_links;         /* in the paths of the list */
     struct store_listing files; /* found so far, relative to the model's folder; free it */
 };

@@ -44,6 +44,8 @@ static bool is_converted(const struct catalog *source, const char *name) {
 }
 
 static bool is_empty_folder(const char *path) {
+    if (store_is_hub(path)) /* git has none */
+        return false;
     struct store_listing entries;
     bool is_empty = !store_list(NULL, path, &entries, NULL) && !entries.count;
     store_listing_free(&entries);
@@ -55,13 +57,14 @@ static duct_status add_left_out(const struct save *save, const char *within, str
                                 duct_error *error) {
     struct store_listing entries = {0};
     char *folder = store_path_inside(save->source->model_folder, within);
-    duct_status status = folder ? store_list(NULL, folder, &entries, error) : fail_memory(error);
+    duct_status status =
+        folder ? store_list(save->source->remote, folder, &entries, error) : fail_memory(error);
     for (size_t index = 0; !status && index < entries.count; index++) {
         const char *entry = entries.names[index];
         if (*entry == '.' || (!*within && is_converted(save->source, entry)))
             continue;
         char *path = store_path_inside(folder, entry);
-        bool is_folder = path && store_is_folder(path);
+        bool is_folder = path && store_is_known_folder(save->source->remote, path);
         struct bytes name = {0};
         bytes_print(&name, "%s%s%s", within, entry, is_folder ? "/" : "");
         if (!path || !bytes_text(&name))
@@ -118,12 +121,12 @@ static duct_status settle_modules(const struct save *save, bool removes, duct_er
     struct module_walk walk = {save->destination.folder, .follows_links = true};
     bool is_copied = model_files_has(save, MODULES_LIST);
     const char *folder = is_copied ? save->source->model_folder : save->destination.folder;
-    if (!store_exists_in(folder, MODULES_LIST))
+    if (!is_copied && !store_exists_in(folder, MODULES_LIST))
         return DUCT_OK;
     char *text = NULL;
     size_t length = 0;
-    duct_status status =
-        store_read_small(folder, MODULES_LIST, LIMIT_MODEL_FILE_BYTES, &text, &length, error);
+    duct_status status = store_read_small(save->source->remote, folder, MODULES_LIST,
+                                          LIMIT_MODEL_FILE_BYTES, &text, &length, error);
     if (!status)
         status = module_folders_add_listed(&walk, text, length, error);
     for (size_t index = 0; !status && index < walk.files.count; index++)
@@ -140,7 +143,7 @@ static duct_status settle_all(const struct save *save, bool removes, duct_error 
     const char *adapters[] = {peft->safetensors, peft->torch};
     bool gets_base = model_folder_library_of(save->source) != peft &&
                      (save->destination.library != peft ||
-                      store_exists_in(save->source->model_folder, "config.json"));
+                      store_has(save->source->remote, save->source->model_folder, "config.json"));
     duct_status status = settle_modules(save, removes, error);
     for (int index = 0; !status && gets_base && index < 2; index++)
         if (store_exists_in(save->destination.folder, adapters[index]))

@@ -104,7 +104,7 @@ static duct_status replace_document(const struct save *save, const char *folder,
 /* Leaves the document NULL unless it has consolidated metadata. */
 static duct_status read_group(struct parent_group *group, duct_error *error) {
     struct json_span found = {0};
-    duct_status status = store_read_small(group->folder, "zarr.json", LIMIT_HEADER_BYTES,
+    duct_status status = store_read_small(NULL, group->folder, "zarr.json", LIMIT_HEADER_BYTES,
                                           &group->document, &group->length, error);
     if (!status &&
         (status = zarr_find_member(document_of(group), "consolidated_metadata", &found, error)))

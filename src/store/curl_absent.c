@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-const struct store_namespace remote_namespace = {0};
+const struct store_namespace remote_namespace = {0}, hub_namespace = {0};
 
 duct_status remote_create(const char *const *paths, size_t count, const duct_open_options *options,
                           struct remote **remote, duct_error *error) {
@@ -17,6 +17,16 @@ duct_status remote_create(const char *const *paths, size_t count, const duct_ope
                                     "libssl-dev, and build tensorduct again",
                                     error);
     return DUCT_OK;
+}
+
+duct_status remote_pin_commits(struct remote *remote, duct_error *error) {
+    (void)remote, (void)error;
+    return DUCT_OK;
+}
+
+bool remote_is_known_folder(struct remote *remote, const char *path) {
+    (void)remote, (void)path;
+    return false;
 }
 
 const char *remote_path(const struct remote *remote, size_t index) {

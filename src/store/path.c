@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 
 bool store_is_url(const char *path) {
@@ -15,8 +16,12 @@ bool store_is_url(const char *path) {
     return length && strncmp(path + length, "://", 3) == 0;
 }
 
+bool store_is_hub(const char *path) {
+    return strncasecmp(path, "hf://", strlen("hf://")) == 0;
+}
+
 char *store_path_to_show(const char *path) {
-    if (!store_is_url(path))
+    if (!store_is_url(path) || store_is_hub(path))
         return strdup(path);
     struct url url = url_split(path);
     char *shown;

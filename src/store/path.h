@@ -5,6 +5,10 @@
 
 bool store_is_url(const char *path);
 
+/* Whether it is an hf:// URL, of the Hugging Face hub. */
+bool store_is_hub(const char *path);
+#define HUB_IS_READ_ONLY "the hub can only be loaded from; save to a folder, and `hf upload` that"
+
 /* A copy without a URL's password and query, for the caller to free. NULL when out of memory. */
 char *store_path_to_show(const char *path);
 

@@ -4,11 +4,18 @@
 
 #include "store/namespace.h"
 
-extern const struct store_namespace remote_namespace;
+extern const struct store_namespace remote_namespace, hub_namespace;
 
 /* Takes any paths, and gives NULL if none is a URL. */
 duct_status remote_create(const char *const *paths, size_t count, const duct_open_options *options,
                           struct remote **remote, duct_error *error);
+
+/* Puts a commit in place of each hf:// URL's revision, which may ask the hub. Those URLs can be
+ * read only after this. Takes NULL. */
+duct_status remote_pin_commits(struct remote *remote, duct_error *error);
+
+/* By the URL's final slash, or by what is known of its repository on the hub. */
+bool remote_is_known_folder(struct remote *remote, const char *path);
 
 /* Path number `index` without its secrets. This is what the stores take, and messages show. */
 const char *remote_path(const struct remote *remote, size_t index);

@@ -8,7 +8,9 @@
 #include <stdlib.h>
 
 static const struct store_namespace *namespace_of(const char *path) {
-    return store_is_url(path) ? &remote_namespace : &local_namespace;
+    return store_is_hub(path)   ? &hub_namespace
+           : store_is_url(path) ? &remote_namespace
+                                : &local_namespace;
 }
 
 /* S3 answers "forbidden" for a missing key if the caller may not list the bucket. */
@@ -29,6 +31,19 @@ bool store_is_folder(const char *path) {
     return namespace_of(path)->is_folder(path);
 }
 
+bool store_is_known_folder(struct remote *remote, const char *path) {
+    return store_is_url(path) ? remote_is_known_folder(remote, path) : store_is_folder(path);
+}
+
+bool store_has(struct remote *remote, const char *folder, const char *name) {
+    if (!store_is_url(folder))
+        return store_exists_in(folder, name);
+    struct store_listing entries;
+    bool has = !store_list(remote, folder, &entries, NULL) && store_listing_has(&entries, name);
+    store_listing_free(&entries);
+    return has;
+}
+
 duct_status store_list(struct remote *remote, const char *folder, struct store_listing *listing,
                        duct_error *error) {
     *listing = (struct store_listing){0};
@@ -46,7 +61,7 @@ duct_status store_open_folder(struct remote *remote, const char *path, struct st
                               duct_error *error) {
     const struct store_namespace *names = namespace_of(path);
     duct_status status = names->open_folder(remote, path, folder, error);
-    if (!status)
+    if (!status && !(*folder)->names) /* the hub may give a local one */
         (*folder)->names = names;
     return status;
 }
@@ -64,11 +79,12 @@ int store_sync_folder(const char *path) {
     return names->sync_folder ? names->sync_folder(path) : 0;
 }
 
-duct_status store_read_small(const char *folder, const char *name, uint64_t most_bytes, char **text,
-                             size_t *length, duct_error *error) {
+duct_status store_read_small(struct remote *remote, const char *folder, const char *name,
+                             uint64_t most_bytes, char **text, size_t *length, duct_error *error) {
     char *path = store_path_inside(folder, name);
     struct store_object *object = NULL;
-    duct_status status = path ? store_open(NULL, path, &object, error) : FAIL_MEMORY(error, folder);
+    duct_status status =
+        path ? store_open(remote, path, &object, error) : FAIL_MEMORY(error, folder);
     if (!status && object->size > most_bytes)
         status = FAIL(error, DUCT_ERROR_LIMIT, "%s: it is over the limit of %ju bytes", path,
                       (uintmax_t)most_bytes);

@@ -9,6 +9,11 @@
 duct_status store_probe(struct remote *remote, const char *path, bool *is_there, duct_error *error);
 
 bool store_is_folder(const char *path);
+/* The same for an entry of a listing, which on the hub needs no final slash. */
+bool store_is_known_folder(struct remote *remote, const char *path);
+
+/* store_exists_in, also for a URL that can be listed. */
+bool store_has(struct remote *remote, const char *folder, const char *name);
 
 /* Free the listing also after a failure. */
 duct_status store_list(struct remote *remote, const char *folder, struct store_listing *listing,
@@ -26,6 +31,6 @@ duct_status store_begin(struct remote *remote, const char *path,
 /* Makes the names in a folder survive a power cut. Returns an errno, or 0. */
 int store_sync_folder(const char *path);
 
-/* store_read_text for a whole local file. One over `most_bytes` fails with DUCT_ERROR_LIMIT. */
-duct_status store_read_small(const char *folder, const char *name, uint64_t most_bytes, char **text,
-                             size_t *length, duct_error *error);
+/* store_read_text for a whole file. One over `most_bytes` fails with DUCT_ERROR_LIMIT. */
+duct_status store_read_small(struct remote *remote, const char *folder, const char *name,
+                             uint64_t most_bytes, char **text, size_t *length, duct_error *error);

@@ -28,7 +28,7 @@ struct url url_split(const char *text) {
     struct url url = {.scheme = {text, (int)(rest - text) - 3}, .user = {"", 0}, .query = {"", 0}};
     bool is_azure = tolower((unsigned char)*text) == 'a';
     bool has_query = is_azure || !(url_part_is(url.scheme, "s3") || url_part_is(url.scheme, "gs") ||
-                                   url_part_is(url.scheme, "gcs"));
+                                   url_part_is(url.scheme, "gcs") || url_part_is(url.scheme, "hf"));
     url.host = part_up_to(rest, has_query ? "/?#" : "/");
     const char *at = is_azure ? NULL : memrchr(rest, '@', (size_t)url.host.length);
     if (at) {

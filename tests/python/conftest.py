@@ -112,9 +112,13 @@ def need_server():
 
 @pytest.fixture
 def no_cloud_settings(monkeypatch, tmp_path):
-    """Keeps proxies out of a test, and has AWS's files read from `tmp_path/.aws`."""
+    """Drops proxies and the hub's settings, and has AWS's files read from `tmp_path/.aws`."""
+    starts = "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "XDG_CACHE_HOME"
     for name in list(os.environ):
-        if name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE") or "proxy" in name.lower():
+        if (
+            name.startswith((*starts, "HF_", "HUGGING", "TRANSFORMERS_OFFLINE"))
+            or "proxy" in name.lower()
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import imitated_hub
 import pytest
 import safetensors.torch
 import torch
@@ -89,6 +90,26 @@ def check_ranks_that_opened_different_saves_fail(rank, world):
             total(0, world)
         with pytest.raises(tensorduct.StorageError, match="replaced after it was opened"):
             tensorduct.load(checkpoint, DEVICE, group=world)
+
+
+def check_all_ranks_take_one_commit_of_a_moving_branch(rank, world):
+    """Each rank has a hub of its own, whose branch is at that rank's commit."""
+    with imitated_hub.serving_hub() as hub:
+        values = [torch.full([1 << 18], float(each)) for each in range(SIZE)]
+        commits = [hub.push({"m.safetensors": safetensors.torch.save({"w": w})}) for w in values]
+        hub.references["models/org/name", "main"] = commits[rank]
+        url = "hf://org/name/m.safetensors"
+        variables = {"HF_ENDPOINT": hub.url, "HF_HOME": "no-home", "no_proxy": "*"}
+        with mock.patch.dict(os.environ, variables):
+            assert tensorduct.load(url, DEVICE, group=world)["w"].cpu().equal(values[0])
+            filled = {"w": values[0].to(DEVICE) - 1}
+            tensorduct.load_into(url, filled, group=world)
+            assert filled["w"].cpu().equal(values[0])
+            with fastsafe_open({SIZE - 1: [url]}, pg=world, device=DEVICE) as files:
+                assert files.get_tensor("w").cpu().equal(values[0])
+            if SIZE > 1:
+                with pytest.raises(tensorduct.ArgumentError, match="another commit"):
+                    tensorduct.load(tensorduct.open(url), DEVICE, group=world)
 
 
 def check_a_damaged_storage_fails_every_rank(rank, world):

@@ -36,7 +36,10 @@ def _load_in_group(
     state = state_of(target)
     on_gpu = (each.device for each in state.values() if getattr(each, "is_cuda", False))
     ranks = Ranks(options.group, next(on_gpu, "cpu" if options.device is None else options.device))
-    with ranks.together(), opened(source, options.storage_options, options.part) as given:
+    with (
+        ranks.together(),
+        opened(source, options.storage_options, options.part, ranks.agree_on) as given,
+    ):
         catalog = given.as_opened()
         match = _match(catalog, target, state, rules, options)
         tally = Tally(options.progress, sum(fill.stored_bytes for fill in match.fills))

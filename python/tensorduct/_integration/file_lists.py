@@ -5,7 +5,15 @@ from collections.abc import Sequence
 
 from .._engine.paths import Path
 from .._errors import FormatError
+from .._loading import hub_urls
 from .._loading.checkpoint import Checkpoint, catalog_of
+
+
+def open_at(path: Path, commits: dict[str, str]) -> Checkpoint:
+    """Files of the hub that are opened with the same `commits` are of one commit."""
+    checkpoint = Checkpoint(hub_urls.pinned(os.fsdecode(path), commits))
+    commits.update(catalog_of(checkpoint).commits)
+    return checkpoint
 
 
 def open_files(paths: Sequence[Path], gds: str | None = None) -> list[Checkpoint]:
@@ -13,7 +21,8 @@ def open_files(paths: Sequence[Path], gds: str | None = None) -> list[Checkpoint
     try:
         checkpoints = [Checkpoint(paths)] if paths else []
     except FormatError:
-        checkpoints = [Checkpoint(path) for path in paths]
+        commits: dict[str, str] = {}
+        checkpoints = [open_at(path, commits) for path in paths]
     for checkpoint in checkpoints:
         catalog_of(checkpoint).gds = gds
     return checkpoints

@@ -14,8 +14,8 @@ import torch
 
 from .. import _native
 from .._engine.job import Job
-from .._errors import Error
-from .._loading import new_tensors, tensor_specs
+from .._errors import Error, UnsupportedError
+from .._loading import hub_urls, new_tensors, tensor_specs
 from .._loading.catalog import Catalog, EmbeddedArchives
 from .._loading.options import LoadOptions
 from .._loading.stored_tensor import StoredTensor
@@ -157,6 +157,17 @@ def _writes_through_mappings() -> bool:
     return bool(_serialization.get_default_mmap_options() == _serialization.MAP_SHARED)
 
 
+def _downloaded(url: hub_urls.HubUrl) -> str:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise UnsupportedError(
+            "tensorduct.torch.load needs the package huggingface_hub for an hf:// URL; "
+            "tensorduct.load does not"
+        ) from error
+    return str(hf_hub_download(url.name, url.path, repo_type=url.kind[:-1], revision=url.revision))
+
+
 def load(
     f: Any,
     map_location: Any = None,
@@ -170,6 +181,8 @@ def load(
 
     A file object, the legacy format, and `mmap` for anything but a GPU are read by torch.
     """
+    if url := hub_urls.parse(f):  # torch reads the pickle, and wants a file for that
+        f = _downloaded(url)
     original = _serialization.load
     open_reader: Any = _open_file_object
     if isinstance(f, str | os.PathLike) and os.path.isfile(f):

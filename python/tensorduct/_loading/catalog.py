@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,12 +14,15 @@ from .._engine.job import Job, Request, Result
 from .._engine.paths import Paths, path_text
 from .._errors import ArgumentError, Error, MissingTensorError, StorageError, UnsupportedError
 from .._frameworks.base import Shape
-from . import remote_options
+from . import hub_urls, remote_options
 from .options import LoadOptions
 from .remote_options import StorageOptions
 
 Entry = tuple[str, str, Shape, int]
 """A stored tensor's name, dtype, shape and bytes."""
+
+Agreement = Callable[[dict[str, str]], dict[str, str]] | None
+"""A collective, from the commits on the hub that this rank has opened to the group's."""
 
 _MOST_RESTARTS = 10
 
@@ -53,11 +56,13 @@ class Catalog:
         self._paths = tuple(map(path_text, paths))
         self._storage_options = storage_options
         self.device, self.framework = device, framework
+        self.commits: dict[str, str] = {}
+        """Of the revisions on the hub that the paths name. Opening it again takes the same."""
         self._attach()
         self._paths = tuple(map(_absolute, self._paths))  # for a worker in another directory
 
     def _open(self) -> _native.CheckpointHandle:
-        paths = tuple(map(os.fsencode, self._paths))
+        paths = tuple(os.fsencode(hub_urls.pinned(each, self.commits)) for each in self._paths)
         remote = remote_options.arguments(self._paths, self._storage_options)
         return _native.open(paths, self.part, *remote)
 
@@ -67,6 +72,13 @@ class Catalog:
         self.path, self.format, self.metadata_json = _native.summary(handle)
         self.nodes = _native.nodes(handle)
         self.entries: dict[str, Entry] = _native.entries(handle)
+        for index, url in enumerate(map(hub_urls.parse, self._paths)):
+            if url and (pinned := hub_urls.parse(_native.pinned_path(handle, index))):
+                self.commits[url.reference] = pinned.revision
+
+    def reopen_at(self, commits: Mapping[str, str]) -> None:
+        self.commits = dict(commits)
+        self._attach()
 
     def __getstate__(self) -> dict[str, Any]:
         self.handle()
@@ -156,17 +168,27 @@ class EmbeddedArchives(Catalog):
 
 
 def opened(
-    source: Paths | Catalog, storage_options: StorageOptions, part: str | None
+    source: Paths | Catalog,
+    storage_options: StorageOptions,
+    part: str | None,
+    agree: Agreement = None,
 ) -> AbstractContextManager[Catalog]:
     """A catalog for one `with` block, which closes it unless it was open before."""
     if not isinstance(source, Catalog):
         catalog = Catalog(source, storage_options=storage_options, part=part)
         catalog.is_as_opened = True
+        if agree and (commits := agree(catalog.commits)) != catalog.commits:
+            catalog.reopen_at(commits)
         return catalog
     if storage_options is not None:
         raise ArgumentError(f"{source.path}: it is open already; give storage_options to `open`")
     if part is not None:
         raise ArgumentError(f"{source.path}: it is open already; give part to `open`")
+    if agree and agree(source.commits) != source.commits:
+        raise ArgumentError(
+            f"{source.path}: another rank of the group has opened another commit; name one in the "
+            "URL, or pass the URL itself"
+        )
     return nullcontext(source)
 
 

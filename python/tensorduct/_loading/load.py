@@ -42,7 +42,7 @@ def load(
 
     Args:
         path: A file, an index file, a model folder, a distributed checkpoint, a Zarr array or
-            group, the URL of one, a list of files, or an open checkpoint.
+            group, the URL of one, "hf://org/name", a list of files, or an open checkpoint.
         device: "cpu", "cuda", "cuda:N", a GPU's number or the framework's own device object.
             By default, the framework's default device.
         names: The tensors to load, in the order to return them. By default all, in storage order.

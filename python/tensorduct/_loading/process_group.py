@@ -124,6 +124,11 @@ class Ranks:
                 raise _errors.named(message["kind"], f"rank {rank} of the group: {message['text']}")
         return [message["value"] for message in messages]
 
+    def agree_on(self, commits: dict[str, str]) -> dict[str, str]:
+        """A branch on the hub may move while the ranks open it. The lowest rank's commit wins."""
+        everyones = self.confirm(commits)
+        return {key: next(each[key] for each in everyones if key in each) for key in commits}
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """An exception within is raised by the other ranks too, at their next `confirm`. Every

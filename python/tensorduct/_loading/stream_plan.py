@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._engine.paths import Paths
 from .._engine.sizes import size_in_bytes
 from . import tensor_specs
-from .catalog import Catalog, opened
+from .catalog import Agreement, Catalog, opened
 from .new_tensors import Allocators
 from .options import LoadOptions
 from .tensor_specs import TensorSpec
@@ -20,8 +20,10 @@ class StreamPlan(NamedTuple):
     budget: int
 
 
-def plan_stream(source: Paths | Catalog, options: LoadOptions) -> StreamPlan:
-    with opened(source, options.storage_options, options.part) as given:
+def plan_stream(
+    source: Paths | Catalog, options: LoadOptions, agree: Agreement = None
+) -> StreamPlan:
+    with opened(source, options.storage_options, options.part, agree) as given:
         catalog = given.as_opened()
         specs = list(tensor_specs.choose(catalog, options))
     budget = size_in_bytes(f"{catalog.path}: budget", options.budget, 1)

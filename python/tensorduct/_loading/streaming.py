@@ -68,4 +68,6 @@ def start(source: Paths | Catalog, options: LoadOptions) -> Pairs:
 
     device = source.device_for(options) if isinstance(source, Catalog) else options.device
     ranks = process_group.Ranks(options.group, device)
-    return group_reading.share(ranks, lambda: plan_stream(source, options), options.progress)
+    return group_reading.share(
+        ranks, lambda: plan_stream(source, options, ranks.agree_on), options.progress
+    )

@@ -9,6 +9,8 @@ import functools
 import inspect
 import logging
 import os
+import re
+import urllib.parse
 import zipfile
 from typing import Any
 
@@ -20,12 +22,24 @@ from transformers.models.auto import auto_factory
 from .._errors import ArgumentError, FormatError, UnsupportedError
 from .._integration.file_lists import has_zarr_weights, open_files
 from .._integration.substitution import Overlay, with_attributes, with_names
+from .._loading.checkpoint import Checkpoint, catalog_of
 from .._offloading import pretrained as offloading
 from .._offloading import quantised
 from . import weights
 from .batched_reads import BatchedReads
 
 _log = logging.getLogger("tensorduct")
+
+_DOWNLOAD_OPTIONS = (
+    "token",
+    "cache_dir",
+    "local_files_only",
+    "force_download",
+    "proxies",
+    "variant",
+    "gguf_file",
+)
+_STREAMED_FILE = re.compile(r"/model(-\d+-of-\d+)?\.safetensors$|/model\.zarr/")
 
 
 class _ClassOverlay(Overlay):
@@ -80,9 +94,30 @@ class PretrainedCall:
         self._cleanup = contextlib.ExitStack()
         self._opened: dict[tuple[str, ...], BatchedReads | None] = {}
         self._files: list[str] = []
+        self._streamed: Checkpoint | None = None
         self._quantizer: Any = None
         self._device_map: Any = None
         self._has_warned = self._has_memory_limits = False
+
+    def stream_from_hub(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Have the weights read from the hub, unless transformers is told how to get or to choose
+        them. Returns the options, with the commit of those weights."""
+        if any(options.get(each) for each in _DOWNLOAD_OPTIONS) or (
+            options.get("use_safetensors") is False
+        ):
+            return options
+        revision = urllib.parse.quote(options.get("revision") or "main", safe="")
+        try:
+            checkpoint = Checkpoint(
+                f"hf://{self._name}@{revision}/{options.get('subfolder') or ''}"
+            )
+        except (FormatError, UnsupportedError):
+            return options
+        if not all(_STREAMED_FILE.search(each.file) for each in checkpoint.values()):
+            return options
+        self._streamed = checkpoint
+        (commit,) = catalog_of(checkpoint).commits.values()
+        return options | {"revision": commit}
 
     def _warn(self, reason: str) -> None:
         offloading.refuse_if_active(self._name, reason)
@@ -135,7 +170,10 @@ class PretrainedCall:
     def _resolve_files(self, **where: Any) -> Any:
         name = where["pretrained_model_name_or_path"]
         folder = os.path.join(name or "", where["download_kwargs"].get("subfolder") or "")
-        if name and not where["variant"] and has_zarr_weights(folder):
+        is_usual = name == self._name and not where.get("transformers_explicit_filename")
+        if self._streamed is not None and is_usual:
+            found = [self._streamed.path], None
+        elif name and not where["variant"] and has_zarr_weights(folder):
             found = [folder], None
         else:
             found = modeling_utils._get_resolved_checkpoint_files(**where)
@@ -148,7 +186,10 @@ class PretrainedCall:
             self._warn("its files are not in the zip format of torch 1.6 and later")
             return None
         try:
-            checkpoint, *more = open_files(files)
+            streamed = self._streamed
+            checkpoint, *more = (
+                [streamed] if streamed and files == [streamed.path] else open_files(files)
+            )
         except (FormatError, UnsupportedError) as error:
             if not is_pickled:
                 raise
@@ -171,7 +212,9 @@ class PretrainedCall:
         """The last step before the model is built."""
         reads = self._reads_of(self._files)
         call = inspect.signature(modeling_utils._get_dtype).bind(*args, **kwargs)
-        if reads is not None and reads.checkpoint.format == "zarr":
+        if reads is not None and (
+            reads.checkpoint.format == "zarr" or reads.checkpoint is self._streamed
+        ):
             call.arguments["state_dict"] = weights.placeholders(reads.checkpoint)
         config, dtype = modeling_utils._get_dtype(*call.args, **call.kwargs)
         is_rationed = offloading.is_active() or self._has_memory_limits

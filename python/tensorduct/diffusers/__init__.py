@@ -19,6 +19,7 @@ from diffusers.utils import get_class_from_dynamic_module
 
 from .._integration.load_lock import load_lock
 from .._integration.substitution import Overlay, with_names
+from .._loading import hub_urls
 from .._offloading.pretrained import with_budget
 from ._model import load_model
 from ._stock import call_with_names, hand_over
@@ -115,7 +116,7 @@ def from_pretrained(
 
     Args:
         cls: The class of a model or a pipeline, or an auto class such as AutoPipelineForText2Image.
-        name_or_path: A folder, or a name on the Hugging Face hub.
+        name_or_path: A folder, a name on the Hugging Face hub, or an hf:// URL.
         budget: If given, the weights stay in their files, and take at most this much memory on the
             one device of `device_map`, as with `tensorduct.offload`. A pipeline's models share it.
         pinned: With a budget, as for `tensorduct.offload`. The models share it too.
@@ -123,6 +124,7 @@ def from_pretrained(
     A model that this cannot speed up is read by the stock code. The logger "tensorduct" then says
     why, as a warning.
     """
+    name_or_path, kwargs = hub_urls.for_from_pretrained(name_or_path, kwargs)
     if budget is not None or pinned:
         whole = functools.partial(from_pretrained, cls, name_or_path, **kwargs)
         return with_budget(whole, budget, pinned, kwargs.get("device_map"))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import ArgumentError, MissingTensorError, UnsupportedError
-from .._integration.file_lists import open_files
+from .._integration.file_lists import open_at, open_files
 from .._loading.checkpoint import Checkpoint
 from .._loading.options import DEFAULT_BUDGET
 from .._loading.process_group import ranks_of, together
@@ -69,10 +69,11 @@ class SafeTensorsFileLoader(_StandIn):
     ) -> None:
         self._group, self._device, self._gds = pg, device, _gds(nogds, use_fgds)
         self._files: dict[str, tuple[Checkpoint, int]] = {}
+        self._commits: dict[str, str] = {}
         self._keep: Callable[[str], bool] | None = None
 
     def reset(self) -> None:
-        self._files = {}
+        self._files, self._commits = {}, {}
 
     def close(self) -> None:
         self.reset()
@@ -85,7 +86,7 @@ class SafeTensorsFileLoader(_StandIn):
         for turn in itertools.zip_longest(*filenames.values()):
             for rank, path in zip(filenames, turn, strict=True):
                 if path is not None:
-                    self._files[path] = Checkpoint(path), rank
+                    self._files[path] = open_at(path, self._commits), rank
 
     def get_keys(self) -> list[str]:
         names = (name for checkpoint, _ in self._files.values() for name in checkpoint)
@@ -107,9 +108,13 @@ class SafeTensorsFileLoader(_StandIn):
         allow_inflight: bool = False,
         borrowed_tensors: bool = False,
     ) -> FilesBufferOnDevice:
-        files = sorted(self._files.values(), key=lambda file: (file[1], file[0].path))
         ranks = ranks_of(self._group, self._device)
         with together(ranks):
+            if ranks and (commits := ranks.agree_on(self._commits)) != self._commits:
+                self._commits = commits
+                for path, (_, rank) in self._files.items():
+                    self._files[path] = open_at(path, commits), rank
+            files = sorted(self._files.values(), key=lambda file: (file[1], file[0].path))
             return FilesBufferOnDevice(files, self._keep, ranks, self._device, dtype, self._gds)
 
 

@@ -82,7 +82,7 @@ static duct_status read_document(struct inventory *inventory, const char *name,
                                  struct json_span *text) {
     char *bytes = NULL;
     size_t length = 0;
-    duct_status status = store_read_small(inventory->path, name, LIMIT_HEADER_BYTES, &bytes,
+    duct_status status = store_read_small(NULL, inventory->path, name, LIMIT_HEADER_BYTES, &bytes,
                                           &length, inventory->error);
     *text = (struct json_span){bytes, bytes ? bytes + length : NULL};
     return status == DUCT_ERROR_NO_FILE || status == DUCT_ERROR_LIMIT ? DUCT_OK : status;

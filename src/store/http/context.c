@@ -3,9 +3,11 @@
 #include "base/error.h"
 #include "base/monitor.h"
 #include "store/path.h"
+#include "store/services/hub.h"
 #include "store/services/options_parse.h"
 
 #include <math.h>
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -35,6 +37,48 @@ struct given_path *remote_find_given(struct remote *remote, const char *path, si
         }
     }
     return best;
+}
+
+struct hub_repository *remote_hub(struct remote *remote, const char *path) {
+    for (size_t index = 0; remote && index < remote->count; index++) {
+        struct hub_repository *hub = remote->given[index].hub;
+        if (hub && hub->root && strncmp(path, hub->root, strlen(hub->root)) == 0)
+            return hub;
+    }
+    return NULL;
+}
+
+static int compare_files(const void *left, const void *right) {
+    return strcmp(((const struct remote_file *)left)->path,
+                  ((const struct remote_file *)right)->path);
+}
+
+struct remote_file *remote_note_file(struct remote *remote, const char *path) {
+    struct remote_file *fresh = calloc(1, sizeof *fresh + strlen(path) + 1);
+    if (!fresh)
+        return NULL;
+    fresh->path = memcpy(fresh + 1, path, strlen(path) + 1);
+    process_lock();
+    struct remote_file *const *node = tsearch(fresh, &remote->files, compare_files);
+    struct remote_file *file = node ? *node : NULL;
+    process_unlock();
+    if (file != fresh)
+        free(fresh);
+    return file;
+}
+
+static void free_file(void *file) {
+    free(((struct remote_file *)file)->last_redirect);
+    free(file);
+}
+
+void remote_free_files(struct remote *remote) {
+    tdestroy(remote->files, free_file);
+    for (size_t index = 0; index < remote->count; index++)
+        if (remote->given[index].hub) {
+            store_listing_free(&remote->given[index].hub->files);
+            store_listing_free(&remote->given[index].hub->folders);
+        }
 }
 
 duct_status remote_address(struct remote *remote, const struct storage_options *options,

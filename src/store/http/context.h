@@ -18,6 +18,7 @@ struct remote {
     bool is_renewing;
     unsigned renewing_generation;
     struct spool *spools;
+    void *files; /* a search tree of `struct remote_file` */
 
     struct arena arena;
     size_t count;
@@ -26,6 +27,19 @@ struct remote {
 
 /* The given path that `path` is, or lies in or beside; and how much of it they share. */
 struct given_path *remote_find_given(struct remote *remote, const char *path, size_t *shared);
+
+/* The repository that an hf:// path lies in, once that has a commit; or NULL. */
+struct hub_repository *remote_hub(struct remote *remote, const char *path);
+
+/* What is kept of a file on the hub for as long as the remote lives. */
+struct remote_file {
+    const char *path;
+    char *last_redirect; /* as in `struct request` */
+};
+
+/* Finds it, or adds it. NULL when out of memory. */
+struct remote_file *remote_note_file(struct remote *remote, const char *path);
+void remote_free_files(struct remote *remote);
 
 /* address_make, for any path at or near a given one. */
 duct_status remote_address(struct remote *remote, const struct storage_options *options,

@@ -96,8 +96,9 @@ static void trust_certificates(CURL *easy, const struct storage_options *options
 static void set_options(CURL *easy, struct progress *progress, struct curl_slist *headers) {
     const struct exchange *exchange = progress->exchange;
     curl_easy_setopt(easy, CURLOPT_HTTPHEADER, headers);
-    curl_easy_setopt(easy, CURLOPT_RANGE,
-                     *exchange->receiver->range ? exchange->receiver->range : NULL);
+    curl_easy_setopt(
+        easy, CURLOPT_RANGE,
+        *exchange->receiver->range && !exchange->omits_range ? exchange->receiver->range : NULL);
     curl_easy_setopt(easy, CURLOPT_USERAGENT, "tensorduct/" DUCT_VERSION);
     /* HTTP/2 would gain nothing with a connection for each request, and costs a copy. */
     curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);

@@ -24,6 +24,7 @@ struct exchange {
     const char *url, *headers;
     const struct storage_options *options;
     struct receiver *receiver;
+    bool omits_range;
 
     struct response response;
     char *location;         /* of a redirect, for the caller to free */

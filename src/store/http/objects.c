@@ -67,6 +67,8 @@ static duct_status settle(struct remote_object *object, duct_error *error) {
 /* A small object was not waited for, so only its bytes can tell. */
 static bool is_replaced(struct store_object *base) {
     const struct remote_object *object = (struct remote_object *)base;
+    if (store_is_hub(base->path)) /* a commit never changes */
+        return false;
     unsigned char head[HEAD_BYTES];
     size_t compared = is_asked_again(object) ? 0 : base->size;
     struct store_fetch fetch = {.length = larger(compared, 1), .data = head, .since = clock_now()};

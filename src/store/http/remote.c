@@ -23,7 +23,7 @@ static duct_status add_given(struct remote *remote, const char *path, duct_error
         const struct service *service = service_of(&url);
         if (!service)
             return store_refuse_url(
-                path, "a URL must start with http, https, s3, gs, az or abfs, and name a host",
+                path, "a URL must start with http, https, s3, gs, az, abfs or hf, and name a host",
                 error);
         remote->services |= service->bit;
         given->user = keep_part(remote, url.user);
@@ -90,6 +90,7 @@ void remote_destroy(struct remote *remote) {
     if (!remote)
         return;
     spools_free(remote->spools);
+    remote_free_files(remote);
     storage_options_free(remote->options);
     arena_free(&remote->arena);
     free(remote);

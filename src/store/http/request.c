@@ -5,6 +5,7 @@
 #include "base/monitor.h"
 #include "base/thread.h"
 #include "store/http/context.h"
+#include "store/services/hub.h"
 
 #include <errno.h>
 #include <math.h>
@@ -13,7 +14,8 @@
 
 #define FIRST_PAUSE_SECONDS 0.1
 #define LONGEST_PAUSE_SECONDS 10.0
-#define LONGEST_ASKED_PAUSE_SECONDS 60.0
+/* The hub counts requests in windows of five minutes. */
+#define LONGEST_ASKED_PAUSE_SECONDS 301.0
 /* A server that has never answered is more likely mistyped than busy. */
 enum { MOST_REDIRECTS = 10, MOST_CORRECTIONS = 3, RETRIES_BEFORE_ANY_ANSWER = 2 };
 
@@ -66,11 +68,44 @@ static duct_status check_redirect(const struct address *address, const char *fro
     return DUCT_OK;
 }
 
+/* The hub signs a redirect for the Range that it was asked with, and for any if there was none. Its
+ * mirrors, and its own https URLs, are told by their path. */
+static bool binds_redirect_to_range(const struct request *request, const struct address *address) {
+    struct url url = url_split(request->path);
+    return request->last_redirect && *request->receiver->range &&
+           (store_is_hub(request->path) || url_is_web(&url)) &&
+           strstr(address->url.data, "/resolve/");
+}
+
+static duct_status hang_up(struct receiver *receiver, const struct response *response,
+                           duct_error *error) {
+    (void)response, (void)error;
+    receiver->has_enough = true;
+    return DUCT_OK;
+}
+
+/* Asks without the range. If the file itself comes, its start is of use, and otherwise it is asked
+ * for again. */
+static duct_status exchange_without_range(struct exchange *exchange, duct_error *error) {
+    struct receiver *receiver = exchange->receiver;
+    bool is_from_start = strncmp(receiver->range, "0-", 2) == 0;
+    struct receiver probe = {.begin = hang_up};
+    exchange->receiver = is_from_start ? receiver : &probe;
+    exchange->omits_range = true;
+    duct_status status = exchange_run(exchange, error);
+    exchange->receiver = receiver;
+    exchange->omits_range = false;
+    return status || is_from_start || !response_is_success(&exchange->response)
+               ? status
+               : exchange_run(exchange, error);
+}
+
 static duct_status follow(struct attempt *attempt, const struct address *address,
                           duct_error *error) {
     const struct request *request = attempt->request;
     char *url = copy_last_redirect(request);
     attempt->used_last_redirect = url != NULL;
+    bool resolves = !url && binds_redirect_to_range(request, address);
     duct_status status = DUCT_OK;
     for (int redirects = 0; !status; redirects++) {
         bool is_trusted = !url || url_has_same_host(address->url.data, url);
@@ -78,7 +113,7 @@ static duct_status follow(struct attempt *attempt, const struct address *address
                                     .headers = is_trusted ? address->headers.data : NULL,
                                     .options = attempt->options,
                                     .receiver = request->receiver};
-        status = exchange_run(&exchange, error);
+        status = (resolves && is_trusted ? exchange_without_range : exchange_run)(&exchange, error);
         if (!*address->region || strcmp(address->region, exchange.response.region) == 0)
             *exchange.response.region = '\0';
         attempt->response = exchange.response;
@@ -97,7 +132,7 @@ static duct_status follow(struct attempt *attempt, const struct address *address
         url = exchange.location;
     }
     if (!status && response_is_success(&attempt->response))
-        set_last_redirect(request, url);
+        set_last_redirect(request, resolves && !url ? strdup(address->url.data) : url);
     else
         free(url);
     return status;
@@ -107,6 +142,12 @@ static duct_status follow(struct attempt *attempt, const struct address *address
 static duct_status explain_status(struct attempt *attempt, duct_error *error) {
     const struct response *response = &attempt->response;
     unsigned code = response->status;
+    const struct given_path *given =
+        remote_find_given(attempt->request->remote, attempt->request->path, &(size_t){0});
+    duct_status refusal =
+        given && given->hub ? hub_explain(given->hub, code, response->code, error) : DUCT_OK;
+    if (refusal)
+        return refusal;
     bool has_expired = strstr(response->code, "Expired") || strstr(response->code, "Token");
     duct_status status = code == 404 || code == 410                  ? DUCT_ERROR_NO_FILE
                          : code == 401 || code == 403 || has_expired ? DUCT_ERROR_PERMISSION
@@ -175,7 +216,7 @@ static void back_off(unsigned failures, double asked_seconds) {
         now + fmax(pause * (1 + chance) / 2, fmin(asked_seconds, LONGEST_ASKED_PAUSE_SECONDS)));
 }
 
-duct_status request_run(const struct request *request, duct_error *error) {
+static duct_status run(const struct request *request, duct_error *error) {
     for (unsigned failures = 0, corrections = 0;;) {
         if (thread_should_stop())
             return FAIL(error, DUCT_ERROR_CANCELLED, "the read was cancelled");
@@ -202,4 +243,14 @@ duct_status request_run(const struct request *request, duct_error *error) {
         }
         back_off(++failures, attempt.response.retry_seconds);
     }
+}
+
+/* The ranges of a Zarr shard have no open object that would keep their redirect. */
+duct_status request_run(const struct request *request, duct_error *error) {
+    if (request->last_redirect || !*request->receiver->range || !store_is_hub(request->path))
+        return run(request, error);
+    struct remote_file *file = remote_note_file(request->remote, request->path);
+    struct request remembering = *request;
+    remembering.last_redirect = file ? &file->last_redirect : NULL;
+    return run(&remembering, error);
 }

@@ -5,11 +5,13 @@
 
 #include <ctype.h>
 #include <curl/curl.h>
+#include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-enum { MOST_LINE_BYTES = 512 };
+enum { MOST_LINE_BYTES = 2048 };
 
 void response_begin(struct response *response) {
     *response =
@@ -62,6 +64,37 @@ static const char *compression_in(const char *encodings) {
     return NULL;
 }
 
+/* `"resolvers";r=0;t=55` has no requests remaining, for 55 s. There may be several such limits. */
+static void take_rate_limit(struct response *response, char *text) {
+    for (char *limit; (limit = strsep(&text, ","));) {
+        uint64_t remaining = 1, seconds = 0;
+        for (char *field; (field = strsep(&limit, ";"));) {
+            field += strspn(field, " ");
+            if (strncmp(field, "r=", 2) == 0)
+                remaining = number_or(field + 2, 1);
+            else if (strncmp(field, "t=", 2) == 0)
+                seconds = number_or(field + 2, 0);
+        }
+        if (!remaining) /* the time is rounded down */
+            response->retry_seconds = fmax(response->retry_seconds, (double)seconds + 1);
+    }
+}
+
+/* `<https://host/path?cursor=1>; rel="next"`. Only the query is used, so it leads to no other host.
+ */
+static void take_link(struct response *response, char *text, bool is_cut) {
+    response->has_next_page |= is_cut;
+    char *end = strstr(text, "rel=\"next\"");
+    if (!end)
+        return;
+    *end = '\0';
+    response->has_next_page = true;
+    const char *link = strrchr(text, '<'), *query = link ? strchr(link, '?') : NULL;
+    size_t length = query ? strcspn(query + 1, ">") : 0;
+    if (length && length < sizeof response->next_page)
+        snprintf(response->next_page, length + 1, "%s", query + 1);
+}
+
 void response_take_line(struct response *response, const char *bytes, size_t length) {
     char line[MOST_LINE_BYTES + 1] = "";
     memcpy(line, bytes, smaller(length, MOST_LINE_BYTES));
@@ -89,9 +122,14 @@ void response_take_line(struct response *response, const char *bytes, size_t len
         response->retry_seconds = isdigit((unsigned char)*value)
                                       ? (double)number_or(value, 0)
                                       : difftime(curl_getdate(value, NULL), time(NULL));
+    } else if ((value = value_of(line, "ratelimit"))) {
+        take_rate_limit(response, line + (value - line));
+    } else if ((value = value_of(line, "link"))) {
+        take_link(response, line + (value - line), length > MOST_LINE_BYTES);
     } else if ((value = value_of(line, "x-amz-bucket-region"))) {
         take_word(response->region, sizeof response->region, value);
-    } else if ((value = value_of(line, "x-ms-error-code"))) {
+    } else if ((value = value_of(line, "x-ms-error-code")) ||
+               (value = value_of(line, "x-error-code"))) {
         take_word(response->code, sizeof response->code, value);
     }
 }

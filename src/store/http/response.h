@@ -16,8 +16,10 @@ struct response {
     char tag_text[MOST_TAG_BYTES]; /* empty if it is too long */
     time_t date, modified_date;    /* of Date and Last-Modified; not positive without them */
     bool is_unchanged;             /* a 304 that was asked for */
-    double retry_seconds;
-    const char *compression; /* of Content-Encoding; NULL without any */
+    double retry_seconds;          /* by Retry-After, or by a RateLimit that is used up */
+    bool has_next_page;            /* by Link */
+    char next_page[1024];          /* that link's query; empty if it is too long */
+    const char *compression;       /* of Content-Encoding; NULL without any */
     char region[REGION_BYTES];
     char code[48]; /* the service's word for its error; only letters and digits */
 };

@@ -163,7 +163,7 @@ static int clean_up(struct temp_dir *temp_dir) {
 }
 
 static bool read_journal(struct temp_dir *temp_dir) {
-    duct_status status = store_read_small(temp_dir->path, TEMP_DIR_JOURNAL, SIZE_MAX - 1,
+    duct_status status = store_read_small(NULL, temp_dir->path, TEMP_DIR_JOURNAL, SIZE_MAX - 1,
                                           &temp_dir->journal.data, &temp_dir->journal.length, NULL);
     return !status || status == DUCT_ERROR_NO_FILE;
 }

@@ -40,6 +40,27 @@ static void make_key(const struct target *target, const char *path, size_t share
     url_encode(key, path + shared, strlen(path + shared), "/");
 }
 
+static duct_status add_url(const struct target *target, const struct service *service,
+                           size_t shared, const char *path, const char *page,
+                           struct address *address, duct_error *error) {
+    duct_status status = DUCT_OK;
+    if (url_is_web(&target->url))
+        bytes_print(&address->url, "%.*s://%.*s", target->url.scheme.length,
+                    target->url.scheme.text, target->url.host.length, target->url.host.text);
+    else if ((status = service->add_base(target, &address->url, error)))
+        return status;
+    struct bytes key = {0};
+    make_key(target, path, shared, &key);
+    if (!bytes_text(&key))
+        address->url.has_failed = true;
+    else if (page && service->listing)
+        add_listing(target, service->listing, key.data, page, &address->url);
+    else
+        bytes_add_text(&address->url, key.data);
+    bytes_free(&key);
+    return DUCT_OK;
+}
+
 duct_status address_make(const struct storage_options *options, const struct given_path *given,
                          size_t shared, const char *path, const char *page, struct address *address,
                          duct_error *error) {
@@ -52,21 +73,11 @@ duct_status address_make(const struct storage_options *options, const struct giv
     process_unlock();
     if (service->has_regions)
         memcpy(address->region, target.region, sizeof address->region);
-    duct_status status = DUCT_OK;
-    if (url_is_web(&target.url))
-        bytes_print(&address->url, "%.*s://%.*s", target.url.scheme.length, target.url.scheme.text,
-                    target.url.host.length, target.url.host.text);
-    else if ((status = service->add_base(&target, &address->url, error)))
+    duct_status status = service->add_url
+                             ? service->add_url(&target, path, page, &address->url, error)
+                             : add_url(&target, service, shared, path, page, address, error);
+    if (status)
         return status;
-    struct bytes key = {0};
-    make_key(&target, path, shared, &key);
-    if (!bytes_text(&key))
-        address->url.has_failed = true;
-    else if (page && service->listing)
-        add_listing(&target, service->listing, key.data, page, &address->url);
-    else
-        bytes_add_text(&address->url, key.data);
-    bytes_free(&key);
     if (bytes_text(&address->url))
         service->authorize(&target, address);
     return bytes_text(&address->url) && bytes_text(&address->headers) ? DUCT_OK

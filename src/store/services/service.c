@@ -4,8 +4,8 @@
 #include <string.h>
 
 /* The first that matches a URL serves it. */
-const struct service *const all_services[] = {&azure_service, &s3_service, &google_service,
-                                              &web_service, NULL};
+const struct service *const all_services[] = {&azure_service, &s3_service,  &google_service,
+                                              &hub_service,   &web_service, NULL};
 
 static bool serves(const struct service *service, const struct url *url) {
     for (const char *const *scheme = service->schemes; *scheme; scheme++)

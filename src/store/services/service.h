@@ -9,9 +9,10 @@ enum { REGION_BYTES = 40 };
 
 /* One of the paths that the caller gave. */
 struct given_path {
-    const char *path;          /* without the secrets: */
-    const char *user, *query;  /* "" if there is none */
-    char region[REGION_BYTES]; /* that the server has told us of; under the process lock */
+    const char *path;           /* without the secrets: */
+    const char *user, *query;   /* "" if there is none */
+    char region[REGION_BYTES];  /* that the server has told us of; under the process lock */
+    struct hub_repository *hub; /* of an hf:// URL; paths may share one */
 };
 
 /* What an address is made from. */
@@ -49,11 +50,14 @@ struct service {
     duct_status (*complete_options)(struct storage_options *options, duct_error *error);
     /* The URL of the bucket or the container. Not called for http and https URLs. */
     duct_status (*add_base)(const struct target *target, struct bytes *url, duct_error *error);
+    /* In place of that, the whole URL of a path or of a page of its listing. May be NULL. */
+    duct_status (*add_url)(const struct target *target, const char *path, const char *page,
+                           struct bytes *url, duct_error *error);
     /* Adds the credentials and headers to an address whose URL is otherwise complete. */
     void (*authorize)(const struct target *target, struct address *address);
 };
 
-extern const struct service azure_service, google_service, s3_service, web_service;
+extern const struct service azure_service, google_service, hub_service, s3_service, web_service;
 extern const struct service *const all_services[]; /* up to a NULL */
 extern const struct listing_dialect s3_listing;
 

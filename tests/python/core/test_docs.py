@@ -7,7 +7,9 @@ import sys
 
 import doc_scene
 import frozen
+import imitated_hub
 import pytest
+import safetensors.torch
 import torch
 from samples import BUILD, ROOT, driver_environment, program, run, run_python
 
@@ -18,7 +20,8 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 # Each of these pages starts with a whole Python program.
 GUIDES = "loading", "serving", "checkpoints", "swapping", "zarr", "cloud", "converting", "raw-files"
 GUIDES += "saving", "background-saves", "distributed-checkpoints"
-PROGRAMS = {"README-0", "offloading-0", "trainers-0", *(f"{guide}-0" for guide in GUIDES)}
+HUB_PROGRAMS = {"README-0", "hub-0"}
+PROGRAMS = {*HUB_PROGRAMS, "offloading-0", "trainers-0", *(f"{guide}-0" for guide in GUIDES)}
 # The other snippets' URLs and absolute paths are replaced by files in the current folder.
 NEARBY = {
     "s3://bucket/": "",
@@ -62,8 +65,23 @@ def test_a_guides_program_runs_in_an_empty_folder(code, tmp_path, monkeypatch, n
         rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
         run_python(code, **rank, **address)
+    elif "hf://" in code:
+        with imitated_hub.serving_hub() as hub:
+            weights = safetensors.torch.save({"pooler.dense.bias": torch.ones(384)})
+            hub.push(
+                {"model.safetensors": weights}, "models/sentence-transformers/all-MiniLM-L6-v2"
+            )
+            monkeypatch.setenv("HF_ENDPOINT", hub.url)
+            exec(code, {})
     else:
         exec(code, {})
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("code", [each for each in snippets("python") if each.id in HUB_PROGRAMS])
+def test_a_guides_program_runs_on_the_hub_itself(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_python(code, HF_HUB_CACHE=str(tmp_path))
 
 
 @pytest.mark.parametrize("code", [each for each in snippets("python") if each.id not in PROGRAMS])
