@@ -314,9 +314,10 @@ typedef struct duct_node {
     const char *problem;    /* why the array cannot be read; NULL for a group */
 } duct_node;
 
-/* Runs when a server refuses the credentials, on the thread that made the request, one call at a
- * time. It writes a complete new set of storage options, or returns false. Must not wait for the
- * engine. */
+/* Runs when a server refuses the credentials, and shortly before the time in their option
+ * "expires", on a thread that makes a request, one call at a time. It writes a complete new set of
+ * storage options. Or it returns false, and may write the reason, as plain text for the error
+ * message. Must not wait for the engine. */
 typedef bool duct_credentials_callback(void *user, char *storage_options, size_t capacity);
 
 /* Runs on the calling thread, every few milliseconds while the call is waiting. Returning true
@@ -326,8 +327,8 @@ typedef bool duct_stop_callback(void *user);
 typedef struct duct_open_options {
     size_t size;
     duct_engine *engine; /* runs the transfers of what is opened */
-    /* For URLs: the text of a JSON object, whose keys docs/cloud.md lists. NULL takes it from
-     * TENSORDUCT_STORAGE_OPTIONS. */
+    /* For URLs: the text of a JSON object, whose keys docs/cloud.md and docs/credentials.md list.
+     * NULL takes it from TENSORDUCT_STORAGE_OPTIONS. */
     const char *storage_options;
     /* May run until the checkpoint is closed and its loads have ended. */
     duct_credentials_callback *on_expired;

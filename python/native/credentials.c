@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <string.h>
 #include <time.h>
 
@@ -11,6 +12,7 @@
 static atomic_bool is_exiting;
 static pthread_rwlock_t calling = PTHREAD_RWLOCK_INITIALIZER;
 
+/* `renew` returns the options as bytes, or why it failed as a string. */
 bool renew_credentials(void *renew, char *storage_options, size_t capacity) {
     if (pthread_rwlock_tryrdlock(&calling) != 0)
         return false;
@@ -18,10 +20,14 @@ bool renew_credentials(void *renew, char *storage_options, size_t capacity) {
     if (!is_exiting) {
         PyGILState_STATE state = PyGILState_Ensure();
         PyObject *result = PyObject_CallNoArgs(renew);
-        const char *text = result ? PyBytes_AsString(result) : NULL;
-        is_renewed = text && strlen(text) < capacity;
-        if (is_renewed)
-            memcpy(storage_options, text, strlen(text) + 1);
+        bool has_failed = result && PyUnicode_Check(result);
+        const char *text = has_failed ? PyUnicode_AsUTF8AndSize(result, NULL)
+                           : result   ? PyBytes_AsString(result)
+                                      : NULL;
+        is_renewed = text && !has_failed && strlen(text) < capacity;
+        if (text)
+            snprintf(storage_options, capacity, "%s",
+                     is_renewed || has_failed ? text : "the new options are too long");
         if (!text)
             PyErr_WriteUnraisable(renew);
         Py_XDECREF(result);

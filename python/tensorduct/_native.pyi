@@ -32,12 +32,12 @@ def settings() -> tuple[
 ]: ...
 def trim() -> None: ...
 
-# The storage options as JSON, and a function that gives them anew.
+# The storage options as JSON, and a function that gives them anew as bytes, or why it cannot.
 def open(
     paths: tuple[bytes, ...],
     part: str | None,
     options: str | None,
-    renew: Callable[[], bytes] | None,
+    renew: Callable[[], bytes | str] | None,
     /,
 ) -> CheckpointHandle: ...
 

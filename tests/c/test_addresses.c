@@ -169,6 +169,37 @@ static void given_options_are_honoured_or_refused(void **state) {
                    "more than one service");
 }
 
+static void a_bearer_token_reaches_only_azure(void **state) {
+    (void)state;
+    const char *options = "{\"bearer_token\":\"secret-bearer\"}";
+    assert_sent("az://c@a/x", options, "bearer ");
+    assert_sent("https://a.blob.core.windows.net/c/x", options, "bearer ");
+    assert_sent("az://c@a/x?sig=secret-own", options, "own ");
+    const char *const others[] = {"abfs://c@a.dfs.site.example/x",
+                                  "http://a.blob.core.windows.net/c/x"};
+    assert_refused(&others[0], 1, options, "only to Azure's hosts");
+    assert_refused(&others[1], 1, options, "only to Azure's hosts");
+    setenv("TENSORDUCT_STORAGE_OPTIONS", options, 1);
+    assert_sent(others[0], NULL, "");
+    assert_sent(others[1], NULL, "");
+    assert_sent("https://site/x", NULL, "");
+    assert_sent("gs://b/x", NULL, "");
+    clearenv();
+}
+
+static void expiry_times_are_read_in_any_zone(void **state) {
+    (void)state;
+    static const char *const same[] = {"2030-01-01T00:00:00Z", "2030-01-01 00:00:00",
+                                       "2030-01-01T00:00:00UTC", "2030-01-01T05:30:00.25+05:30",
+                                       "2029-12-31T23:00:00-0100"};
+    double seconds;
+    for (size_t index = 0; index < sizeof same / sizeof *same; index++) {
+        assert_true(storage_options_read_time(same[index], &seconds));
+        assert_int_equal((long)seconds, 1893456000);
+    }
+    assert_false(storage_options_read_time("2030-01-01", &seconds));
+}
+
 static bool give_only_a_key(void *user, char *options, size_t capacity) {
     (void)user;
     return snprintf(options, capacity, "{\"key\":\"fresh\",\"secret\":\"s\"}") > 0;
@@ -234,6 +265,8 @@ int main(void) {
         cmocka_unit_test(variables_reach_only_their_own_service),
         cmocka_unit_test(common_options_reach_only_their_own_service),
         cmocka_unit_test(given_options_are_honoured_or_refused),
+        cmocka_unit_test(a_bearer_token_reaches_only_azure),
+        cmocka_unit_test(expiry_times_are_read_in_any_zone),
         cmocka_unit_test(renewed_credentials_go_where_the_old_ones_went),
         cmocka_unit_test(listings)};
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -55,6 +55,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         parts[index] = strndup(at < size ? (const char *)data + at : "", at < size ? size - at : 0);
         at += strlen(parts[index]) + 1;
     }
+    if (strcasestr(parts[CONFIG], "credential_process")) /* it would run the input as a command */
+        *parts[CONFIG] = '\0';
     write_input("config", parts[CONFIG], strlen(parts[CONFIG]));
     setenv("AWS_CONFIG_FILE", input_path("config"), 1);
     setenv("AWS_SHARED_CREDENTIALS_FILE", input_path("none"), 1);

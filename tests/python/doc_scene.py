@@ -38,8 +38,7 @@ def write_pipeline():
 
 
 def names(model):
-    credentials = types.SimpleNamespace(access_key="a", secret_key="b", token=None)
-    boto_credentials = types.SimpleNamespace(get_frozen_credentials=lambda: credentials)
+    lease = types.SimpleNamespace(key="a", secret="b", expires=None)
     return {
         "tensorduct": tensorduct,
         "xarray": xarray,
@@ -54,5 +53,5 @@ def names(model):
         "rank": 1,
         "fused": torch.empty(3 * 512, 8),
         "options": {},
-        "session": types.SimpleNamespace(get_credentials=lambda: boto_credentials),
+        "vault": types.SimpleNamespace(lease=lambda: lease),
     }

@@ -1,6 +1,7 @@
 """From the `storage_options` argument to what the library takes."""
 
 import atexit
+import datetime
 import functools
 import json
 import os
@@ -8,10 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .. import _native
+from .._credentials.resolver import Resolver, describe
 from .._errors import ArgumentError
 
 StorageOptions = Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
-"""The keys are in docs/cloud.md. A function is called again whenever a server refuses them."""
+"""The keys are in docs/cloud.md. A function is called again when they expire or are refused."""
 
 atexit.register(_native.stop_renewing)
 
@@ -21,13 +23,26 @@ def _plain(value: object) -> object:
         return dict(value)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
+    if isinstance(value, datetime.datetime):
+        return value.timestamp()
     raise ArgumentError(f"storage_options cannot hold a {type(value).__name__}")
 
 
-def _text(options: object) -> str:
-    if not isinstance(options, Mapping):
-        raise ArgumentError(f"storage_options must be a mapping, not a {type(options).__name__}")
-    return json.dumps(options, default=_plain)
+def _text(resolver: Resolver, options: StorageOptions) -> str | None:
+    given = options() if callable(options) else options
+    if options is not None and not isinstance(given, Mapping):
+        raise ArgumentError(f"storage_options must be a mapping, not a {type(given).__name__}")
+    if resolver.has_buckets:
+        given = resolver.resolve(given)
+    return None if given is None else json.dumps(given, default=_plain)
+
+
+def _renew(resolver: Resolver, options: StorageOptions) -> bytes | str:
+    """The new options, or else the reason, which C adds to the error of a refused request."""
+    try:
+        return str(_text(resolver, options)).encode()
+    except Exception as error:
+        return describe(error).encode(errors="backslashreplace").decode()
 
 
 def _call_with(function: Callable[[], Mapping[str, Any]], more: dict[str, Any]) -> Any:
@@ -45,8 +60,10 @@ def extended(options: StorageOptions, more: dict[str, Any]) -> StorageOptions:
 
 def arguments(
     paths: Sequence[str], options: StorageOptions
-) -> tuple[str | None, Callable[[], bytes] | None]:
+) -> tuple[str | None, Callable[[], bytes | str] | None]:
     """The options as JSON and the function that renews them, for a load or a save of `paths`."""
-    if callable(options):
-        return _text(options()), lambda: _text(options()).encode()
-    return None if options is None else _text(options), None
+    resolver = Resolver(paths)
+    options = dict(options) if isinstance(options, Mapping) else options
+    text = _text(resolver, options)
+    can_renew = callable(options) or resolver.can_renew
+    return text, functools.partial(_renew, resolver, options) if can_renew else None

@@ -10,8 +10,11 @@
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum { RENEWED_OPTIONS_BYTES = 64 << 10 };
+/* Enough for a slow request, and for a clock that is a little behind. */
+#define RENEWAL_MARGIN_SECONDS 300.0
 
 /* A shared part always ends with the host, or after it, so no secret reaches another. */
 static size_t shared_length(const char *given, const char *path) {
@@ -91,17 +94,41 @@ duct_status remote_address(struct remote *remote, const struct storage_options *
                  : FAIL(error, DUCT_ERROR_ARGUMENT, "this URL lies outside what was opened");
 }
 
-/* Without a callback, AWS's files may still have been rewritten. */
-static void make_fresh_options(struct remote *remote) {
-    char *json = remote->on_expired ? calloc(1, RENEWED_OPTIONS_BYTES + 1) : NULL;
-    struct storage_options *fresh = NULL;
-    if (!remote->on_expired ||
-        (json && remote->on_expired(remote->user, json, RENEWED_OPTIONS_BYTES)))
-        storage_options_make(json ? json : remote->json, remote->services, remote->options, &fresh,
-                             NULL);
-    free(json);
-    if (fresh && !storage_options_have_same_secrets(fresh, remote->options)) {
-        fresh->replaced = remote->options;
+/* Short lives are renewed halfway. So a renewal that fails, or brings nothing new, is repeated ever
+ * more often, but at most once a second. */
+void remote_plan_renewal(struct remote *remote, double expires) {
+    double now = (double)time(NULL), left = expires - now;
+    remote->renew_at =
+        expires > 0 ? now + fmax(1, fmax(left / 2, left - RENEWAL_MARGIN_SECONDS)) : INFINITY;
+}
+
+/* Without a callback, AWS's files may still have been rewritten, or name a command. */
+static duct_status make_fresh_options(struct remote *remote, struct storage_options **fresh,
+                                      duct_error *error) {
+    if (!remote->on_expired)
+        return storage_options_make(remote->json, remote->services, remote->options, fresh, error);
+    char *text = calloc(1, RENEWED_OPTIONS_BYTES + 1);
+    if (!text)
+        return fail_memory(error);
+    duct_status status = DUCT_OK;
+    if (remote->on_expired(remote->user, text, RENEWED_OPTIONS_BYTES))
+        status = storage_options_make(text, remote->services, remote->options, fresh, error);
+    else if (*text && text[strspn(text, " \t\r\n")] != '{') /* half-written options are secret */
+        status = FAIL(error, DUCT_ERROR_PERMISSION, "%s", text);
+    free(text);
+    return status;
+}
+
+static void replace_options(struct remote *remote, duct_error *failure) {
+    struct storage_options *fresh = NULL, *old = remote->options;
+    duct_status status = make_fresh_options(remote, &fresh, failure);
+    if (fresh && !fresh->is_anonymous && !storage_options_have_secrets(fresh) &&
+        storage_options_have_secrets(old))
+        status = FAIL(failure, DUCT_ERROR_PERMISSION, "they are no longer found");
+    bool is_usable = fresh && !status;
+    remote_plan_renewal(remote, is_usable ? fresh->expires : old->expires);
+    if (is_usable && !storage_options_have_same_secrets(fresh, old)) {
+        fresh->replaced = old;
         remote->options = fresh;
     } else {
         storage_options_free(fresh);
@@ -120,8 +147,10 @@ bool remote_renew(struct remote *remote, const struct storage_options *used) {
         remote->is_renewing = true;
         remote->renewing_generation = process_generation();
         process_unlock();
-        make_fresh_options(remote);
+        duct_error failure = {.status = DUCT_OK};
+        replace_options(remote, &failure);
         process_lock();
+        remote->renewal_failure = failure;
         remote->is_renewing = false;
         process_wake();
     }
@@ -129,4 +158,29 @@ bool remote_renew(struct remote *remote, const struct storage_options *used) {
         continue;
     process_unlock();
     return remote->options != used;
+}
+
+/* While one request renews them, the others go on with credentials that are still good. */
+const struct storage_options *remote_current_options(struct remote *remote) {
+    const struct storage_options *options = remote->options;
+    double now = (double)time(NULL);
+    if (now < remote->renew_at)
+        return options;
+    process_lock();
+    bool can_go_on = is_renewing(remote) && now < options->expires;
+    process_unlock();
+    if (!can_go_on)
+        remote_renew(remote, options);
+    return remote->options;
+}
+
+void remote_explain_refusal(struct remote *remote, duct_error *refusal) {
+    duct_error plain = *refusal;
+    process_lock();
+    duct_error failure = remote->renewal_failure;
+    process_unlock();
+    if (failure.status)
+        error_set(refusal, plain.status, plain.system_error,
+                  "%s, and the credentials could not be renewed: %s", plain.message,
+                  failure.message);
 }

@@ -13,8 +13,10 @@ struct remote {
     duct_credentials_callback *on_expired;
     void *user;
     atomic_bool has_answered; /* any server, ever */
+    _Atomic double renew_at;  /* in seconds since 1970 */
 
     /* Under the process lock. */
+    duct_error renewal_failure; /* of the last renewal; its status is DUCT_OK if there was none */
     bool is_renewing;
     unsigned renewing_generation;
     struct spool *spools;
@@ -45,6 +47,15 @@ void remote_free_files(struct remote *remote);
 duct_status remote_address(struct remote *remote, const struct storage_options *options,
                            const char *path, const char *page, struct address *address,
                            duct_error *error);
+
+/* For credentials that expire then, or with 0 never. */
+void remote_plan_renewal(struct remote *remote, double expires);
+
+/* The options for the next request. Renews them first if they are about to expire. */
+const struct storage_options *remote_current_options(struct remote *remote);
+
+/* Adds to the message of a refusal why the credentials could not be renewed, if that failed. */
+void remote_explain_refusal(struct remote *remote, duct_error *refusal);
 
 /* After a refusal of `used`. Whether there are other credentials to try now. */
 bool remote_renew(struct remote *remote, const struct storage_options *used);

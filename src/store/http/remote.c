@@ -55,9 +55,14 @@ static duct_status take_options(struct remote *remote, const duct_open_options *
     duct_status status = storage_options_make(json, remote->services, NULL, &made, error);
     if (!status)
         status = check_sas_token(remote, made, error);
+    for (size_t index = 0; !status && index < remote->count; index++)
+        if (store_is_url(remote->given[index].path))
+            status = azure_check_identity(made, &remote->given[index], error);
     if (status)
         error_prefix(error, "%s", remote->given->path);
     remote->options = made;
+    if (made)
+        remote_plan_renewal(remote, made->expires);
     return status;
 }
 

@@ -220,7 +220,8 @@ static duct_status run(const struct request *request, duct_error *error) {
     for (unsigned failures = 0, corrections = 0;;) {
         if (thread_should_stop())
             return FAIL(error, DUCT_ERROR_CANCELLED, "the read was cancelled");
-        struct attempt attempt = {.request = request, .options = request->remote->options};
+        struct attempt attempt = {.request = request,
+                                  .options = remote_current_options(request->remote)};
         uint64_t kept_bytes = request->receiver->kept_bytes;
         duct_error failure;
         duct_status status = try_once(&attempt, &failure);
@@ -234,6 +235,8 @@ static duct_status run(const struct request *request, duct_error *error) {
             corrections++;
             continue;
         }
+        if (status == DUCT_ERROR_PERMISSION)
+            remote_explain_refusal(request->remote, &failure);
         bool is_unreachable =
             !request->remote->has_answered && failures == RETRIES_BEFORE_ANY_ANSWER;
         if (!attempt.is_worth_retrying || is_unreachable || failures >= attempt.options->retries) {

@@ -1,11 +1,14 @@
 #include "store/services/azure.h"
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/settings.h"
 #include "store/path.h"
+#include "store/services/credentials.h"
 
 #include <string.h>
 #include <strings.h>
+#include <time.h>
 
 #define AZURE_BLOB_HOST ".blob.core.windows.net"
 /* Without one, Azure answers as in 2009, when ranges and ETags were not yet as HTTP has them. */
@@ -110,12 +113,80 @@ void azure_add_queries(const struct target *target, const char *fallback, struct
     address->secret_query = token ? token : looks_secret(own) ? own : NULL;
 }
 
+/* NULL if there is none for this URL. */
+static const char *sas_of_environment(const struct storage_options *options,
+                                      const struct given_path *given, const struct url *url) {
+    return !*given->query && !options->is_anonymous && !options->azure_token &&
+                   is_in_account(options, url, account_of_environment(), true)
+               ? from_environment("AZURE_STORAGE_SAS_TOKEN")
+               : NULL;
+}
+
+/* Such a token is good for all of its owner's accounts, so only Azure may see it, and only by TLS,
+ * unless the options name another server. */
+static bool may_get_bearer_token(const struct storage_options *options,
+                                 const struct given_path *given, const struct url *url) {
+    return service_of(url) == &azure_service && !url_part_is(url->scheme, "http") &&
+           is_in_account(options, url, NULL, true) && !url_has_azure_signature(given->query) &&
+           !(options->sas_token && azure_takes_sas_token(options, given));
+}
+
+/* The name of a variable that sets up an identity for this URL; or NULL. */
+static const char *identity_of_environment(const struct storage_options *options,
+                                           const struct url *url) {
+    static const char *const variables[] = {"AZURE_STORAGE_ACCOUNT_KEY",
+                                            "AZURE_STORAGE_CONNECTION_STRING",
+                                            "AZURE_STORAGE_CLIENT_SECRET",
+                                            "AZURE_CLIENT_SECRET",
+                                            "AZURE_CLIENT_CERTIFICATE_PATH",
+                                            "AZURE_FEDERATED_TOKEN_FILE",
+                                            "IDENTITY_ENDPOINT",
+                                            "MSI_ENDPOINT"};
+    enum { FOR_ONE_ACCOUNT = 2 };
+    size_t first =
+        is_in_account(options, url, account_of_environment(), true) ? 0 : FOR_ONE_ACCOUNT;
+    for (size_t index = first; index < COUNT_OF(variables); index++)
+        if (from_environment(variables[index]))
+            return variables[index];
+    return NULL;
+}
+
+duct_status azure_check_identity(const struct storage_options *options,
+                                 const struct given_path *given, duct_error *error) {
+    struct url url = url_split(given->path);
+    if (service_of(&url) != &azure_service || url_has_azure_signature(given->query))
+        return DUCT_OK;
+    if (!may_get_bearer_token(options, given, &url))
+        return options->azure_token && !options->sas_token && !options->is_from_environment
+                   ? FAIL(error, DUCT_ERROR_ARGUMENT,
+                          "a bearer token is sent only to Azure's hosts by HTTPS, or to the "
+                          "storage option 'endpoint_url'")
+                   : DUCT_OK;
+    const char *variable = identity_of_environment(options, &url);
+    if (!variable || options->azure_token || options->is_anonymous || options->is_searched ||
+        credentials_are_in_headers(options) || sas_of_environment(options, given, &url))
+        return DUCT_OK;
+    return credentials_fail_without_library(
+        variable, "azure", "give the storage option 'sas_token' or 'bearer_token'", error);
+}
+
+/* Azure wants a date with it. strftime would follow the program's locale. */
+static void add_bearer_token(const char *token, struct bytes *headers) {
+    static const char days[][4] = {"Sun", "Mon", "Tue", "Wed", "Thu", "Fri", "Sat"};
+    static const char months[][4] = {"Jan", "Feb", "Mar", "Apr", "May", "Jun",
+                                     "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"};
+    struct tm now;
+    gmtime_r(&(time_t){time(NULL)}, &now);
+    bytes_print(headers, "Authorization: Bearer %s\nx-ms-date: %s, %02d %s %d %02d:%02d:%02d GMT\n",
+                token, days[now.tm_wday], now.tm_mday, months[now.tm_mon], now.tm_year + 1900,
+                now.tm_hour, now.tm_min, now.tm_sec);
+}
+
 static void authorize(const struct target *target, struct address *address) {
-    bool uses_environment =
-        !*target->given->query && !target->options->is_anonymous &&
-        is_in_account(target->options, &target->url, account_of_environment(), true);
-    azure_add_queries(target, uses_environment ? from_environment("AZURE_STORAGE_SAS_TOKEN") : NULL,
-                      address);
+    const struct storage_options *options = target->options;
+    azure_add_queries(target, sas_of_environment(options, target->given, &target->url), address);
+    if (options->azure_token && may_get_bearer_token(options, target->given, &target->url))
+        add_bearer_token(options->azure_token, &address->headers);
     service_add_headers(target, &address->headers);
     bytes_add_text(&address->headers, "x-ms-version: " AZURE_VERSION "\n");
 }

@@ -30,10 +30,11 @@ static bool may_be_access_token(const char *token) {
 static duct_status assign_token(struct storage_options *options, unsigned services,
                                 duct_error *error) {
     const char *token = options->token;
-    if (!token || strcmp(token, "anon") == 0)
+    options->is_anonymous_for_google = token && strcmp(token, "anon") == 0;
+    if (!token || options->is_anonymous_for_google)
         return DUCT_OK;
     if ((options->key || options->secret || options->profile) && !options->aws_token &&
-        !is_googles(token)) {
+        !options->is_key_found && !is_googles(token)) {
         options->aws_token = token;
         return DUCT_OK;
     }
@@ -43,11 +44,13 @@ static duct_status assign_token(struct storage_options *options, unsigned servic
                    : FAIL(error, DUCT_ERROR_ARGUMENT,
                           "for S3, the storage option 'token' must be the session token of the "
                           "'key' and 'secret' beside it");
+    if (options->is_anonymous)
+        return DUCT_OK;
     if (!may_be_access_token(token))
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "for Google Cloud Storage, the storage option 'token' must be an OAuth access "
-                    "token or \"anon\", not a key file or a way to log in; `gcloud auth "
-                    "print-access-token` prints one");
+                    "token or \"anon\"; `gcloud auth print-access-token` prints one. Python also "
+                    "takes a key file, \"google_default\" and \"cloud\"");
     options->google_token = token;
     options->owners |= SERVICE_GOOGLE;
     return DUCT_OK;
@@ -78,4 +81,16 @@ duct_status options_assign(struct storage_options *options, unsigned services, d
         if (services & (*service)->bit && (*service)->complete_options)
             status = (*service)->complete_options(options, error);
     return status;
+}
+
+bool credentials_are_in_headers(const struct storage_options *options) {
+    return options->headers && strcasestr(options->headers, "authorization:");
+}
+
+duct_status credentials_fail_without_library(const char *identity, const char *extra,
+                                             const char *remedy, duct_error *error) {
+    return FAIL(error, DUCT_ERROR_PERMISSION,
+                "%s can be used only from Python, after `pip install 'tensorduct[%s]'`; otherwise "
+                "%s, or set the storage option 'anon' for public data",
+                identity, extra, remedy);
 }

@@ -36,7 +36,8 @@ static duct_status add_base(const struct target *target, struct bytes *url, duct
     if (options->aws_endpoint_url)
         service_add_endpoint(&endpoint, options->aws_endpoint_url);
     else
-        bytes_print(&endpoint, "https://s3.%s.amazonaws.com%s", target->region,
+        bytes_print(&endpoint, "http%s://s3.%s.amazonaws.com%s",
+                    options->use_ssl == DUCT_OFF ? "" : "s", target->region,
                     strncmp(target->region, "cn-", 3) == 0 ? ".cn" : "");
     const char *text = bytes_text(&endpoint), *marks = text ? strstr(text, "://") : NULL;
     if (marks && is_in_host) {

@@ -394,7 +394,6 @@ def test_a_token_that_expires_in_mid_run_is_renewed_once(root, azure, configure)
     assert renewals == [1, 2]
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_token_that_cannot_be_renewed_is_an_error_without_the_token(azure):
     answers = [azure.options]
     checkpoint = tensorduct.open("az://data/v2.zarr", storage_options=answers.pop)
@@ -402,7 +401,8 @@ def test_a_token_that_cannot_be_renewed_is_an_error_without_the_token(azure):
     with pytest.raises(PermissionError) as raised:
         tensorduct.load(checkpoint)
     assert str(raised.value).endswith(
-        "access is refused: the server answers 403 AuthenticationFailed"
+        "access is refused: the server answers 403 AuthenticationFailed, and the credentials could "
+        "not be renewed: IndexError: pop from empty list"
     )
     assert str(raised.value).startswith("az://data/v2.zarr/")
 

@@ -1,0 +1,2 @@
+"""Identities that only the clouds' own libraries can find or use. Each library is imported when a
+URL needs it."""
