@@ -83,6 +83,17 @@ static duct_status read_object(struct store_object *object, const struct format 
     return fail_unrecognised(object, &head, error);
 }
 
+duct_status format_read_object(struct store_object *object, const struct format *fallback,
+                             struct catalog *catalog, duct_error *error) {
+    bool is_added = catalog_add_object(catalog, object);
+    duct_status status = is_added ? read_object(object, fallback, catalog, error) : FAIL_MEMORY(error, object->path);
+    if (!is_added)
+        store_close(object);
+    if (status)
+        format_close(catalog);
+    return status;
+}
+
 duct_status format_open_file(const char *path, const struct format *fallback,
                              struct catalog *catalog, duct_error *error) {
     struct store_object *object;

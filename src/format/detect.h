@@ -11,3 +11,7 @@ duct_status format_open_file(const char *path, const struct format *fallback,
 /* Opens and joins the named shards, which are in the folder of `neighbour`. */
 duct_status format_open_shards(const char *neighbour, const struct store_listing *names,
                                struct catalog *catalog, duct_error *error);
+
+/* format_open_file for an object that is open already. It takes the object, also if it fails. */
+duct_status format_read_object(struct store_object *object, const struct format *fallback,
+ struct catalog *catalog, duct_error *error);

@@ -102,8 +102,9 @@ static duct_status open_inside(const char *folder, const struct folder_choice *c
 }
 
 /* Absolute, since the working directory may change before a conversion. */
-static duct_status note_model_folder(const char *folder, struct catalog *catalog,
-                                     duct_error *error) {
+duct_status folder_note_model(const char *folder, struct catalog *catalog, duct_error *error) {
+    if (store_is_url(folder) && !store_is_hub(folder))
+        return DUCT_OK;
     char *absolute = store_is_url(folder) ? strdup(folder) : RETRY_POINTER(realpath(folder, NULL));
     const char *known = absolute ? absolute : folder;
     bool lacks_memory = !absolute && errno == ENOMEM;
@@ -272,8 +273,8 @@ duct_status folder_open(const char *path, struct catalog *catalog, bool *is_foun
     }
     if (!status)
         status = open_by_rules(snapshot ? snapshot : path, &entries, catalog, error);
-    if (!status && (!store_is_url(path) || store_is_hub(path)))
-        status = note_model_folder(snapshot ? snapshot : path, catalog, error);
+    if (!status)
+        status = folder_note_model(snapshot ? snapshot : path, catalog, error);
     store_listing_free(&entries);
     free(snapshot);
     return status;

@@ -15,7 +15,7 @@ static const struct rule {
     enum folder_taking takes;
     bool needs_config; /* only beside a config.json, whose library prefers this name */
 } rules[] = {
-    {.pattern = "model.safetensors"},
+    {.pattern = "model.safetensors"}, /* url_folder.c relies on these two being the first */
     {.pattern = "model.safetensors.index.json"},
     {.pattern = "diffusion_pytorch_model.safetensors"},
     {.pattern = "diffusion_pytorch_model.safetensors.index.json"},

@@ -6,6 +6,7 @@
 #include "format/folder.h"
 #include "format/index.h"
 #include "format/shard_set.h"
+#include "format/url_folder.h"
 #include "format/zarr/zarr.h"
 #include "store/fetch.h"
 
@@ -35,6 +36,8 @@ static duct_status open_file_or_its_index(const char *path, struct catalog *cata
 /* Sets `is_found` if the folder holds a checkpoint, even a damaged one. */
 static duct_status open_folder(const char *path, struct catalog *catalog, bool *is_found,
                                duct_error *error) {
+    if (store_is_url(path) && !strcasestr(path, ".zarr"))
+        return url_folder_open(path, catalog, is_found, error);
     duct_status status = zarr_open(path, catalog, is_found, error);
     return *is_found ? status : folder_open(path, catalog, is_found, error);
 }

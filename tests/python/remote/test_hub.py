@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import threading
 import time
 
 import numpy
@@ -124,6 +125,14 @@ def test_a_load_asks_for_nothing_that_is_not_there(hub):
     check(f"{URL}/sub", weights())
     assert len(hub.origin.requests) == 1 + len(hub.resolved())
     assert sorted(hub.resolved()) == [f"sub/{each}" for each in (*SHARDS, INDEX)]
+
+
+def test_a_model_folder_on_any_server_is_opened_in_one_round_of_requests(hub):
+    hub.push({"model.safetensors": safetensors.torch.save(weights())})
+    together = threading.Barrier(6, timeout=10)
+    hub.origin.answer = lambda request: (together.wait(), hub.answer(request))[1]
+    tensorduct.open(f"{hub.url}/org/name/resolve/main/", storage_options={"retries": 0})
+    assert len(hub.origin.requests) == 6
 
 
 def test_a_used_up_rate_limit_is_waited_for(hub):
