@@ -31,7 +31,7 @@ all:
 
 packages:
 	@$(NEED) build-essential cmake pkg-config libjson-c-dev liburing-dev libisal-dev \
-		libblosc-dev libbz2-dev liblz4-dev liblzma-dev libzstd-dev libcurl4-openssl-dev libssl-dev \
+		libblosc-dev libbz2-dev liblz4-dev liblzma-dev libzstd-dev libcurl4-openssl-dev libssl-dev libexpat1-dev \
 		clang python3-dev python3-venv
 
 demo: packages all

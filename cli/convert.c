@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static _Atomic(duct_future *) running;
@@ -36,7 +37,11 @@ static void warn_about(const duct_checkpoint *checkpoint, const char *before, co
 }
 
 static void print_outcome(const char *path, size_t count, const duct_report *report) {
-    print_text(path, SIZE_MAX);
+    /* The query of an Azure URL is its credential. */
+    bool has_query = strstr(path, "://") && strchr("ahAH", *path);
+    char *shown = strndup(path, has_query ? strcspn(path, "?") : SIZE_MAX);
+    print_text(shown ? shown : "", SIZE_MAX);
+    free(shown);
     printf(": wrote %zu tensor%s, %s, in %.3f s\n", count, count == 1 ? "" : "s",
            human_bytes((double)report->bytes).text, report->seconds);
 }
@@ -51,6 +56,8 @@ duct_status command_convert(const struct invocation *invocation, duct_error *err
     options.compress = invocation->compress ? DUCT_ON : DUCT_OFF;
     options.atomic = invocation->is_not_atomic ? DUCT_OFF : DUCT_ON;
     options.overwrite = invocation->overwrite ? DUCT_ON : DUCT_OFF;
+    const char *target_options = getenv("TENSORDUCT_TARGET_OPTIONS");
+    options.storage_options = target_options && *target_options ? target_options : NULL;
     duct_checkpoint *checkpoint = NULL;
     duct_future *future = NULL;
     duct_status status =

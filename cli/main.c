@@ -70,7 +70,10 @@ static const struct command {
      path_help, command_verify},
     {"convert", "SRC DST", 2, 2, "pfymzaorch",
      "write the tensors of SRC in another format or dtype, atomically",
-     "DST ends in .safetensors, .zarr, .pt, .pth, .bin or .ckpt, or is a folder.", command_convert},
+     "DST ends in .safetensors, .zarr, .pt, .pth, .bin or .ckpt, or is a folder. It may be a URL:\n"
+     "s3://, gs://, az:// or abfs://. TENSORDUCT_TARGET_OPTIONS gives it storage options of its "
+     "own.",
+     command_convert},
     {"doctor", "[DIR]", 0, 1, "qtjh",
      "say whether GPUDirect Storage works here, and what to change",
      "DIR is a folder, by default this one, or a file, which is only read.", command_doctor},

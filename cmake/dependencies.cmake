@@ -31,8 +31,8 @@ optional_library(isal DUCT_ISAL
   "ISA-L (package libisal-dev): torch.save and Zarr cannot be written, nor gzip or CRCs read"
   libisal>=2.28)
 optional_library(curl DUCT_CURL
-  "libcurl or libcrypto (packages libcurl4-openssl-dev, libssl-dev): URLs cannot be read"
-  libcurl>=7.68 libcrypto)
+  "libcurl, libcrypto or expat (packages libcurl4-openssl-dev, libssl-dev, libexpat1-dev) for URLs"
+  libcurl>=7.68 libcrypto expat)
 optional_library(blosc DUCT_CODECS "c-blosc (package libblosc-dev) for Zarr" blosc>=1.20)
 optional_library(zstd DUCT_CODECS "zstd 1.4.8 (package libzstd-dev) for Zarr" libzstd>=1.4.8)
 optional_library(lz4 DUCT_CODECS "lz4 (package liblz4-dev) for Zarr" liblz4)

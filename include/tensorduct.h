@@ -203,6 +203,7 @@ typedef struct duct_engine_options {
     duct_switch checksums; /* OFF: do not compare the CRCs of torch.save and npz files in loads */
     uint64_t gpu_scratch_bytes; /* the most memory of one GPU that transfers hold for decoding */
     duct_decode_on decode_on;
+    uint64_t upload_bytes; /* the most that saves to buckets hold in parts not yet sent */
 } duct_engine_options;
 
 #define DUCT_ENGINE_OPTIONS_INIT DUCT_INIT(duct_engine_options)
@@ -655,7 +656,11 @@ void duct_stream_destroy(duct_stream *stream);
 
 /* After a kill, a cancel or any failure, the path holds the whole old checkpoint or the whole new
  * one. If one process has two saves to the same path, the later call wins. docs/saving.md has
- * the rules for paths, shards and the files that a crash leaves. */
+ * the rules for paths, shards and the files that a crash leaves.
+ *
+ * The path may be a URL of S3, Google Cloud Storage or Azure; see docs/buckets.md. Such a save
+ * fails with DUCT_ERROR_IO and ESTALE if another process has replaced the checkpoint since it
+ * began. */
 
 /* A tensor to save. `memory` and `stream` are as in duct_request. Sources may overlap. */
 typedef struct duct_source {
@@ -723,6 +728,11 @@ typedef struct duct_save_options {
      * of yours to release. Once that has resolved, which it does without an error, the sources may
      * change. It gets NULL if they may change at once. */
     duct_future **copied;
+
+    /* For a URL, as in duct_open_options. A conversion's source keeps its own. `on_expired` gets
+     * `user`, and may run until the future resolves. */
+    const char *storage_options;
+    duct_credentials_callback *on_expired;
 } duct_save_options;
 
 #define DUCT_SAVE_OPTIONS_INIT DUCT_INIT(duct_save_options)

@@ -60,12 +60,12 @@ static PyObject *check_route(PyObject *Py_UNUSED(module), PyObject *arguments) {
 bool parse_settings(PyObject *arguments, duct_engine_options *settings) {
     *settings = (duct_engine_options)DUCT_ENGINE_OPTIONS_INIT;
     const char *route, *cache, *gds;
-    if (!PyArg_ParseTuple(arguments, "(kkIIzzIIzkIkIIk)", &settings->staging_bytes,
+    if (!PyArg_ParseTuple(arguments, "(kkIIzzIIzkIkIIkk)", &settings->staging_bytes,
                           &settings->block_bytes, &settings->threads, &settings->queue_depth,
                           &route, &cache, &settings->io_uring, &settings->log, &gds,
                           &settings->gds_threshold_bytes, &settings->local_ranks,
                           &settings->chunk_cache_bytes, &settings->checksums, &settings->decode_on,
-                          &settings->gpu_scratch_bytes) ||
+                          &settings->gpu_scratch_bytes, &settings->upload_bytes) ||
         !parse_route_and_cache(route, cache, &settings->route, &settings->cache))
         return false;
     return parse_gds(gds, &settings->gds);
@@ -85,12 +85,12 @@ static PyObject *settings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argum
     duct_error error;
     if (duct_engine_settings(NULL, &options, &error))
         return raise_error(&error);
-    return Py_BuildValue("kkIIssIIskIkIIk", options.staging_bytes, options.block_bytes,
+    return Py_BuildValue("kkIIssIIskIkIIkk", options.staging_bytes, options.block_bytes,
                          options.threads, options.queue_depth, duct_route_name(options.route),
                          duct_cache_name(options.cache), options.io_uring, options.log,
                          duct_gds_name(options.gds), options.gds_threshold_bytes,
                          options.local_ranks, options.chunk_cache_bytes, options.checksums,
-                         options.decode_on, options.gpu_scratch_bytes);
+                         options.decode_on, options.gpu_scratch_bytes, options.upload_bytes);
 }
 
 static PyObject *trim(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {

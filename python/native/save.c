@@ -10,17 +10,19 @@ static bool parse_options(PyObject *row, duct_save_options *options) {
     const char *route, *cache;
     int atomic, durable, follow_link, replace_set, snapshot, compress, overwrite, may_copy;
     unsigned long spare, spare_stream;
-    PyObject *spare_owner;
+    PyObject *spare_owner, *renew;
     unsigned spare_memory;
     *options = (duct_save_options)DUCT_SAVE_OPTIONS_INIT;
     Py_ssize_t pickle_bytes = 0;
-    if (!PyArg_ParseTuple(row, "zzzzkppppz#pk(kkIkO)pppz", &route, &cache, &options->format,
+    if (!PyArg_ParseTuple(row, "zzzzkppppz#pk(kkIkO)pppz(zO)", &route, &cache, &options->format,
                           &options->metadata, &options->max_shard_bytes, &atomic, &durable,
                           &follow_link, &replace_set, &options->pickle, &pickle_bytes, &snapshot,
                           &options->budget_bytes, &spare, &options->spare_bytes, &spare_memory,
                           &spare_stream, &spare_owner, &compress, &overwrite, &may_copy,
-                          &options->module_versions))
+                          &options->module_versions, &options->storage_options, &renew))
         return false;
+    options->on_expired = renew == Py_None ? NULL : renew_credentials;
+    options->user = renew;
     options->atomic = switch_of(atomic);
     options->durable = switch_of(durable);
     options->follow_link = switch_of(follow_link);
@@ -72,7 +74,7 @@ static PyObject *submit(const char *path, PyObject *rows, PyObject *settings, bo
     for (size_t index = 0; index < count; index++)
         if (!parse_source(rows, (Py_ssize_t)index, &sources[index]))
             return NULL;
-    /* After a snapshot only the lent memory is needed, which the settings own. */
+    /* After a snapshot only the lent memory and the renewal are needed, which the settings own. */
     PyObject *owners = PyTuple_Pack(2, settings, options.snapshot == DUCT_ON ? Py_None : rows);
     if (!owners)
         return NULL;
@@ -182,11 +184,16 @@ static PyObject *convert_begin(PyObject *Py_UNUSED(module), PyObject *arguments)
         !(checkpoint = checkpoint_of(capsule)) || !parse_options(settings, &options) ||
         !parse_dtype(dtype, &options.dtype))
         return NULL;
+    PyObject *owners = PyTuple_Pack(2, capsule, settings);
+    if (!owners)
+        return NULL;
     duct_future *future = NULL;
     duct_error error;
     duct_status status =
         WITHOUT_GIL(duct_convert_async(checkpoint, path, &options, &future, &error));
-    return status ? raise_error(&error) : job_of_future(future, capsule);
+    PyObject *job = status ? raise_error(&error) : job_of_future(future, owners);
+    Py_DECREF(owners);
+    return job;
 }
 
 static PyObject *extras(PyObject *Py_UNUSED(module), PyObject *capsule) {

@@ -21,14 +21,29 @@ class StreamHandle: ...
 def check_route(route: str | None, cache: str | None, /) -> None: ...
 
 # Staging, block, threads, depth, route, cache, io_uring, log, gds, its threshold, local ranks,
-# chunk cache, checksums, decode_on, GPU scratch.
+# chunk cache, checksums, decode_on, GPU scratch, uploads.
 EngineOptions: TypeAlias = tuple[
-    int, int, int, int, str | None, str | None, int, int, str | None, int, int, int, int, int, int
+    int,
+    int,
+    int,
+    int,
+    str | None,
+    str | None,
+    int,
+    int,
+    str | None,
+    int,
+    int,
+    int,
+    int,
+    int,
+    int,
+    int,
 ]
 
 def configure(options: EngineOptions, /) -> None: ...
 def settings() -> tuple[
-    int, int, int, int, str, str, int, int, str, int, int, int, int, int, int
+    int, int, int, int, str, str, int, int, str, int, int, int, int, int, int, int
 ]: ...
 def trim() -> None: ...
 

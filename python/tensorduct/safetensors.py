@@ -14,6 +14,7 @@ from ._frameworks.ties import tied_names, unfilled_names
 from ._integration.read_ahead import ReadAhead
 from ._loading import load
 from ._loading.checkpoint import Checkpoint, catalog_of
+from ._loading.remote_options import StorageOptions
 from ._loading.stored_tensor import StoredTensor
 from ._saving import sources
 from ._saving.save import metadata_text
@@ -185,10 +186,14 @@ def load_model(
 
 
 def save_file(
-    tensors: dict[str, Any], filename: Path, metadata: dict[str, str] | None = None
+    tensors: dict[str, Any],
+    filename: Path,
+    metadata: dict[str, str] | None = None,
+    *,
+    storage_options: StorageOptions = None,
 ) -> None:
-    """Save atomically and durably. Unlike the original, also takes strided and tied tensors."""
-    path = os.fsdecode(filename)
+    """Save atomically and durably. Also takes strided and tied tensors, and a bucket's URL."""
+    path = sources.target(os.fsdecode(filename))
     if not isinstance(tensors, Mapping):
         raise ArgumentError(f"{path}: tensors must be a mapping, not {type(tensors)}")
     served = ((name, _where_served(tensor)) for name, tensor in tensors.items())
@@ -198,6 +203,7 @@ def save_file(
         replace_set=False,
         copy_without_rename=True,
     )
+    options = sources.with_access(path, options, storage_options)
     sources.start(path, sources.describe(path, served, None), options).wait()
 
 
@@ -211,6 +217,8 @@ def save_model(
     filename: Path,
     metadata: dict[str, str] | None = None,
     force_contiguous: bool = True,
+    *,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Save a module's state, less what is tied. The metadata maps each name left out to its holder.
 
@@ -219,7 +227,8 @@ def save_model(
     state = model.state_dict()
     left_out = tied_names(state)
     kept = {name: tensor for name, tensor in state.items() if name not in left_out}
-    save_file(kept, filename, (left_out | (metadata or {})) if left_out else metadata)
+    metadata = (left_out | (metadata or {})) if left_out else metadata
+    save_file(kept, filename, metadata, storage_options=storage_options)
 
 
 class _StateDictError(ArgumentError, RuntimeError):

@@ -16,7 +16,6 @@ const char *duct_format_of_path(const char *path) {
     return writer ? writer->name : NULL;
 }
 
-/* Also checks that the path is one that can be written. */
 static duct_status import_save_options(const char *path, const duct_save_options *theirs,
                                        duct_save_options *ours, duct_error *error) {
     *ours = (duct_save_options)DUCT_SAVE_OPTIONS_INIT;
@@ -24,8 +23,6 @@ static duct_status import_save_options(const char *path, const duct_save_options
         return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");
     if (store_is_hub(path))
         return store_refuse_url(path, HUB_IS_READ_ONLY, error);
-    if (store_is_url(path))
-        return store_refuse_url(path, "a URL can only be read; save to a local path", error);
     return sized_import(ours, theirs, "duct_save_options", error);
 }
 
@@ -52,7 +49,7 @@ static duct_status start(const char *path, const duct_source *sources, size_t co
     struct save *save;
     duct_error failure;
     if (options->dtype)
-        return FAIL(error, DUCT_ERROR_UNSUPPORTED, "%s: only a conversion can cast", path);
+        return store_refuse_url(path, "only a conversion can cast", error);
     if (save_begin(path, options, ends ? &torch_parts_writer : NULL, NULL, count, &save, &failure))
         return fail_with(error, &failure);
     duct_status status = add_sources(save, sources, count, &failure);
@@ -87,7 +84,7 @@ duct_status duct_save_parts_async(const char *path, const duct_source *sources, 
     duct_save_options ours;
     duct_status status = import_save_options(path, options, &ours, error);
     if (!status && !ends)
-        return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: there is no room for the parts' ends", path);
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "there is no room for the parts' ends");
     ours.replace_set = DUCT_OFF;
     return status ? status : start(path, sources, count, &ours, ends, future, error);
 }

@@ -19,7 +19,7 @@ duct_status error_status_of_errno(int number);
 #define FAIL(error, status, ...) (error_set(error, status, 0, __VA_ARGS__), (duct_status)(status))
 /* For data that a writer has replaced. ESTALE tells the caller that a retry may succeed. */
 #define FAIL_REPLACED(error, ...)                                                                  \
-    (error_set(error, DUCT_ERROR_IO, ESTALE, __VA_ARGS__), DUCT_ERROR_IO)
+    (error_set(error, DUCT_ERROR_IO, ESTALE, __VA_ARGS__), (duct_status)DUCT_ERROR_IO)
 #define FAIL_MEMORY(error, path) FAIL(error, DUCT_ERROR_MEMORY, "%s: out of host memory", path)
 
 /* Evaluates to `status`, which must be a variable. A failure's message gets error_prefix. */

@@ -21,6 +21,7 @@
 /* Holds four of the largest chunks found in weather archives. */
 #define DEFAULT_CHUNK_CACHE_BYTES GIB
 #define DEFAULT_GPU_SCRATCH_BYTES (512 * MIB)
+#define DEFAULT_UPLOAD_BYTES GIB
 /* A worker copies 3 to 5 GB/s, so this many fill a PCIe 5 link. */
 enum { MOST_DEFAULT_THREADS = 16 };
 enum { MOST_THREADS = 1024, MOST_QUEUE_DEPTH = 4096 };
@@ -153,7 +154,11 @@ static duct_status resolve_memory(duct_engine_options *settings, duct_error *err
                              LEAST_BLOCK_BYTES, 64 * GIB};
     struct amount chunks = {"chunk_cache_bytes", "TENSORDUCT_CHUNK_CACHE_BYTES",
                             DEFAULT_CHUNK_CACHE_BYTES, 1, INT64_MAX};
+    struct amount uploads = {"upload_bytes", "TENSORDUCT_UPLOAD_BYTES", DEFAULT_UPLOAD_BYTES, MIB,
+                             INT64_MAX};
     duct_status status = resolve_amount(staging, &settings->staging_bytes, error);
+    if (!status)
+        status = resolve_amount(uploads, &settings->upload_bytes, error);
     if (!status)
         status = resolve_amount(chunks, &settings->chunk_cache_bytes, error);
     if (status)

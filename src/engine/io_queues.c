@@ -16,9 +16,11 @@ bool io_queues_init(struct io_queues *io, const duct_engine_options *settings) {
     io->disk_threads = thread_pool_create("duct-waiter", io->thread_count);
     unsigned network_count = (unsigned)smaller(settings->queue_depth, MOST_FETCHING_THREADS);
     io->network_threads = thread_pool_create("duct-fetcher", network_count);
+    io->uploads.threads = thread_pool_create("duct-sender", network_count);
+    io->uploads.most_bytes = settings->upload_bytes;
     sem_init(&io->local_fetches, 0, io->thread_count);
     sem_init(&io->remote_fetches, 0, network_count);
-    return io->disk_threads && io->network_threads;
+    return io->disk_threads && io->network_threads && io->uploads.threads;
 }
 
 struct uring *io_queues_uring(struct io_queues *io) {
@@ -34,6 +36,7 @@ void io_queues_destroy(struct io_queues *io) {
     uring_destroy(io->uring);
     thread_pool_destroy(io->disk_threads);
     thread_pool_destroy(io->network_threads);
+    thread_pool_destroy(io->uploads.threads);
     sem_destroy(&io->local_fetches);
     sem_destroy(&io->remote_fetches);
     pthread_mutex_destroy(&io->mutex);

@@ -3,6 +3,7 @@
 
 #include "base/thread_pool.h"
 #include "store/local/uring.h"
+#include "store/part_stream.h"
 
 #include <pthread.h>
 #include <semaphore.h>
@@ -14,6 +15,7 @@ enum { MOST_SMALL_REQUESTS = 1024 };
 
 struct io_queues {
     struct thread_pool *disk_threads, *network_threads;
+    struct upload_queue uploads; /* with threads of its own, so that no load waits behind parts */
     /* Bound the chunks that are being fetched or wait to be decoded, since each has a buffer. */
     sem_t local_fetches, remote_fetches;
     atomic_uint helping_tasks;               /* that workers decode while the GPU is busy */

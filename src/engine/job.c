@@ -67,7 +67,8 @@ void job_warn_of_pinning(struct job *job, const duct_error *error) {
 }
 
 void job_note_object(struct job *job, struct store_object *object) {
-    if (!object || (job->object_count && job->objects[job->object_count - 1] == object))
+    if (!object || !object->reader ||
+        (job->object_count && job->objects[job->object_count - 1] == object))
         return;
     if (array_reserve(&job->objects, &job->object_capacity, job->object_count + 1,
                       sizeof(struct store_object *))) {

@@ -10,6 +10,7 @@
 #include "engine/transfer.h"
 #include "memory/memory.h"
 #include "memory/slab_pool.h"
+#include "store/part_stream.h"
 
 enum job_kind { JOB_LOAD, JOB_VERIFY, JOB_READ, JOB_WRITE, JOB_SAVE, JOB_SNAPSHOT };
 
@@ -91,6 +92,8 @@ struct job {
     atomic_bool is_closed;         /* no more batches will come */
     bool is_queued, is_taken;      /* taken: being polled, or in a blocking step */
     bool first_is_open;
+    struct upload_group *uploads; /* or NULL */
+    job_step *clean_up;           /* runs last, whatever the outcome; or NULL */
     job_step *blocking_step;
     struct pool_work work;
     double next_poll, poll_interval;

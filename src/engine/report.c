@@ -40,6 +40,8 @@ static const struct {
     [REASON_CHUNK_CACHE] = {"chunk_cache", "decoded earlier, and still in the chunk cache"},
     [REASON_FILL_VALUE] = {"fill_value", "chunks that are not stored, wholly or in part"},
     [REASON_URL] = {"url", "fetched by parallel range requests"},
+    [REASON_UPLOAD] = {"upload", "sent to a bucket in parallel parts"},
+    [REASON_APPEND_ONLY] = {"append_only", "the file system only appends, so parts go in order"},
     [REASON_TOO_SMALL_FOR_GDS] = {"too_small_for_gds",
                                   "too little work to repay opening GPUDirect Storage"},
     [REASON_GDS_REFUSED] = {"gds_refused", NULL},

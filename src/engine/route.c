@@ -133,6 +133,8 @@ enum task_state route_begin(struct task *task) {
     if (object->kind == STORE_LOCAL_FILE)
         return route_local(task);
     task->job->is_warm = task->job->is_copy_bound = false;
+    if (object->kind == STORE_STREAM)
+        return route_stream(task);
     if (object->kind == STORE_CHUNKS)
         return route_chunks(task);
     return object->kind == STORE_REMOTE ? route_remote(task) : route_other_object(task);

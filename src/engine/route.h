@@ -12,6 +12,9 @@ enum task_state route_begin(struct task *task);
 enum task_state route_cached_read(struct task *task, bool is_resident);
 enum task_state route_cached_write(struct task *task);
 
+/* For a STORE_STREAM object. */
+enum task_state route_stream(struct task *task);
+
 /* For an object that is no file: it decodes or encodes one. */
 enum task_state route_other_object(struct task *task);
 

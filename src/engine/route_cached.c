@@ -15,6 +15,14 @@ static void enter(struct task *task, enum via via) {
     task->way = (struct way){DUCT_ROUTE_CACHED, task->way.reason, via, DUCT_DMA_NO, task->way.side};
 }
 
+static bool may_lend(const struct task *task) {
+    const struct memory_end *memory = &task->transfer.memory;
+    bool is_stable = task->in_place && task->transfer.range.object->writer->lend;
+    for (size_t index = 0; is_stable && index < memory->count; index++)
+        is_stable = memory->pieces[index].is_stable;
+    return is_stable;
+}
+
 static void move_now(struct task *task) {
     const struct range_end *range = &task->transfer.range;
     const struct piece *pieces = task->transfer.memory.pieces;
@@ -27,8 +35,9 @@ static void move_now(struct task *task) {
         pages_prepare_block(parts[count - 1].iov_base, parts[count - 1].iov_len);
     duct_error error;
     struct store_object *object = range->object;
-    if ((task_is_write(task) ? object->writer->put : object->reader->read)(object, range->offset,
-                                                                           parts, count, &error))
+    if ((!task_is_write(task) ? object->reader->read
+         : may_lend(task)     ? object->writer->lend
+                              : object->writer->put)(object, range->offset, parts, count, &error))
         task_fail(task, &error);
 }
 
@@ -87,14 +96,25 @@ static void read_object(struct task *task) {
     task->step = task_deliver;
 }
 
-/* Not on a worker: the kernel makes a writer wait once many pages are dirty. */
+/* A file is not written on a worker: the kernel makes a writer wait once many pages are dirty. */
 static enum task_state store(struct task *task) {
-    return task_wait_for_disk(task, move_now);
+    if (task->transfer.range.object->kind != STORE_STREAM)
+        return task_wait_for_disk(task, move_now);
+    move_now(task);
+    return TASK_DONE;
 }
 
 enum task_state route_cached_write(struct task *task) {
     enter(task, VIA_THREADS);
+    if (task->transfer.range.object->is_from_server)
+        task->way.route = DUCT_ROUTE_REMOTE;
     return task_fetch(task, store);
+}
+
+enum task_state route_stream(struct task *task) {
+    bool is_remote = task->transfer.range.object->is_from_server;
+    task->way.reason = is_remote ? REASON_UPLOAD : REASON_APPEND_ONLY;
+    return route_cached_write(task);
 }
 
 enum task_state route_other_object(struct task *task) {

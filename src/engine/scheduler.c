@@ -114,6 +114,8 @@ static bool has_room(struct scheduler *scheduler) {
 static bool is_within_share(const struct scheduler *scheduler, const struct job *job) {
     if (job->options.kind == JOB_SNAPSHOT)
         return job->in_flight < job->snapshot_depth;
+    if (job->uploads && !upload_group_has_room(job->uploads, job->staged_bytes))
+        return false;
     if (!job->in_flight || !scheduler->slots.free)
         return scheduler->slots.free != NULL;
     size_t usable = scheduler->settings.queue_depth + 2 * (size_t)scheduler->settings.threads;
@@ -317,6 +319,10 @@ static bool end_a_job(struct scheduler *scheduler) {
         start_blocking_step(scheduler, job, &job->options.after);
         return true;
     }
+    if (job->clean_up) {
+        start_blocking_step(scheduler, job, &job->clean_up);
+        return true;
+    }
     scheduler->was_warm = job->is_warm;
     if (job->is_brief)
         scheduler->last_brief_end = clock_now();
@@ -512,6 +518,30 @@ void scheduler_add_batch(struct job *job, struct batch *batch) {
         meet_first_batch(job);
     place_job(scheduler, job);
     workers_wake(&scheduler->workers);
+    pthread_mutex_unlock(&scheduler->mutex);
+}
+
+static void on_sent(void *context, const duct_error *failure) {
+    struct job *job = context;
+    struct scheduler *scheduler = job->scheduler;
+    if (failure)
+        future_fail(job->future, failure);
+    pthread_mutex_lock(&scheduler->mutex);
+    if (scheduler->jobs.first)
+        workers_wake(&scheduler->workers);
+    pthread_mutex_unlock(&scheduler->mutex);
+}
+
+void scheduler_add_uploads(struct job *job, struct upload_group *group, job_step *clean_up) {
+    struct scheduler *scheduler = job->scheduler;
+    *group = (struct upload_group){.queue = &scheduler->io.uploads,
+                                   .stopping = &job->future->stopping,
+                                   .on_sent = on_sent,
+                                   .context = job};
+    upload_group_init(group);
+    pthread_mutex_lock(&scheduler->mutex);
+    job->uploads = group;
+    job->clean_up = clean_up;
     pthread_mutex_unlock(&scheduler->mutex);
 }
 

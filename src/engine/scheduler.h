@@ -22,3 +22,7 @@ void scheduler_close_job(struct job *job);
 
 /* Runs work for an open job on a thread that may wait for the disk. */
 void scheduler_run_blocking(const struct job *job, struct pool_work *work);
+
+/* In one of the job's own steps: prepares a group, whose room then bounds the job's transfers and
+ * whose failures fail the job. `clean_up` must close it. */
+void scheduler_add_uploads(struct job *job, struct upload_group *group, job_step *clean_up);

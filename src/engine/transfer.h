@@ -36,6 +36,7 @@ struct piece {
     void *owner;             /* the plan's own; pieces of one owner lie in one allocation */
     struct crc_check *check; /* over what a load reads, or NULL */
     bool adds_to_check;      /* its one row is stored bytes that may complete the check */
+    bool is_stable;          /* a write may read `data` until its job ends */
 };
 
 enum { MOST_PIECES = 256 };

@@ -255,10 +255,11 @@ static duct_status read_index(struct store_object *object, struct catalog *catal
     return status;
 }
 
-duct_status index_list_files(const char *path, struct store_listing *files, duct_error *error) {
+duct_status index_list_files(struct remote *remote, const char *path, struct store_listing *files,
+                             duct_error *error) {
     struct index index = {0};
     struct store_object *object = NULL;
-    duct_status status = store_open(NULL, path, &object, error);
+    duct_status status = store_open(remote, path, &object, error);
     if (!status)
         status = load_index(object, &index, error);
     store_close(object);

@@ -15,4 +15,5 @@ struct file_name index_name(const char *whole);
 struct file_name index_whole(const char *name);
 
 /* Lists the files that an index names, without opening them. Free the listing even on failure. */
-duct_status index_list_files(const char *path, struct store_listing *files, duct_error *error);
+duct_status index_list_files(struct remote *remote, const char *path, struct store_listing *files,
+                             duct_error *error);

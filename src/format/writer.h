@@ -12,6 +12,7 @@ struct outgoing_tensor {
     const struct outgoing_tensor
         *duplicate_of; /* an earlier tensor of the file with the same elements */
     struct checksum checksum;
+    uint64_t crc_offsets[2]; /* where the writer puts that in the framing after it; or 0 */
     uint64_t part_end;
 };
 

@@ -14,7 +14,8 @@ struct write_plan {
     size_t count, capacity;
     size_t next;
     uint64_t taken; /* of the next item */
-    atomic_uint_fast64_t written_bytes;
+    uint64_t unstable_bytes;
+    atomic_uint_fast64_t written_bytes; /* of those */
     atomic_bool is_awaited;
     void (*on_written)(void *context);
     void *context;
@@ -67,6 +68,7 @@ static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer
             .source = item->object,
             .source_offset = item->position + plan->taken,
             .owner = item,
+            .is_stable = item->is_stable,
         };
         covered += nbytes;
         plan->taken = (plan->taken + nbytes) % item->nbytes;
@@ -87,8 +89,11 @@ static void add_to_checksum(struct plan *base, const struct transfer *transfer,
 
 static void note_arrival(struct plan *base, const struct transfer *transfer) {
     struct write_plan *plan = (struct write_plan *)base;
-    uint64_t length = transfer->range.length;
-    if (atomic_fetch_add(&plan->written_bytes, length) + length < base->nbytes)
+    uint64_t length = 0;
+    for (size_t index = 0; index < transfer->memory.count; index++)
+        length +=
+            transfer->memory.pieces[index].is_stable ? 0 : transfer->memory.pieces[index].row_bytes;
+    if (!length || atomic_fetch_add(&plan->written_bytes, length) + length < plan->unstable_bytes)
         return;
     if (plan->on_written)
         plan->on_written(plan->context);
@@ -124,13 +129,14 @@ duct_status write_plan_add(struct write_plan *plan, const struct write_item *ite
         return fail_memory(error);
     plan->items[plan->count++] = *item;
     plan->base.nbytes += item->nbytes;
+    plan->unstable_bytes += item->is_stable ? 0 : item->nbytes;
     plan->base.may_change |= item->deferral != NULL;
     if (item->checksum)
         plan->base.add_crc = add_to_checksum;
     return DUCT_OK;
 }
 
-static int compare_items(const void *left, const void *right) {
+int write_item_compare(const void *left, const void *right) {
     const struct write_item *first = left, *second = right;
     int order = compare_numbers((uintptr_t)first->target, (uintptr_t)second->target);
     return order ? order : compare_numbers(first->offset, second->offset);
@@ -138,7 +144,7 @@ static int compare_items(const void *left, const void *right) {
 
 duct_status write_plan_seal(struct write_plan *plan, duct_error *error) {
     if (plan->count)
-        qsort(plan->items, plan->count, sizeof *plan->items, compare_items);
+        qsort(plan->items, plan->count, sizeof *plan->items, write_item_compare);
     for (size_t index = 1; index < plan->count; index++) {
         const struct write_item *item = &plan->items[index], *before = item - 1;
         if (item->target == before->target && item->offset < before->offset + before->nbytes)
@@ -146,6 +152,10 @@ duct_status write_plan_seal(struct write_plan *plan, duct_error *error) {
                         item->offset);
     }
     return DUCT_OK;
+}
+
+uint64_t write_plan_unstable_bytes(const struct write_plan *plan) {
+    return plan->unstable_bytes;
 }
 
 void write_plan_notify(struct write_plan *plan, void (*on_written)(void *context), void *context) {
@@ -157,7 +167,7 @@ bool write_plan_wait(struct write_plan *plan, const atomic_bool *job_is_stopping
     plan->is_awaited = true;
     bool goes_on = true;
     process_lock();
-    while (goes_on && plan->written_bytes < plan->base.nbytes && !*job_is_stopping)
+    while (goes_on && plan->written_bytes < plan->unstable_bytes && !*job_is_stopping)
         goes_on = process_wait(INFINITY);
     process_unlock();
     return goes_on;

@@ -22,6 +22,7 @@ struct write_item {
     struct checksum *checksum; /* or NULL */
     uint64_t bytes_after;      /* that the checksum also covers */
     struct deferral *deferral; /* or NULL. If it has one, it also has a checksum */
+    bool is_stable;            /* the source stays as it is until the job ends */
 };
 
 /* Cuts the first `nbytes` off the item, and returns them. */
@@ -39,6 +40,12 @@ duct_status write_plan_add(struct write_plan *plan, const struct write_item *ite
 
 /* Call after the last item. Fails if two overlap in their file. */
 duct_status write_plan_seal(struct write_plan *plan, duct_error *error);
+
+/* Orders items as they lie in the files, for qsort. */
+int write_item_compare(const void *left, const void *right);
+
+/* Of the items that are not stable. The two calls below count only these. */
+uint64_t write_plan_unstable_bytes(const struct write_plan *plan);
 
 /* `on_written` will run once every byte has been written. Call this before the plan starts. */
 void write_plan_notify(struct write_plan *plan, void (*on_written)(void *context), void *context);

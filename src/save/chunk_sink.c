@@ -49,7 +49,9 @@ struct open_shard {
 
 struct chunk_sink {
     struct store_object object;
-    struct chunk_sink_options options;
+    struct save *save;
+    shard_opener *begin_shard;
+    bool keeps_cache;
     sem_t compressors;
     /* Both lists are as short as what is in flight. */
     pthread_mutex_t mutex;
@@ -85,15 +87,15 @@ static duct_status open_shard(struct chunk_sink *sink, const struct zarr_array *
                               const struct chunk_address *address, struct open_shard **result,
                               duct_error *error) {
     struct bytes name = {0};
-    bytes_print(&name, TEMP_DIR_ENTRY "/%s/c", *array->path ? array->path : ".");
+    bytes_print(&name, "%s%sc", array->path, *array->path ? "/" : "");
     for (uint32_t axis = 0; axis < array->info->rank; axis++)
         bytes_print(&name, ".%" PRIu64, address->shard[axis]);
     size_t index_bytes = array->chunks_in_shard * sizeof(struct shard_entry);
     struct open_shard *shard = malloc(sizeof *shard + index_bytes + CHECKSUM_BYTES);
+    uint64_t most_bytes = 2 * array->chunks_in_shard * array->chunk_bytes + index_bytes;
     struct store_object *file = NULL;
     duct_status status = shard && bytes_text(&name)
-                             ? temp_dir_begin(sink->options.temp_dir, name.data, 0,
-                                              !sink->options.keeps_cache, &file, error)
+                             ? sink->begin_shard(sink->save, name.data, most_bytes, &file, error)
                              : FAIL_MEMORY(error, sink->object.path);
     bytes_free(&name);
     if (status) {
@@ -113,8 +115,8 @@ static bool should_write_direct(const struct chunk_sink *sink, const struct open
                                 uint64_t length) {
     struct local_file *file = local_file_of(shard->file);
     uint64_t grain = shard->file->write_grain;
-    return !sink->options.keeps_cache && shard->array->chunks_in_shard > 1 &&
-           length >= LEAST_DIRECT_GRAINS * grain &&
+    return !sink->keeps_cache && shard->file->kind == STORE_LOCAL_FILE &&
+           shard->array->chunks_in_shard > 1 && length >= LEAST_DIRECT_GRAINS * grain &&
            length + 2 * grain <= shard->array->chunk_bytes && !file->lives_in_memory &&
            file->buffered >= 0 && local_may_write_direct(file);
 }
@@ -214,13 +216,12 @@ static duct_status put_chunk(const struct chunk_sink *sink, const struct chunk_e
         duct_status status = local_write(local_file_of(file), LOCAL_DIRECT, place->offset,
                                          &(struct iovec){data, place->padded_length}, 1, error);
         if (!status)
-            *sink->options.uncached_bytes += chunk->nbytes;
+            sink->save->job->future->report.uncached_encoded_bytes += chunk->nbytes;
         if (status != DUCT_ERROR_UNSUPPORTED)
             return status;
     }
     duct_status status = store_put(file, place->offset, data, place->length, error);
-    if (!status && !sink->options.keeps_cache && chunk->array->chunks_in_shard > 1 &&
-        file->writer->evict)
+    if (!status && !sink->keeps_cache && chunk->array->chunks_in_shard > 1 && file->writer->evict)
         file->writer->evict(file, place->offset, place->length);
     return status;
 }
@@ -230,7 +231,7 @@ static duct_status store_chunk(struct chunk_sink *sink, const struct chunk_exten
                                unsigned char *data, duct_error *error) {
     struct placement place = {.length = chunk->array->chunk_bytes};
     struct pooled_buffer packed = {0};
-    if (sink->options.tree->is_compressed) {
+    if (sink->save->tree.is_compressed) {
         place.length = compress(sink, chunk->array, data, &packed);
         data = packed.data;
     }
@@ -318,7 +319,7 @@ static duct_status write_part(struct store_object *object, uint64_t offset, unsi
     struct chunk_sink *sink = (struct chunk_sink *)object;
     duct_status status = DUCT_OK;
     for (size_t taken; !status && length; offset += taken, data += taken, length -= taken) {
-        struct chunk_extent extent = extent_at(sink->options.tree, offset);
+        struct chunk_extent extent = extent_at(&sink->save->tree, offset);
         uint64_t within = offset - extent.array->info->offset - extent.start;
         taken = smaller(extent.nbytes - within, length);
         status = taken == extent.array->chunk_bytes
@@ -352,13 +353,24 @@ static void close_sink(struct store_object *object) {
 
 static const struct store_writer sink_writer = {.put = write_parts, .close = close_sink};
 
-struct store_object *chunk_sink_create(const struct chunk_sink_options *options) {
+bool chunk_sink_keeps_cache(const struct save *save) {
+    const struct job_options *options = &save->job->options;
+    return options->cache == DUCT_CACHE_KEEP || options->route == DUCT_ROUTE_CACHED;
+}
+
+duct_status chunk_sink_begin(struct save *save, shard_opener *begin_shard, duct_error *error) {
+    const struct destination *destination = &save->destination;
     struct chunk_sink *sink = malloc(sizeof *sink);
     if (!sink)
-        return NULL;
-    *sink = (struct chunk_sink){.object = {.writer = &sink_writer, .path = options->temp_dir->name},
-                                .options = *options};
-    sem_init(&sink->compressors, 0, options->threads);
+        return FAIL_MEMORY(error, destination->path);
+    *sink = (struct chunk_sink){.object = {.is_from_server = destination->remote != NULL,
+                                           .writer = &sink_writer,
+                                           .path = destination->path},
+                                .save = save,
+                                .begin_shard = begin_shard,
+                                .keeps_cache = chunk_sink_keeps_cache(save)};
+    sem_init(&sink->compressors, 0, save->job->settings->threads);
     pthread_mutex_init(&sink->mutex, NULL);
-    return &sink->object;
+    save->files->target = (struct write_target){&sink->object, 1};
+    return DUCT_OK;
 }

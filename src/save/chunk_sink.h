@@ -2,18 +2,13 @@
  * chunk once it is complete. So plans and snapshots need know nothing of Zarr. */
 #pragma once
 
-#include "format/zarr/write.h"
-#include "store/local/temp_dir.h"
+#include "save/state.h"
 
-#include <stdatomic.h>
+/* Begins a file of chunks, whose name is relative to the store's root. */
+typedef duct_status shard_opener(struct save *save, const char *name, uint64_t most_bytes,
+                                 struct store_object **object, duct_error *error);
 
-struct chunk_sink_options {
-    const struct zarr_tree *tree;
-    const struct temp_dir *temp_dir; /* whose entry has the arrays' folders */
-    unsigned threads;                /* that may compress at once */
-    bool keeps_cache;
-    atomic_uint_fast64_t *uncached_bytes; /* counts the tensors' bytes that bypass the page cache */
-};
+/* Makes it the target of the save's one file. */
+duct_status chunk_sink_begin(struct save *save, shard_opener *begin_shard, duct_error *error);
 
-/* NULL when out of memory. */
-struct store_object *chunk_sink_create(const struct chunk_sink_options *options);
+bool chunk_sink_keeps_cache(const struct save *save);

@@ -8,9 +8,14 @@
 /* Under the process lock. After a fork the parent's saves stay listed, and are ignored. */
 static struct commit_order *latest;
 
+static const char *folder_of(const struct destination *destination) {
+    return destination->location ? destination->location : destination->folder;
+}
+
 static bool have_same_path(const struct commit_order *own, const struct commit_order *other) {
     const struct destination *first = own->destination, *second = other->destination;
-    return other->generation == own->generation && strcmp(first->folder, second->folder) == 0 &&
+    return other->generation == own->generation &&
+           strcmp(folder_of(first), folder_of(second)) == 0 &&
            ((first->makes_folder && second->makes_folder) ||
             strcmp(first->name, second->name) == 0);
 }
@@ -47,7 +52,26 @@ void commit_order_release(struct commit_order *order, bool has_committed) {
     for (struct commit_order *other = order->earlier; has_committed && other;
          other = other->earlier)
         other->is_superseded |= have_same_path(order, other);
+    for (struct commit_order *other = latest; has_committed && other != order;
+         other = other->earlier)
+        other->is_preceded |= have_same_path(order, other);
     process_unlock();
+}
+
+bool commit_order_was_preceded(const struct commit_order *order) {
+    process_lock();
+    bool is_preceded = order->is_preceded;
+    process_unlock();
+    return is_preceded;
+}
+
+bool commit_order_has_company(const struct commit_order *order) {
+    process_lock();
+    const struct commit_order *other = latest;
+    while (other && (other == order || !have_same_path(order, other)))
+        other = other->earlier;
+    process_unlock();
+    return other != NULL;
 }
 
 bool commit_order_was_superseded(const struct commit_order *order) {

@@ -11,6 +11,7 @@
 #include "format/safetensors/entry.h"
 #include "format/safetensors/safetensors.h"
 #include "format/torch/torch.h"
+#include "save/bucket_source.h"
 #include "save/in_place.h"
 #include "save/layout.h"
 #include "save/model_files.h"
@@ -117,5 +118,7 @@ duct_status conversion_add(struct save *save, const struct catalog *source, cons
         status = other_weights_check(save, error);
     if (!status)
         status = other_weights_warn(save, error);
+    if (!status && save->destination.remote)
+        return bucket_source_check(save, source, error);
     return status ? status : in_place_check(save, source, source_path, error);
 }

@@ -7,9 +7,13 @@
 #include "format/writer_list.h"
 #include "format/zarr/inventory.h"
 #include "format/zarr/zarr.h"
+#include "store/bucket.h"
+#include "store/remote.h"
+#include "store/url.h"
 
 #include <errno.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -43,6 +47,12 @@ static bool names_zarr(const char *path) {
 }
 
 const struct writer *destination_writer(const char *path) {
+    struct file_path bare;
+    if (store_is_url(path)) { /* without its query */
+        struct url_part own = url_split(path).path;
+        snprintf(bare.text, sizeof bare.text, "%.*s", (int)(own.text - path) + own.length, path);
+        path = bare.text;
+    }
     if (names_zarr(path))
         return &zarr_writer;
     struct file_name name = index_whole(store_last_name(path));
@@ -104,21 +114,22 @@ static void name_file(const char *path, struct destination *destination) {
     const char *name = store_last_name(path);
     bool names_index = destination->replaces_set && strlen(name) <= NAME_MAX;
     size_t length = strlen(names_index ? index_whole(name).text : name);
-    char *folder = store_path_beside(path, ".");
-    destination->folder = folder ? absolute(folder) : NULL;
+    char *folder = store_path_beside(path, destination->remote ? "" : ".");
+    destination->folder = !folder ? NULL : destination->remote ? strdup(folder) : absolute(folder);
     destination->name = strndup(name, length);
     destination->must_be_set = length < strlen(name);
     free(folder);
 }
 
-duct_status destination_find(const char *path, const duct_save_options *options,
-                             const struct writer *writer, struct destination *destination,
-                             duct_error *error) {
+static duct_status find(const char *path, const duct_save_options *options,
+                        const struct writer *writer, struct destination *destination,
+                        duct_error *error) {
     if (!writer && names_zarr(path))
         writer = &zarr_writer;
     bool is_zarr = writer && writer->is_folder;
     *destination =
         (struct destination){.path = strdup(path),
+                             .remote = destination->remote,
                              .makes_folder = !is_zarr && means_folder(path, options),
                              .replaces_set = !is_zarr && options->replace_set != DUCT_OFF};
     if (!writer && destination->makes_folder)
@@ -135,13 +146,14 @@ duct_status destination_find(const char *path, const duct_save_options *options,
                     path);
     destination->writer = writer;
     char *bare = strndup(path, is_zarr ? length_without_slashes(path) : SIZE_MAX);
-    char *target = !bare                             ? NULL
-                   : options->follow_link == DUCT_ON ? follow_links(bare)
-                                                     : strdup(bare);
+    char *target = !bare                                                     ? NULL
+                   : options->follow_link == DUCT_ON && !destination->remote ? follow_links(bare)
+                                                                             : strdup(bare);
     int number = bare && !target ? errno : ENOMEM;
     free(bare);
     if (target && destination->makes_folder)
-        destination->folder = absolute(target);
+        destination->folder =
+            destination->remote ? store_path_inside(target, "") : absolute(target);
     else if (target)
         name_file(target, destination);
     free(target);
@@ -156,6 +168,57 @@ duct_status destination_find(const char *path, const duct_save_options *options,
                                     : "cannot save a file there");
 }
 
+/* The remote reaches what lies beside a Zarr store only if its URL has no slash at the end. */
+static duct_status reach(const char *given, const duct_save_options *options, bool is_zarr,
+                         struct remote **remote, duct_error *error) {
+    struct url_part own = url_split(given).path;
+    int length = own.length;
+    while (is_zarr && length && own.text[length - 1] == '/')
+        length--;
+    char *url;
+    if (asprintf(&url, "%.*s%s", (int)(own.text - given) + length, given, own.text + own.length) <
+        0)
+        return fail_memory(error);
+    duct_open_options access = {sizeof access, .storage_options = options->storage_options,
+                                .on_expired = options->on_expired, .user = options->user};
+    duct_status status = remote_create((const char *[]){url}, 1, &access, remote, error);
+    free(url);
+    return status;
+}
+
+static duct_status find_in_bucket(const char *given, const duct_save_options *options,
+                                  const struct writer *writer, struct destination *destination,
+                                  duct_error *error) {
+    enum { MOST_URL_BYTES = 2048, MOST_NAME_BYTES = NAME_MAX };
+    bool is_zarr = (writer ? writer : destination_writer(given)) == &zarr_writer;
+    duct_status status = reach(given, options, is_zarr, &destination->remote, error);
+    if (status)
+        return status;
+    const char *path = remote_path(destination->remote, 0);
+    struct bytes location = {0};
+    if (strlen(path) > MOST_URL_BYTES || strlen(store_last_name(path)) > MOST_NAME_BYTES)
+        return fail_errno(error, ENAMETOOLONG, path, "cannot save there");
+    if ((status = buckets.locate(destination->remote, path, &location, error)) ||
+        (status = find(path, options, writer, destination, error))) {
+        bytes_free(&location);
+        return status;
+    }
+    location.length = 0;
+    status =
+        destination->makes_folder || url_split(path).path.length
+            ? buckets.locate(destination->remote, destination->folder, &location, error)
+            : FAIL(error, DUCT_ERROR_ARGUMENT, "%s: this names no place within the bucket", path);
+    destination->location = location.data;
+    return status;
+}
+
+duct_status destination_find(const char *path, const duct_save_options *options,
+                             const struct writer *writer, struct destination *destination,
+                             duct_error *error) {
+    *destination = (struct destination){0};
+    return (store_is_url(path) ? find_in_bucket : find)(path, options, writer, destination, error);
+}
+
 duct_status destination_check_for_model(const struct destination *destination,
                                         const duct_save_options *options, duct_error *error) {
     if (options->overwrite == DUCT_ON || !destination->writer->is_folder ||
@@ -167,9 +230,13 @@ duct_status destination_check_for_model(const struct destination *destination,
                 destination->path);
 }
 
+bool destination_names_one_file(const struct destination *destination) {
+    return !destination->makes_folder && !destination->must_be_set &&
+           !index_is_preferred(destination->name);
+}
+
 void destination_keep_hidden_set(struct destination *destination) {
-    if (destination->makes_folder || destination->must_be_set ||
-        index_is_preferred(destination->name))
+    if (destination->remote || !destination_names_one_file(destination))
         return;
     char *path = store_path_inside(destination->folder, destination->name);
     destination->replaces_set &= !(path && store_exists(path));
@@ -180,4 +247,6 @@ void destination_free(struct destination *destination) {
     free(destination->path);
     free(destination->folder);
     free(destination->name);
+    free(destination->location);
+    remote_destroy(destination->remote);
 }

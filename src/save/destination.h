@@ -9,6 +9,10 @@ struct destination {
     char *path;   /* as the caller wrote it, for messages */
     char *folder; /* absolute, since the working directory may change during the save */
     char *name;   /* of the single file; a set's index adds its ending to this */
+    /* In a bucket; else NULL. The folder is then a URL that ends with a slash, and `location` is
+     * what buckets.locate makes of it. */
+    struct remote *remote;
+    char *location;
     const struct writer *writer;
     bool makes_folder, must_be_set, replaces_set;
     /* For a path that is a model folder; else NULL. */
@@ -33,8 +37,11 @@ void destination_free(struct destination *destination);
 duct_status destination_check_for_model(const struct destination *destination,
                                         const duct_save_options *options, duct_error *error);
 
-/* For a save of one file. If the path names a file that is there, that is its checkpoint, and a set
- * of the same name beside it is another. */
+/* Whether the path names a file that readers prefer to a set of the same name. */
+bool destination_names_one_file(const struct destination *destination);
+
+/* For a save of one local file. If the path names a file that is there, that is its checkpoint, and
+ * a set of the same name beside it is another. */
 void destination_keep_hidden_set(struct destination *destination);
 
 /* By the path, or the Zarr folder that is there. NULL if that does not tell. */

@@ -1,9 +1,8 @@
 /* A save of a Zarr folder: it is built in the temporary directory, and exchanged whole for the old
  * one. */
 #include "base/error.h"
-#include "base/limits.h"
 #include "base/thread.h"
-#include "format/zarr/reconsolidate.h"
+#include "format/shard_name.h"
 #include "save/chunk_sink.h"
 #include "save/commit.h"
 #include "save/folder_merge.h"
@@ -12,8 +11,10 @@
 #include "save/old_folder.h"
 #include "save/output.h"
 #include "save/parent_groups.h"
+#include "save/uploads.h"
+#include "save/zarr_documents.h"
 #include "save/zarr_source.h"
-#include "store/save_id.h"
+#include "store/local/append.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -79,8 +80,26 @@ static duct_status examine_old(const struct save *save, bool keeps_files, enum o
     return status;
 }
 
+static duct_status begin_shard(struct save *save, const char *name, uint64_t most_bytes,
+                               struct store_object **object, duct_error *error) {
+    (void)most_bytes;
+    struct file_path path = file_path(TEMP_DIR_ENTRY, name);
+    if (!save->uploads.queue)
+        return temp_dir_begin(&save->temp_dir, path.text, 0, !chunk_sink_keeps_cache(save), object,
+                              error);
+    struct part_sink *sink = NULL;
+    duct_status status = temp_dir_begin_appending(&save->temp_dir, path.text, &sink, error);
+    if (!status && !(*object = part_stream_create(&save->uploads, sink, STREAM_SIZE_UNKNOWN)))
+        return FAIL_MEMORY(error, save->destination.path);
+    return status;
+}
+
+static duct_status write_member(const struct save *save, const char *name,
+                                const struct bytes *contents, duct_error *error) {
+    return temp_dir_write(&save->temp_dir, file_path(TEMP_DIR_ENTRY, name).text, contents, error);
+}
+
 static duct_status begin_folder(struct save *save, duct_error *error) {
-    const struct job *job = save->job;
     enum old_folder old = OLD_NONE;
     bool is_atomic = save->options.atomic != DUCT_OFF;
     duct_status status = commit_make_folder(save, error);
@@ -101,30 +120,9 @@ static duct_status begin_folder(struct save *save, duct_error *error) {
         status = make_node_folder(save, node, error);
     if (!status && !is_atomic && old != OLD_NONE)
         status = remove_old(save, error);
-    if (status)
-        return status;
-    struct chunk_sink_options options = {&save->tree, &save->temp_dir, job->settings->threads,
-                                         job->options.cache == DUCT_CACHE_KEEP ||
-                                             job->options.route == DUCT_ROUTE_CACHED,
-                                         &job->future->report.uncached_encoded_bytes};
-    save->files->target = (struct write_target){chunk_sink_create(&options), 1};
-    return save->files->target.object ? DUCT_OK : FAIL_MEMORY(error, save->destination.path);
-}
-
-/* A root whose consolidated metadata would be over a reader's limit goes without. */
-static duct_status print_document(const struct save *save, size_t node, struct bytes *text,
-                                  duct_error *error) {
-    zarr_tree_document(&save->tree, node, text);
-    duct_status status = DUCT_OK;
-    if (text->length + SAVE_ID_BYTES > LIMIT_HEADER_BYTES && !text->has_failed) {
-        struct bytes whole = *text;
-        *text = (struct bytes){0};
-        status = zarr_unconsolidate((struct json_span){whole.data, whole.data + whole.length}, text,
-                                    error);
-        bytes_free(&whole);
-    }
-    save_id_add(text);
-    return WITH_PREFIX(status, error, "%s", save->destination.path);
+    if (!status && temp_dir_only_appends(&save->temp_dir))
+        uploads_start(save);
+    return status ? status : chunk_sink_begin(save, begin_shard, error);
 }
 
 /* It comes last in its folder, whose sync then covers the chunks' names too. */
@@ -133,7 +131,7 @@ static duct_status write_document(void *context, size_t node, duct_error *error)
     const char *path = zarr_tree_path(&save->tree, node);
     struct bytes name = {0}, text = {0};
     bytes_print(&name, TEMP_DIR_ENTRY "/%s%szarr.json", path, *path ? "/" : "");
-    duct_status status = print_document(save, node, &text, error);
+    duct_status status = save_print_document(save, node, &text, error);
     if (!status)
         status = bytes_text(&name) ? temp_dir_write(&save->temp_dir, name.data, &text, error)
                                    : FAIL_MEMORY(error, save->destination.path);
@@ -143,8 +141,8 @@ static duct_status write_document(void *context, size_t node, duct_error *error)
 }
 
 static duct_status finish_folder(struct save *save, duct_error *error) {
-    duct_status status = save_copy_verbatim(save, error);
-    if (status)
+    duct_status status = save_copy_verbatim(save, write_member, error);
+    if (status || (status = uploads_wait(save, error)))
         return status;
     return thread_for_each(save->tree.group_count + save->tree.array_count, SYNCING_THREADS,
                            write_document, save, error);
@@ -202,4 +200,5 @@ static duct_status commit_folder(struct save *save, duct_error *error) {
     return status ? status : ended ? ended : temp_dir_close(&save->temp_dir, error);
 }
 
-const struct save_output folder_output = {begin_folder, finish_folder, commit_folder};
+const struct save_output folder_output = {
+    .begin = begin_folder, .finish = finish_folder, .publish = commit_folder};

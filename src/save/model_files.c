@@ -60,8 +60,9 @@ static duct_status examine_old(const struct save *save, const struct model_file 
                                enum old_file *old, duct_error *error) {
     char *text = NULL;
     size_t length = 0;
-    duct_status status = store_read_small(NULL, save->destination.folder, file->name,
-                                          LIMIT_MODEL_FILE_BYTES, &text, &length, error);
+    duct_status status =
+        store_read_small(save->destination.remote, save->destination.folder, file->name,
+                         LIMIT_MODEL_FILE_BYTES, &text, &length, error);
     *old = status == DUCT_ERROR_NO_FILE                      ? OLD_FILE_ABSENT
            : !status && holds(&file->contents, text, length) ? OLD_FILE_KEPT
                                                              : OLD_FILE_REPLACEABLE;
@@ -89,8 +90,9 @@ static duct_status read_one(struct save *save, const char *folder, const char *n
     save->model_files = file;
     char *text = NULL;
     size_t length = 0;
-    duct_status status = store_read_small(save->source->remote, folder, name,
-                                          LIMIT_MODEL_FILE_BYTES, &text, &length, error);
+    duct_status status = store_read_small(
+        folder == save->destination.folder ? save->destination.remote : save->source->remote,
+        folder, name, LIMIT_MODEL_FILE_BYTES, &text, &length, error);
     if (!status && strcmp(name, CONFIG) == 0 && config_takes_dtype(save->options.dtype))
         config_add_with_dtype(&file->contents, text, length, save->options.dtype);
     else if (!status)
@@ -164,8 +166,10 @@ duct_status model_files_read(struct save *save, duct_error *error) {
                              ? read_source(save, source_folder, error)
                              : DUCT_OK;
     /* A configuration that the target keeps must name the new dtype too. */
+    bool has_config =
+        save->destination.remote ? save->destination.has_config : store_exists_in(folder, CONFIG);
     if (!status && config_takes_dtype(save->options.dtype) && !model_files_has(save, CONFIG) &&
-        !model_folder_is_adapter(save->destination.library) && store_exists_in(folder, CONFIG))
+        !model_folder_is_adapter(save->destination.library) && has_config)
         status = read_one(save, folder, CONFIG, error);
     return status;
 }
@@ -195,6 +199,19 @@ static duct_status put_in_place(const struct save *save, const struct temp_dir *
     return status;
 }
 
+static duct_status put_in_bucket(const struct save *save, const struct model_file *file,
+                                 enum old_file old, duct_error *error) {
+    struct bucket_commit commit = {.condition.state = old == OLD_FILE_ABSENT ? VERSION_ABSENT : 0};
+    char *path = store_path_inside(save->destination.folder, file->name);
+    duct_status status =
+        path ? buckets.put(save->destination.remote, path, &file->contents, &commit, error)
+             : fail_memory(error);
+    free(path);
+    bool was_taken = status && old == OLD_FILE_ABSENT && commit.result.state == VERSION_PRESENT &&
+                     error->system_error == ESTALE;
+    return was_taken ? examine_old(save, file, &old, error) : status;
+}
+
 /* It looks at the old file again, which may have changed while the weights were written. */
 static duct_status write_one(const struct save *save, struct temp_dir *temp_dir,
                              const struct model_file *file, enum old_file wanted,
@@ -203,6 +220,8 @@ static duct_status write_one(const struct save *save, struct temp_dir *temp_dir,
     duct_status status = examine_old(save, file, &old, error);
     if (status || old != wanted)
         return status;
+    if (save->destination.remote)
+        return put_in_bucket(save, file, old, error);
     if (temp_dir->descriptor < 0)
         status = temp_dir_open(temp_dir, error);
     if (!status)

@@ -136,6 +136,13 @@ static duct_status check_later_load(const struct destination *destination,
     return status;
 }
 
+static bool is_zarr(const struct destination *destination, const struct store_listing *entries) {
+    return destination->remote
+               ? store_listing_has(entries, "zarr.json") || store_listing_has(entries, ".zgroup") ||
+                     store_listing_has(entries, ".zarray")
+               : zarr_is_at(destination->folder);
+}
+
 static duct_status choose_name(struct destination *destination, const struct store_listing *entries,
                                json_object *config, const struct source_kind *source,
                                duct_error *error) {
@@ -144,7 +151,7 @@ static duct_status choose_name(struct destination *destination, const struct sto
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "the source is a diffusers pipeline, which cannot be converted whole; convert "
                     "the folder of each of its parts, such as unet/, or name one of its files");
-    if (zarr_is_at(destination->folder) || folder_is_cache(entries))
+    if (is_zarr(destination, entries) || folder_is_cache(entries))
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "a load of the folder would take its %s, and not a new file; " ADVICE,
                     folder_is_cache(entries) ? "snapshot" : "Zarr arrays");
@@ -192,10 +199,12 @@ static json_object *read_config(struct remote *remote, const char *folder) {
 duct_status model_folder_name(struct destination *destination, const struct catalog *source,
                               duct_error *error) {
     struct store_listing entries;
-    duct_status status = store_list(NULL, destination->folder, &entries, error);
+    duct_status status = store_list(destination->remote, destination->folder, &entries, error);
     /* A folder that is missing is made, and one that may not be listed may still be written. */
-    if (status != DUCT_ERROR_MEMORY && status != DUCT_ERROR_IO) {
-        json_object *config = read_config(NULL, destination->folder);
+    if (status != DUCT_ERROR_MEMORY && status != DUCT_ERROR_IO && status != DUCT_ERROR_CANCELLED) {
+        bool lacks_config = !status && !store_listing_has(&entries, "config.json");
+        json_object *config =
+            lacks_config ? NULL : read_config(destination->remote, destination->folder);
         destination->has_config = config != NULL;
         struct source_kind kind = kind_of(source);
         destination->has_bare_source = source && !kind.has_config;
@@ -215,7 +224,7 @@ duct_status model_folder_check_again(const struct destination *destination, duct
     if (!destination->makes_folder || destination->writer != &zarr_writer)
         return DUCT_OK;
     struct store_listing entries;
-    duct_status status = store_list(NULL, destination->folder, &entries, NULL)
+    duct_status status = store_list(destination->remote, destination->folder, &entries, NULL)
                              ? DUCT_OK
                              : check_later_load(destination, &entries, error);
     if (status)
@@ -234,9 +243,9 @@ static bool is_adapters(const char *name) {
            !strstr(name, ".base_layer.");
 }
 
-static bool holds_adapter(const char *folder) {
-    struct catalog catalog = {0};
-    bool is_adapter = !format_open(folder, &catalog, NULL) && catalog.count &&
+static bool holds_adapter(const struct destination *destination) {
+    struct catalog catalog = {.remote = destination->remote};
+    bool is_adapter = !format_open(destination->folder, &catalog, NULL) && catalog.count &&
                       is_adapters(catalog.tensors->info.name);
     format_close(&catalog);
     return is_adapter;
@@ -299,7 +308,7 @@ static struct prefix prefix_before(const struct save *save, const char *weight) 
 
 /* Empty unless a conversion would put the folder's model under a prefix. */
 static struct prefix added_prefix(const struct save *save) {
-    struct catalog old = {0};
+    struct catalog old = {.remote = save->destination.remote};
     struct prefix found = {0};
     if (!format_open(save->destination.folder, &old, NULL) && old.count) {
         found = prefix_before(save, old.tensors->info.name);
@@ -350,8 +359,7 @@ static duct_status check_names(const struct save *save, duct_error *error) {
         destination->has_config && save->count ? check_prefixes(save, error) : DUCT_OK;
     if (status)
         return status;
-    if (foreign && destination->library == &library_names[FOR_PEFT] &&
-        holds_adapter(destination->folder))
+    if (foreign && destination->library == &library_names[FOR_PEFT] && holds_adapter(destination))
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "the folder holds a peft adapter, and '%s' is no tensor of one; save what "
                     "get_peft_model_state_dict gives, or " ADVICE,

@@ -23,7 +23,7 @@ static duct_status add_shards(const struct destination *destination, const char 
     struct store_listing named;
     duct_error failure;
     duct_status status = index_list_files(
-        file_path(destination->folder, index_name(whole).text).text, &named, &failure);
+        NULL, file_path(destination->folder, index_name(whole).text).text, &named, &failure);
     for (size_t at = 0; !status && at < named.count; at++)
         if (shard_name_is_of(named.names[at], whole) && !store_listing_add(shards, named.names[at]))
             status = FAIL_MEMORY(&failure, destination->path);

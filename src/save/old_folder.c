@@ -48,6 +48,12 @@ static bool list_new_nodes(struct examination *examination) {
     return has_memory;
 }
 
+static void examination_free(struct examination *examination) {
+    store_listing_free(&examination->groups);
+    store_listing_free(&examination->arrays);
+    store_listing_free(&examination->named_nodes);
+}
+
 static bool is_name_taken(const struct examination *examination, const char *within) {
     const char *slash = strrchr(within, '/'), *name = slash ? slash + 1 : within;
     char parent[PATH_MAX];
@@ -144,18 +150,24 @@ static bool is_writable(enum zarr_finding finding, const char *path) {
            (lstat(path, &about) == 0 && S_ISLNK(about.st_mode));
 }
 
+static duct_status check_named(const struct examination *examination, const char *path,
+                               const char *within, duct_error *error) {
+    if (store_listing_has(&examination->named_nodes, within))
+        return DUCT_OK;
+    error_set(error, error_status_of_errno(EEXIST), EEXIST,
+              "it holds a dataset, in which %s has dimension names and would be lost; save to "
+              "another path, or ask to `overwrite`",
+              path);
+    return error->status;
+}
+
 static duct_status examine_finding(void *context, enum zarr_finding finding, const char *path,
                                    const char *within, duct_error *error) {
     struct examination *examination = context;
     if ((finding == FOUND_NAMED_ARRAY || finding == FOUND_IMAGE) &&
         examination->save->options.overwrite != DUCT_ON &&
-        !store_listing_has(&examination->named_nodes, within)) {
-        error_set(error, error_status_of_errno(EEXIST), EEXIST,
-                  "it holds a dataset, in which %s has dimension names and would be lost; save "
-                  "to another path, or ask to `overwrite`",
-                  path);
+        check_named(examination, path, within, error))
         return error->status;
-    }
     if (finding != FOUND_OTHER)
         return finding == FOUND_END || is_writable(finding, path)
                    ? DUCT_OK
@@ -178,10 +190,27 @@ static duct_status examine_zarr(const struct save *save, const char *root, bool 
     if (status)
         error_prefix(error, "%s", save->destination.path);
     *old = examination.has_files ? OLD_ZARR_WITH_FILES : OLD_ZARR;
-    store_listing_free(&examination.groups);
-    store_listing_free(&examination.arrays);
-    store_listing_free(&examination.named_nodes);
+    examination_free(&examination);
     return status;
+}
+
+duct_status old_folder_check_dataset(const struct save *save, const struct catalog *old,
+                                     duct_error *error) {
+    struct examination examination = {.save = save};
+    duct_status status = list_new_nodes(&examination) ? DUCT_OK : fail_memory(error);
+    for (size_t index = 0; !status && index < old->count; index++) {
+        const duct_tensor *info = &old->tensors[index].info;
+        if (info->dimension_names)
+            status = check_named(&examination, info->file, info->name, error);
+    }
+    for (size_t index = 0; !status && index < old->node_count; index++) {
+        const duct_node *node = &old->nodes[index];
+        if (node->attributes && strstr(node->attributes, "\"multiscales\""))
+            status =
+                check_named(&examination, *node->name ? node->name : "the root", node->name, error);
+    }
+    examination_free(&examination);
+    return WITH_PREFIX(status, error, "%s", save->destination.path);
 }
 
 static duct_status examine(const struct save *save, const char *root, bool keeps_files,

@@ -19,3 +19,7 @@ duct_status old_folder_examine(const struct save *save, bool keeps_files, enum o
 /* Removes the arrays and groups where they lie. A root that still holds other files stays marked as
  * unfinished, and with `marks_all` so does any such node within. */
 duct_status old_folder_clear(const struct save *save, bool marks_all, duct_error *error);
+
+/* For an old store that is open, and not local: refuses to lose arrays with dimension names. */
+duct_status old_folder_check_dataset(const struct save *save, const struct catalog *old,
+                                     duct_error *error);

@@ -136,6 +136,25 @@ static duct_status settle_modules(const struct save *save, bool removes, duct_er
     return status;
 }
 
+/* With a list of modules, any subfolder is taken for one of them. */
+static duct_status check_bucket(const struct save *save, bool gets_base, duct_error *error) {
+    const struct library_names *peft = &library_names[FOR_PEFT];
+    struct bucket_listing found;
+    duct_status status =
+        buckets.list(save->destination.remote, save->destination.folder, LIST_TREE, &found, error);
+    bool has_modules = model_files_has(save, MODULES_LIST);
+    for (size_t index = 0; index < found.count; index++)
+        has_modules |= strcmp(found.entries[index].name, MODULES_LIST) == 0;
+    for (size_t index = 0; !status && index < found.count; index++) {
+        const char *name = found.entries[index].name;
+        bool is_adapter = strcmp(name, peft->safetensors) == 0 || strcmp(name, peft->torch) == 0;
+        if (is_adapter ? gets_base : has_modules && strchr(name, '/'))
+            status = settle(save, name, false, false, error);
+    }
+    bucket_listing_free(&found);
+    return status;
+}
+
 static duct_status settle_all(const struct save *save, bool removes, duct_error *error) {
     if (!is_between_folders(save))
         return DUCT_OK;
@@ -144,6 +163,8 @@ static duct_status settle_all(const struct save *save, bool removes, duct_error 
     bool gets_base = model_folder_library_of(save->source) != peft &&
                      (save->destination.library != peft ||
                       store_has(save->source->remote, save->source->model_folder, "config.json"));
+    if (save->destination.remote)
+        return removes ? DUCT_OK : check_bucket(save, gets_base, error);
     duct_status status = settle_modules(save, removes, error);
     for (int index = 0; !status && gets_base && index < 2; index++)
         if (store_exists_in(save->destination.folder, adapters[index]))

@@ -10,7 +10,10 @@ struct save_output {
     duct_status (*finish)(struct save *save, duct_error *error);
     /* Replaces the old checkpoint. */
     duct_status (*publish)(struct save *save, duct_error *error);
+    /* After uploads_start, whatever the outcome: removes what a failed save has made. Or NULL. */
+    void (*clean_up)(struct save *save);
 };
 
-/* One file or a set of shards; and a Zarr folder. */
+/* One file or a set of shards; and a Zarr folder. Then the same in a bucket. */
 extern const struct save_output files_output, folder_output;
+extern const struct save_output bucket_files_output, bucket_folder_output;

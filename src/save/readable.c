@@ -1,71 +1,18 @@
 #include "save/readable.h"
 
-#include "base/arithmetic.h"
-#include "base/array.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/utf8.h"
 #include "format/archive.h"
 #include "format/torch/torch.h"
+#include "save/outline.h"
 #include "save/set_index.h"
 
-/* A file as it will be, but with zeros for its tensors. */
-struct outline {
-    struct store_object object;
-    struct bytes framing;
-    struct stretch {
-        uint64_t offset;
-        size_t start, length; /* in the framing */
-    } *stretches;
-    size_t count, capacity;
-};
-
-static duct_status add_stretch(void *context, uint64_t offset, const struct bytes *bytes,
-                               duct_error *error) {
-    struct outline *outline = context;
-    size_t length = bytes->length;
-    while (length && !bytes->data[length - 1]) /* padding */
-        length--;
-    struct stretch stretch = {offset, outline->framing.length, length};
-    bytes_add(&outline->framing, bytes->data, length);
-    if (outline->framing.has_failed ||
-        !array_reserve(&outline->stretches, &outline->capacity, outline->count + 1, sizeof stretch))
-        return fail_memory(error);
-    outline->stretches[outline->count++] = stretch;
-    return DUCT_OK;
-}
-
-static duct_status read_part(struct store_object *object, uint64_t offset, unsigned char *data,
-                             size_t length, duct_error *error) {
-    (void)error;
-    const struct outline *outline = (struct outline *)object;
-    size_t first = 0;
-    for (size_t past = outline->count; past - first > 1;) {
-        size_t middle = (first + past) / 2;
-        *(outline->stretches[middle].offset <= offset ? &first : &past) = middle;
-    }
-    memset(data, 0, length);
-    for (const struct stretch *stretch = outline->stretches + first;
-         stretch < outline->stretches + outline->count && stretch->offset < offset + length;
-         stretch++) {
-        uint64_t from = larger(offset, stretch->offset),
-                 to = smaller(offset + length, stretch->offset + stretch->length);
-        if (from < to)
-            memcpy(data + (from - offset),
-                   outline->framing.data + stretch->start + (from - stretch->offset), to - from);
-    }
-    return DUCT_OK;
-}
-
-static duct_status read_parts(struct store_object *object, uint64_t offset, struct iovec *parts,
-                              size_t count, duct_error *error) {
-    return store_each_part(read_part, object, offset, parts, count, error);
-}
-
-static const struct store_reader outline_reader = {.read = read_parts};
+#include <string.h>
 
 static duct_status open_outline(struct outline *outline, duct_error *error) {
     struct catalog catalog = {0};
+    outline->object.path = "it could not be loaded again";
     duct_status status = archive_format.read(&outline->object, &catalog, error);
     format_close(&catalog);
     return status;
@@ -86,17 +33,19 @@ static bool needs_trial(const struct save *save, const struct outgoing_file *fil
 }
 
 duct_status readable_frame(const struct save *save, struct save_file *file, duct_error *error) {
-    struct outline outline = {
-        .object = {.reader = &outline_reader, .path = "it could not be loaded again"}};
-    struct frame frame = {.write = needs_trial(save, &file->outgoing) ? add_stretch : NULL,
-                          .context = &outline,
-                          .error = error};
-    duct_status status = writer_frame(save->destination.writer, &file->outgoing, &frame);
-    outline.object.size = file->nbytes = frame.start;
-    if (!status && frame.write)
+    const struct writer *writer = save->destination.writer;
+    if (!needs_trial(save, &file->outgoing)) {
+        struct frame frame = {.error = error};
+        duct_status status = writer_frame(writer, &file->outgoing, &frame);
+        file->nbytes = frame.start;
+        return status;
+    }
+    struct outline outline;
+    duct_status status = outline_make(writer, &file->outgoing, &outline, error);
+    file->nbytes = outline.object.size;
+    if (!status)
         status = open_outline(&outline, error);
-    bytes_free(&outline.framing);
-    free(outline.stretches);
+    outline_free(&outline);
     return status;
 }
 

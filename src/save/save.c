@@ -23,13 +23,24 @@
 #include <string.h>
 #include <sys/stat.h>
 
-static const struct save_output *output_of(const struct save *save) {
-    return save->destination.writer->is_folder ? &folder_output : &files_output;
+static const struct save_output *output_of(const struct destination *destination) {
+    if (destination->remote)
+        return destination->writer->is_folder ? &bucket_folder_output : &bucket_files_output;
+    return destination->writer->is_folder ? &folder_output : &files_output;
+}
+
+/* A cancel ends the waits for a server. A local step always runs to its end. */
+static duct_status run_step(duct_status (*step)(struct save *save, duct_error *error),
+                            struct save *save, duct_error *error) {
+    thread_set_stop_flag(save->destination.remote ? &save->job->future->stopping : NULL);
+    duct_status status = step(save, error);
+    thread_set_stop_flag(NULL);
+    return status;
 }
 
 static duct_status begin_output(void *context, duct_error *error) {
     struct save *save = context;
-    return save->files[0].target.object ? DUCT_OK : output_of(save)->begin(save, error);
+    return save->files[0].target.object ? DUCT_OK : run_step(save->output->begin, save, error);
 }
 
 /* Damage to a view of part of a storage must not be written under a fresh CRC. */
@@ -63,7 +74,7 @@ static duct_status commit_output(void *context, duct_error *error) {
     if (!status)
         status = snapshot_check_deferred(save, error);
     if (!status)
-        status = output_of(save)->finish(save, error);
+        status = run_step(save->output->finish, save, error);
     if (!status && save->job->future->stopping)
         status =
             FAIL(error, DUCT_ERROR_CANCELLED, "%s: the save was cancelled", save->destination.path);
@@ -72,7 +83,7 @@ static duct_status commit_output(void *context, duct_error *error) {
     if (!status)
         status = model_files_add(save, error);
     if (!status)
-        status = output_of(save)->publish(save, error);
+        status = run_step(save->output->publish, save, error);
     if (status || commit_order_was_superseded(&save->order))
         return status;
     status = model_folder_check_again(&save->destination, error);
@@ -186,16 +197,45 @@ static duct_status abandon(struct save *save, const duct_error *failure) {
     return failure->status;
 }
 
+/* Without a URL's secrets. */
+static duct_status fail_at(const char *path, duct_error *error) {
+    char *shown = store_path_to_show(path);
+    error_prefix(error, "%s", shown ? shown : "the path");
+    free(shown);
+    return error->status;
+}
+
+/* A model folder in a bucket is listed on the caller's thread. */
+static duct_status name_destination(struct save *save, const struct catalog *source,
+                                    duct_error *error) {
+    atomic_bool is_interrupted = false;
+    if (save->destination.remote)
+        thread_set_stop_callback(&is_interrupted, save->options.should_stop, save->options.user);
+    duct_status status = model_folder_name(&save->destination, source, error);
+    if (save->destination.remote)
+        thread_set_stop_flag(NULL);
+    return status;
+}
+
+/* Two saves of one store in a bucket would write the same objects. */
+static duct_status join_order(struct save *save, duct_error *error) {
+    commit_order_join(&save->order, &save->destination);
+    return save->output == &bucket_folder_output && commit_order_has_company(&save->order)
+               ? FAIL(error, DUCT_ERROR_ARGUMENT,
+                      "another save of this process is still writing there; wait for it first")
+               : DUCT_OK;
+}
+
 duct_status save_begin(const char *path, const duct_save_options *options,
                        const struct writer *writer, const struct catalog *source, size_t capacity,
                        struct save **result, duct_error *error) {
-    if (check_options(options, error)) {
-        error_prefix(error, "%s", path);
-        return error->status;
-    }
+    if (check_options(options, error))
+        return fail_at(path, error);
     struct save *save = malloc(sizeof *save);
-    if (!save)
-        return FAIL_MEMORY(error, path);
+    if (!save) {
+        fail_memory(error);
+        return fail_at(path, error);
+    }
     *save = (struct save){
         .options = *options,
         .feeders = 1,
@@ -206,13 +246,13 @@ duct_status save_begin(const char *path, const duct_save_options *options,
     if (destination_find(path, options, writer, &save->destination, error) ||
         (source && source->model_folder &&
          destination_check_for_model(&save->destination, options, error)) ||
-        (save->destination.makes_folder && model_folder_name(&save->destination, source, error)))
+        (save->destination.makes_folder && name_destination(save, source, error)))
         return abandon(save, error);
     save->temp_dir.name = save->destination.path;
     save->temp_dir.folder_path = save->destination.folder;
-    commit_order_join(&save->order, &save->destination);
-    if (start_job(save, capacity, error)) {
-        error_prefix(error, "%s", path);
+    save->output = output_of(&save->destination);
+    if (join_order(save, error) || start_job(save, capacity, error)) {
+        fail_at(path, error);
         batch_destroy(save->builder.batch);
         return abandon(save, error);
     }
@@ -226,6 +266,7 @@ static duct_status plan_in_place(struct save *save, duct_error *error) {
          file++) {
         for (size_t index = 0; !status && index < file->outgoing.count; index++) {
             struct write_item item = save_item(save, file, index);
+            item.is_stable = true;
             status = write_plan_add(save->plan, &item, error);
         }
     }
@@ -236,8 +277,8 @@ duct_status save_submit(struct save *save, duct_status status, duct_error *failu
                         duct_future **future) {
     /* Before the call returns, since it decides what the paths of later calls mean. The job syncs
      * it, or reports why it cannot be made. */
-    save->has_made_folder =
-        !status && save->destination.makes_folder && mkdir(save->destination.folder, 0777) == 0;
+    save->has_made_folder = !status && save->destination.makes_folder &&
+                            !save->destination.remote && mkdir(save->destination.folder, 0777) == 0;
     bool takes_snapshot = !status && save->options.snapshot != DUCT_OFF;
     if (!takes_snapshot) {
         status = status ? status : plan_in_place(save, failure);

@@ -104,19 +104,15 @@ static duct_status await_copies(const struct save *save, duct_future *future, du
 
 static duct_status start_writes(const struct snapshot *snapshot, duct_error *error) {
     struct save *save = snapshot->save;
+    if (snapshot_has_one_plan(save)) {
+        batch_submit(&save->builder, DUCT_OK);
+        return DUCT_OK;
+    }
     struct write_plan *plan = write_plan_create();
     struct batch_builder builder;
     duct_status status = batch_begin(&builder, save->job, write_plan_base(plan), error);
-    for (size_t index = 0; !status && index < snapshot->segment_count; index++) {
-        const struct segment *segment = &snapshot->segments[index];
-        struct write_item item = segment->item;
-        item.channel = segment->slab ? save->host : snapshot->spare_channel;
-        item.data = segment->copy;
-        item.object = NULL;
-        item.deferral = NULL;
-        status = write_plan_add(plan, &item, error);
-        save->job->future->report.summary.snapshot_bytes += item.nbytes;
-    }
+    if (!status)
+        status = snapshot_plan_writes(snapshot, plan, error);
     if (!status)
         status = write_plan_seal(plan, error);
     batch_submit(&builder, status);
@@ -157,6 +153,9 @@ static void end_late_copies(void *context) {
         error_prefix(&error, "%s", save->destination.path);
     if (status)
         future_fail(save->job->future, &error);
+    /* The job is stopping and runs none of it, but the caller may be waiting on that plan. */
+    if (status && snapshot_has_one_plan(save))
+        batch_submit(&save->builder, DUCT_OK);
     free_snapshot(snapshot);
     end_reader(save);
     snapshot_stop_feeding(save);
@@ -180,18 +179,19 @@ static bool has_deferred(const struct save *save) {
     return index < save->count;
 }
 
-/* Starts the direct writes too. */
+/* Starts the direct writes too, if they have a plan of their own. */
 static duct_status copy_early(struct snapshot *snapshot, bool *writes_directly, duct_error *error) {
     struct save *save = snapshot->save;
     duct_future *copies = NULL;
     duct_status status = snapshot_place(snapshot, error);
     if (!status && (snapshot->segment_count || has_deferred(save)))
         status = start_copies(snapshot, false, &copies, error);
-    *writes_directly = write_plan_base(save->plan)->nbytes;
+    *writes_directly = write_plan_unstable_bytes(save->plan);
     save->readers = 1 + *writes_directly;
     write_plan_notify(save->plan, end_reader, save);
     bool is_brief = !snapshot->must_await_writes; /* then the writes would only delay the call */
-    if (!is_brief)
+    bool has_one_plan = snapshot_has_one_plan(save);
+    if (!is_brief && !has_one_plan)
         batch_submit(&save->builder, status);
     if (status && copies)
         await_and_release(DUCT_OK, copies, NULL);
@@ -199,7 +199,7 @@ static duct_status copy_early(struct snapshot *snapshot, bool *writes_directly, 
         error_prefix(error, "%s", save->destination.path);
     else if (copies)
         status = await_copies(save, copies, error);
-    if (is_brief)
+    if (has_one_plan ? status != DUCT_OK : is_brief)
         batch_submit(&save->builder, status);
     return status;
 }
@@ -209,6 +209,8 @@ static duct_status go_on(struct snapshot *snapshot, duct_future **late, duct_err
     struct save *save = snapshot->save;
     duct_status status = has_deferred(save) ? start_copies(snapshot, true, late, error)
                                             : start_writes(snapshot, error);
+    if (!*late && status && snapshot_has_one_plan(save))
+        batch_submit(&save->builder, status);
     if (!*late)
         free_snapshot(snapshot);
     return WITH_PREFIX(status, error, "%s", save->destination.path);

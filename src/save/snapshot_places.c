@@ -100,6 +100,24 @@ static duct_status place_in_slabs(struct snapshot *snapshot, duct_error *error) 
     return status;
 }
 
+duct_status snapshot_plan_writes(const struct snapshot *snapshot, struct write_plan *plan,
+                                 duct_error *error) {
+    struct save *save = snapshot->save;
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < snapshot->segment_count; index++) {
+        const struct segment *segment = &snapshot->segments[index];
+        struct write_item item = segment->item;
+        item.channel = segment->slab ? save->host : snapshot->spare_channel;
+        item.data = segment->copy;
+        item.object = NULL;
+        item.deferral = NULL;
+        item.is_stable = true;
+        status = write_plan_add(plan, &item, error);
+        save->job->future->report.summary.snapshot_bytes += item.nbytes;
+    }
+    return status;
+}
+
 duct_status snapshot_place(struct snapshot *snapshot, duct_error *error) {
     struct save *save = snapshot->save;
     snapshot->items = calloc(save->count + 1, sizeof *snapshot->items);
@@ -108,8 +126,12 @@ duct_status snapshot_place(struct snapshot *snapshot, duct_error *error) {
     for (const struct save_file *file = save->files; file < save->files + save->file_count; file++)
         for (size_t index = 0; index < file->outgoing.count; index++)
             snapshot->items[snapshot->count++] = save_item(save, file, index);
+    if (snapshot_has_one_plan(save))
+        qsort(snapshot->items, snapshot->count, sizeof *snapshot->items, write_item_compare);
     duct_status status = place_in_spare(snapshot, error);
     if (!status)
         status = place_in_slabs(snapshot, error);
+    if (!status && snapshot_has_one_plan(save))
+        status = snapshot_plan_writes(snapshot, save->plan, error);
     return status ? status : write_plan_seal(save->plan, error);
 }

@@ -22,5 +22,15 @@ struct snapshot {
     duct_future *late_copies;
 };
 
+/* An upload must get its bytes in the files' order, or it would hold many unfinished parts. So the
+ * save's one plan then writes the segments too, and starts once they are filled. */
+static inline bool snapshot_has_one_plan(const struct save *save) {
+    return save->destination.remote != NULL;
+}
+
+/* Adds the writes of the segments to a plan. */
+duct_status snapshot_plan_writes(const struct snapshot *snapshot, struct write_plan *plan,
+                                 duct_error *error);
+
 /* Lists the segments, and gives the rest to the save's plan, which it seals. */
 duct_status snapshot_place(struct snapshot *snapshot, duct_error *error);

@@ -8,6 +8,7 @@
 #include "plan/write_plan.h"
 #include "save/commit_order.h"
 #include "save/origin.h"
+#include "store/bucket.h"
 #include "store/local/permissions.h"
 #include "store/local/temp_dir.h"
 #include "transform/arrangement.h"
@@ -16,11 +17,13 @@ struct save_file {
     struct outgoing_file outgoing;
     uint64_t nbytes;
     struct write_target target;
+    struct store_object *stream; /* the part stream behind the target; or NULL */
 };
 
 struct save {
     duct_save_options options; /* its pointers last only for the call */
     struct destination destination;
+    const struct save_output *output;
     struct arena arena;
     const char *metadata, *module_versions;
     struct bytes pickle;
@@ -62,4 +65,13 @@ struct save {
     atomic_uint readers; /* of those: the copies, and the direct writes */
     struct temp_dir temp_dir;
     struct commit_order order;
+
+    struct upload_group uploads; /* without a queue until uploads_start */
+    _Atomic double clean_up_deadline;
+
+    /* In a bucket. */
+    struct bucket_version old_versions[4]; /* at the start, of the entries in bucket_old.h */
+    struct bucket_commit commit;
+    unsigned edition; /* of the shards' names */
+    bool has_committed;
 };

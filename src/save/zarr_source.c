@@ -162,6 +162,7 @@ duct_status save_take_zarr(struct save *save, const struct catalog *catalog, duc
 struct copying {
     struct save *save;
     const struct zarr_verbatim *array;
+    member_writer *write;
 };
 
 static duct_status fetch_chunk(const struct copying *copying, size_t chunk, char separator,
@@ -193,23 +194,21 @@ static duct_status copy_chunk(void *context, size_t chunk, duct_error *error) {
         status = fetch_chunk(copying, chunk, '/', &contents, error);
     if (status)
         return status == DUCT_ERROR_NO_FILE ? DUCT_OK : status;
-    bytes_add_text(&name, TEMP_DIR_ENTRY "/");
     zarr_verbatim_print_key(copying->array, copying->array->name, chunk, true, '.', &name);
-    status = bytes_text(&name)
-                 ? temp_dir_write(&copying->save->temp_dir, name.data, &contents, error)
-                 : FAIL_MEMORY(error, copying->save->destination.path);
+    status = bytes_text(&name) ? copying->write(copying->save, name.data, &contents, error)
+                               : FAIL_MEMORY(error, copying->save->destination.path);
     bytes_free(&name);
     bytes_free(&contents);
     return status;
 }
 
-duct_status save_copy_verbatim(struct save *save, duct_error *error) {
+duct_status save_copy_verbatim(struct save *save, member_writer *write, duct_error *error) {
     const struct catalog *source = save->tree.source;
     duct_status status = DUCT_OK;
     for (const struct zarr_verbatim *array = source ? source->verbatim : NULL; !status && array;
          array = array->previous) {
         status = thread_for_each(array->chunk_count, COPYING_THREADS, copy_chunk,
-                                 &(struct copying){save, array}, error);
+                                 &(struct copying){save, array, write}, error);
         /* A missing chunk means the fill value only while the array is there. */
         if (!status)
             status = store_check_document(source->folder, array->metadata_key, error);

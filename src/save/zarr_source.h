@@ -5,9 +5,13 @@
 #include "catalog/catalog.h"
 #include "save/state.h"
 
+/* Writes a small file, whose name is relative to the new store's root. */
+typedef duct_status member_writer(const struct save *save, const char *name,
+                                  const struct bytes *contents, duct_error *error);
+
 /* Call once the save has its metadata, and before the catalog's tensors are added in their order.
  * Messages do not name the destination. */
 duct_status save_take_zarr(struct save *save, const struct catalog *catalog, duct_error *error);
 
 /* Copies the chunks of the arrays that are no tensors into their folders, if there are any. */
-duct_status save_copy_verbatim(struct save *save, duct_error *error);
+duct_status save_copy_verbatim(struct save *save, member_writer *write, duct_error *error);

@@ -1,10 +1,12 @@
-/* Built in place of http/ and services/ where there is no libcurl or libcrypto. */
+/* Built in place of http/ and services/ where there is no libcurl, libcrypto or expat. */
 #include "base/error.h"
+#include "store/bucket.h"
 #include "store/remote.h"
 
 #include <stdlib.h>
 
 const struct store_namespace remote_namespace = {0}, hub_namespace = {0};
+const struct bucket_store buckets = {0};
 
 duct_status remote_create(const char *const *paths, size_t count, const duct_open_options *options,
                           struct remote **remote, duct_error *error) {
@@ -13,8 +15,8 @@ duct_status remote_create(const char *const *paths, size_t count, const duct_ope
     for (size_t index = 0; index < count; index++)
         if (store_is_url(paths[index]))
             return store_refuse_url(paths[index],
-                                    "this build cannot read URLs; install libcurl4-openssl-dev and "
-                                    "libssl-dev, and build tensorduct again",
+                                    "this build cannot read URLs; install libcurl4-openssl-dev, "
+                                    "libssl-dev and libexpat1-dev, and build tensorduct again",
                                     error);
     return DUCT_OK;
 }

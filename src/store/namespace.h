@@ -26,7 +26,7 @@ struct store_namespace {
     duct_status (*open)(struct remote *remote, const char *path, struct store_object **object,
                         duct_error *error);
 
-    /* Both are NULL in a store that can only be read. */
+    /* Both are NULL for URLs, which store/bucket.h writes. */
     duct_status (*begin)(struct remote *remote, const char *path,
                          const struct store_write_options *options, struct store_object **object,
                          duct_error *error);

@@ -12,6 +12,13 @@ duct_status store_each_part(store_part_mover *move, struct store_object *object,
     return status;
 }
 
+uint64_t store_length_of(const struct iovec *parts, size_t count) {
+    uint64_t length = 0;
+    while (count--)
+        length += parts[count].iov_len;
+    return length;
+}
+
 struct store_object store_view_of(const struct store_object *source,
                                   const struct store_reader *reader, uint64_t size) {
     return (struct store_object){.is_from_server = source->is_from_server,

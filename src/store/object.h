@@ -8,13 +8,14 @@ enum store_kind {
     STORE_VIEW,       /* computes its bytes from memory or another object, or encodes them */
     STORE_LOCAL_FILE, /* a `struct local_file` */
     STORE_REMOTE,     /* on a server; its reader has `stream` */
+    STORE_STREAM,     /* written in parts; its `put` never waits */
     STORE_CHUNKS,     /* a `struct chunked_array`, whose chunks are located one by one */
 };
 
 /* An open file, or what stands for one. Threads may use one at the same time. */
 struct store_object {
     enum store_kind kind;
-    bool is_from_server;               /* it is remote, or a view of remote data */
+    bool is_from_server;               /* it is remote, or a view of a remote object */
     const struct store_reader *reader; /* NULL if it is only written */
     const struct store_writer *writer; /* NULL if it is only read */
     const char *path;                  /* as the caller wrote it, for messages */
@@ -56,6 +57,9 @@ struct store_writer {
      * threads. */
     duct_status (*put)(struct store_object *object, uint64_t offset, struct iovec *parts,
                        size_t count, duct_error *error);
+    /* The same, but it may go on reading the parts' memory until it is closed. May be NULL. */
+    duct_status (*lend)(struct store_object *object, uint64_t offset, struct iovec *parts,
+                        size_t count, duct_error *error);
     /* Succeeds only if every byte is stored. NULL in a view, which commits the objects behind it.
      */
     duct_status (*commit)(struct store_object *object, duct_error *error);
@@ -71,6 +75,8 @@ typedef duct_status store_part_mover(struct store_object *object, uint64_t offse
 /* The `read` or `put` of an object that takes one part at a time. */
 duct_status store_each_part(store_part_mover *move, struct store_object *object, uint64_t offset,
                             const struct iovec *parts, size_t count, duct_error *error);
+
+uint64_t store_length_of(const struct iovec *parts, size_t count);
 
 /* The start of a view that reads from `source`. */
 struct store_object store_view_of(const struct store_object *source,

@@ -17,11 +17,17 @@ uint32_t crc32_of(const void *data, size_t length) {
     return length ? crc32_gzip_refl(0, data, length) : 0;
 }
 
-uint32_t crc32c_of(const void *data, size_t length) {
+uint32_t crc32c_of_pieces(const struct iovec *pieces, size_t count) {
     unsigned sum = UINT32_MAX;
-    for (size_t done = 0; done < length; done += GIB) /* it counts in an int */
-        sum = crc32_iscsi((unsigned char *)data + done, (int)smaller(length - done, GIB), sum);
+    for (const struct iovec *piece = pieces; piece < pieces + count; piece++)
+        for (size_t done = 0; done < piece->iov_len; done += GIB) /* it counts in an int */
+            sum = crc32_iscsi((unsigned char *)piece->iov_base + done,
+                              (int)smaller(piece->iov_len - done, GIB), sum);
     return ~sum;
+}
+
+uint32_t crc32c_of(const void *data, size_t length) {
+    return crc32c_of_pieces(&(struct iovec){(void *)data, length}, 1);
 }
 
 struct inflater {

@@ -1,6 +1,7 @@
 /* CRC-32, CRC-32C and deflate. */
 #pragma once
 
+#include <sys/uio.h>
 #include <tensorduct.h>
 
 /* Fails in a build without ISA-L, saying that `purpose` needs it. Ask before using the rest. */
@@ -8,6 +9,7 @@ duct_status isal_check(const char *purpose, duct_error *error);
 
 uint32_t crc32_of(const void *data, size_t length);
 uint32_t crc32c_of(const void *data, size_t length);
+uint32_t crc32c_of_pieces(const struct iovec *pieces, size_t count);
 
 /* Fills `data` with the next `length` stored bytes. */
 typedef duct_status inflate_reader(void *context, void *data, size_t length, duct_error *error);

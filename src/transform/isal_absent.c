@@ -18,6 +18,10 @@ uint32_t crc32c_of(const void *data, size_t length) {
     return crc32_of(data, length);
 }
 
+uint32_t crc32c_of_pieces(const struct iovec *pieces, size_t count) {
+    return crc32_of(pieces, count);
+}
+
 duct_status inflate_into(struct inflation *inflation, duct_error *error) {
     (void)inflation;
     return isal_check("deflated data", error);

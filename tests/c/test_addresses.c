@@ -17,7 +17,8 @@ static void assert_address(const char *given, const char *options, const char *n
     char *path =
         name ? store_path_inside(remote_path(remote, 0), name) : strdup(remote_path(remote, 0));
     struct address address;
-    assert_ok(remote_address(remote, remote->options, path, page, &address, &last_error));
+    assert_ok(remote_address(remote, remote->options, path, &(struct operation){.page = page},
+                             &address, &last_error));
     assert_null(strstr(path, "hidden"));
     assert_string_equal(address.url.data, expected);
     address_free(&address);
@@ -241,7 +242,7 @@ static void listings(void **state) {
         "<Contents><Key>p&amp;/</Key></Contents><Contents><Key>p&amp;/&#34;&#xe9;&#x20AC;</Key>"
         "</Contents><Prefix>p&amp;/</Prefix><NextContinuationToken>t&lt;</NextContinuationToken>"
         "</ListBucketResult>",
-        "\"é€|g|", "t<");
+        "g|\"é€|", "t<");
     assert_page("<ListBucketResult><Prefix/><CommonPrefixes><Prefix>g/</Prefix></CommonPrefixes>"
                 "<CommonPrefixes><Prefix>h/</Prefix></CommonPrefixes></ListBucketResult>",
                 "g|h|", "");

@@ -14,7 +14,8 @@ enum { URL, OPTIONS, CONFIG, HEADERS, BODY, PARTS };
 static void make_address(struct remote *remote, const char *path, const char *page) {
     struct address address;
     duct_error error;
-    if (remote_address(remote, remote->options, path, page, &address, &error))
+    if (remote_address(remote, remote->options, path, &(struct operation){.page = page}, &address,
+                       &error))
         demand_printable(&error);
     else
         DEMAND(!strchr(address.headers.data, '\r'));

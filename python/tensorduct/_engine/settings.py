@@ -39,6 +39,7 @@ class Settings:
     checksums: bool = True
     decode_on: str = "auto"
     gpu_scratch_bytes: int = 512 << 20
+    upload_bytes: int = 1 << 30
 
 
 class _Keep(enum.Enum):
@@ -88,6 +89,7 @@ def engine_options(**changes: Any) -> "_native.EngineOptions":
         _choice(values, "checksums", _SWITCHES),
         _choice(values, "decode_on", _SIDES),
         _size(values, "gpu_scratch_bytes"),
+        _size(values, "upload_bytes"),
     )
 
 
@@ -108,6 +110,7 @@ def configure(
     checksums: bool | _Keep | None = _Keep.KEEP,
     decode_on: str | _Keep | None = _Keep.KEEP,
     gpu_scratch_bytes: Size | _Keep = _Keep.KEEP,
+    upload_bytes: Size | _Keep = _Keep.KEEP,
 ) -> None:
     """Change the named settings for later transfers, after waiting for those in progress.
 
@@ -136,7 +139,7 @@ def settings() -> Settings:
     values = _native.settings()
     io_uring, checksums = bool(_SWITCHES[values[6]]), bool(_SWITCHES[values[12]])
     log, decode_on = str(_LEVELS[values[7]]), str(_SIDES[values[13]])
-    return Settings(*values[:6], io_uring, log, *values[8:12], checksums, decode_on, values[14])
+    return Settings(*values[:6], io_uring, log, *values[8:12], checksums, decode_on, *values[14:])
 
 
 def trim() -> None:

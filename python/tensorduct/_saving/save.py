@@ -121,6 +121,7 @@ def save(
     route: str | None = None,
     cache: str | None = None,
     progress: Progress = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Save tensors. After any failure the path holds the whole old checkpoint or the whole new one.
 
@@ -128,6 +129,7 @@ def save(
         tensors: A mapping of names to tensors of any framework, device and strides, or a module. A
             single torch file also takes whatever `torch.save` does, such as a training state.
         path: A file, whose ending gives the format; a folder; or a Zarr folder, ending in ".zarr".
+            It may be a URL of S3, Google Cloud Storage or Azure.
         metadata: Strings by strings; for Zarr, any JSON by strings.
         format: "safetensors", "torch" or "zarr", in spite of the ending.
         max_shard_size: Write a set of files with an index, each with at most this much of tensors:
@@ -141,10 +143,11 @@ def save(
 
     The other arguments are those of `load`.
     """
-    path = path_text(path)
+    path = sources.target(path_text(path))
     options = _options(
         path, metadata, format, max_shard_size, compress, atomic, durable, overwrite, route, cache
     )
+    options = sources.with_access(path, options, storage_options)
     sources.start(path, *_take(path, tensors, options, stream), progress).wait()
 
 
@@ -166,6 +169,7 @@ def save_async(
     route: str | None = None,
     cache: str | None = None,
     progress: Progress = None,
+    storage_options: StorageOptions = None,
 ) -> Future[None]:
     """Like `save`, but return once a snapshot is taken. Later changes never reach the file.
 
@@ -178,10 +182,11 @@ def save_async(
         budget: The most memory for snapshots; by default half of what the host has free. What does
             not fit is written before this returns.
     """
-    path = path_text(path)
+    path = sources.target(path_text(path))
     options = _options(
         path, metadata, format, max_shard_size, compress, atomic, durable, overwrite, route, cache
     )
+    options = sources.with_access(path, options, storage_options)
     named, options = _take(path, tensors, options, stream)
     options = sources.with_snapshot(path, options, named, snapshot, budget)
     return overlap.start(path, named, options, tensors, optimizer, progress)
@@ -204,18 +209,26 @@ def convert(
     cache: str | None = None,
     progress: Progress = None,
     storage_options: StorageOptions = None,
+    target_options: StorageOptions = None,
 ) -> None:
     """Save a checkpoint's tensors, as `save` does, without loading them. It keeps its metadata.
 
     `dtype` casts the floating-point tensors. From one model folder to another, the configuration,
     the tokenizer, the licence and the model card are copied too. A folder as `path` must exist, or
     be a string that ends in "/". `part` takes only the tensors under a prefix, without it.
+
+    `storage_options` are the source's. `target_options` are those of `path`, and by default the
+    same, unless the source is a URL of another scheme.
     """
-    path = path_text(path)
+    path = sources.target(path_text(path))
     options = _options(
         path, metadata, format, max_shard_size, compress, atomic, durable, overwrite, route, cache
     )
     with opened(unwrapped(source), storage_options, part) as catalog:
+        scheme, is_url, _ = catalog.path.partition("://")
+        if target_options is None and (not is_url or path.startswith(f"{scheme}://")):
+            target_options = storage_options
+        options = sources.with_access(path, options, target_options)
         if catalog.format != "zarr":  # whose other arrays are copied, or refused
             catalog.warn_of_omitted()
         try:

@@ -1,8 +1,9 @@
 """Handing tensors to the engine to be saved, for every way of saving."""
 
 import os
+import re
 import struct
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from .. import _frameworks, _native
@@ -10,6 +11,7 @@ from .._engine.job import Job, Progress
 from .._engine.sizes import Size, size_in_bytes
 from .._errors import ArgumentError, Error, UnsupportedError
 from .._frameworks.view import Span, View
+from .._loading import remote_options
 from .._loading.name_rules import ITEM_BYTES
 
 Named = Collection[tuple[str, View]]
@@ -41,6 +43,23 @@ class Options(NamedTuple):
     overwrite: bool = False
     copy_without_rename: bool = False
     module_versions: str | None = None
+    remote: tuple[str | None, Callable[[], bytes] | None] = (None, None)
+    """From `remote_options.arguments`."""
+
+
+class _Url(str):
+    """In a message, it leaves out what may be secret."""
+
+    def __format__(self, spec: str) -> str:
+        return format(re.sub(r"(?<=://)[^/]*:[^/]*@|\?.*", "", self), spec)
+
+
+def target(path: str) -> str:
+    return _Url(path) if re.match(r"(https?|az|abfss?)://", path, re.IGNORECASE) else path
+
+
+def with_access(path: str, options: Options, access: remote_options.StorageOptions) -> Options:
+    return options._replace(remote=remote_options.arguments([path], access))
 
 
 def _check_name(name: object) -> None:

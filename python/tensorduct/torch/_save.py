@@ -8,6 +8,7 @@ import torch
 
 from .._engine.future import Future
 from .._engine.sizes import Size
+from .._loading.remote_options import StorageOptions
 from .._saving import overlap, sources
 from .._saving.sources import Named, Options
 from .._saving.torch_pickle import pickled
@@ -21,9 +22,12 @@ def _is_skipping_data() -> bool:
     )
 
 
-def _take(path: str, obj: object, pickle_module: Any, protocol: int) -> tuple[Named, Options]:
+def _take(
+    path: str, obj: object, pickle_module: Any, protocol: int, access: StorageOptions
+) -> tuple[Named, Options]:
     data, storages = pickled(path, obj, pickle_module, protocol)
-    return sources.describe(path, storages.items(), None), _AS_TORCH._replace(pickle=data)
+    options = sources.with_access(path, _AS_TORCH._replace(pickle=data), access)
+    return sources.describe(path, storages.items(), None), options
 
 
 def save(
@@ -33,8 +37,10 @@ def save(
     pickle_protocol: int = 2,
     _use_new_zipfile_serialization: bool = True,
     _disable_byteorder_record: bool = False,
+    *,
+    storage_options: StorageOptions = None,
 ) -> None:
-    """As `torch.save`, but atomic, durable, and at the disk's speed.
+    """As `torch.save`, but atomic, durable, and at the disk's speed. `f` may be a bucket's URL.
 
     A file object, a pipe, a device, the legacy format and `skip_data` are left to torch.
     """
@@ -44,8 +50,8 @@ def save(
         rest = _use_new_zipfile_serialization, _disable_byteorder_record
         torch.serialization.save(obj, f, pickle_module, pickle_protocol, *rest)
         return
-    path = os.fsdecode(f)
-    sources.start(path, *_take(path, obj, pickle_module, pickle_protocol)).wait()
+    path = sources.target(os.fsdecode(f))
+    sources.start(path, *_take(path, obj, pickle_module, pickle_protocol, storage_options)).wait()
 
 
 def save_async(
@@ -57,9 +63,10 @@ def save_async(
     optimizer: Any = None,
     snapshot: str = "host",
     budget: Size = None,
+    storage_options: StorageOptions = None,
 ) -> Future[None]:
     """Like `save`, but return once a snapshot is taken, as `tensorduct.save_async` does."""
-    path = os.fsdecode(f)
-    named, options = _take(path, obj, pickle_module, pickle_protocol)
+    path = sources.target(os.fsdecode(f))
+    named, options = _take(path, obj, pickle_module, pickle_protocol, storage_options)
     options = sources.with_snapshot(path, options, named, snapshot, budget)
     return overlap.start(path, named, options, obj, optimizer)

@@ -125,7 +125,7 @@ static void frame_archive(const struct outgoing_file *file, bool is_lone, struct
     for (size_t index = 0; index < file->count; index++)
         if (!file->tensors[index].duplicate_of)
             add_storage(&zip, file, index);
-    zip_end(&zip);
+    zip_end(&zip, file->tensors, file->count);
 }
 
 static void frame_torch(const struct outgoing_file *file, struct frame *frame) {

@@ -85,12 +85,12 @@ void remote_free_files(struct remote *remote) {
 }
 
 duct_status remote_address(struct remote *remote, const struct storage_options *options,
-                           const char *path, const char *page, struct address *address,
-                           duct_error *error) {
+                           const char *path, const struct operation *operation,
+                           struct address *address, duct_error *error) {
     size_t shared;
     const struct given_path *given = remote_find_given(remote, path, &shared);
     *address = (struct address){0};
-    return given ? address_make(options, given, shared, path, page, address, error)
+    return given ? address_make(options, given, shared, path, operation, address, error)
                  : FAIL(error, DUCT_ERROR_ARGUMENT, "this URL lies outside what was opened");
 }
 

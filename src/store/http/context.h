@@ -12,8 +12,9 @@ struct remote {
     const char *json;  /* the options as given; or NULL */
     duct_credentials_callback *on_expired;
     void *user;
-    atomic_bool has_answered; /* any server, ever */
-    _Atomic double renew_at;  /* in seconds since 1970 */
+    atomic_bool has_answered;          /* any server, ever */
+    _Atomic double renew_at;           /* in seconds since 1970 */
+    _Atomic duct_switch verifies_crcs; /* of an S3 server; DEFAULT until an upload has shown it */
 
     /* Under the process lock. */
     duct_error renewal_failure; /* of the last renewal; its status is DUCT_OK if there was none */
@@ -45,8 +46,8 @@ void remote_free_files(struct remote *remote);
 
 /* address_make, for any path at or near a given one. */
 duct_status remote_address(struct remote *remote, const struct storage_options *options,
-                           const char *path, const char *page, struct address *address,
-                           duct_error *error);
+                           const char *path, const struct operation *operation,
+                           struct address *address, duct_error *error);
 
 /* For credentials that expire then, or with 0 never. */
 void remote_plan_renewal(struct remote *remote, double expires);

@@ -15,6 +15,11 @@
 
 /* The first is how long a cancel may go unnoticed. */
 enum { POLL_MILLISECONDS = 50, RECEIVE_BYTES = 256 << 10, ERROR_BODY_BYTES = 1024 };
+/* libcurl copies a body in steps of this size, which stay in the CPU's cache. */
+enum { SEND_BYTES = 256 << 10 };
+/* A request that makes something gets this long after a cancel, so that we learn what to remove. */
+#define GRACE_SECONDS 1.0
+enum { SLOW_TIMEOUTS = 10 };
 
 struct progress {
     struct exchange *exchange;
@@ -22,6 +27,7 @@ struct progress {
     duct_status status; /* the receiver's */
     bool has_begun, has_hung_up;
     uint64_t seen_bytes, error_body_bytes;
+    size_t piece, piece_offset; /* of the body: the next to be sent */
     char error_body[ERROR_BODY_BYTES + 1];
 };
 
@@ -32,7 +38,51 @@ static size_t on_header(char *line, size_t one, size_t length, void *context) {
     if (!progress->has_begun)
         response_take_line(response, line, one * length);
     response->is_unchanged = response->status == 304 && progress->exchange->receiver->known_tag;
+    response->is_accepted =
+        exchange_is_write(progress->exchange) &&
+        (response->status == 201 || response->status == 202 || response->status == 204);
     return length;
+}
+
+static size_t on_send(char *to, size_t one, size_t room, void *context) {
+    struct progress *progress = context;
+    const struct part_body *body = &progress->exchange->operation->body;
+    size_t done = 0;
+    while (done < one * room && progress->piece < body->count) {
+        const struct iovec *piece = &body->pieces[progress->piece];
+        size_t length = smaller(piece->iov_len - progress->piece_offset, one * room - done);
+        memcpy(to + done, (const char *)piece->iov_base + progress->piece_offset, length);
+        done += length;
+        if ((progress->piece_offset += length) == piece->iov_len) {
+            progress->piece++;
+            progress->piece_offset = 0;
+        }
+    }
+    progress->seen_bytes += done;
+    return done;
+}
+
+/* libcurl starts over if a kept connection turns out to be closed. */
+static int on_rewind(void *context, curl_off_t offset, int origin) {
+    struct progress *progress = context;
+    progress->piece = progress->piece_offset = 0;
+    return offset == 0 && origin == SEEK_SET ? CURL_SEEKFUNC_OK : CURL_SEEKFUNC_FAIL;
+}
+
+static void set_method(CURL *easy, struct progress *progress) {
+    const struct operation *operation = progress->exchange->operation;
+    curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, operation->method);
+    curl_easy_setopt(easy, CURLOPT_NOBODY, (long)(strcmp(operation->method, "HEAD") == 0));
+    if (strcmp(operation->method, "PUT") != 0 && strcmp(operation->method, "POST") != 0)
+        return;
+    curl_easy_setopt(easy, CURLOPT_UPLOAD, 1L);
+    curl_easy_setopt(easy, CURLOPT_INFILESIZE_LARGE,
+                     (curl_off_t)store_length_of(operation->body.pieces, operation->body.count));
+    curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, (long)SEND_BYTES);
+    curl_easy_setopt(easy, CURLOPT_READFUNCTION, on_send);
+    curl_easy_setopt(easy, CURLOPT_READDATA, progress);
+    curl_easy_setopt(easy, CURLOPT_SEEKFUNCTION, on_rewind);
+    curl_easy_setopt(easy, CURLOPT_SEEKDATA, progress);
 }
 
 static void begin(struct progress *progress) {
@@ -120,6 +170,8 @@ static void set_options(CURL *easy, struct progress *progress, struct curl_slist
     if (exchange->options->proxy)
         curl_easy_setopt(easy, CURLOPT_PROXY, exchange->options->proxy);
     trust_certificates(easy, exchange->options);
+    if (exchange_is_write(exchange))
+        set_method(easy, progress);
 }
 
 /* Without Accept-Encoding, a server is free to compress. */
@@ -135,6 +187,10 @@ static bool make_headers(const struct exchange *exchange, struct curl_slist **he
             return false;
         *headers = longer;
     }
+    /* Asking leave to send a body costs a round trip. A retry does ask, since a server that refuses
+     * a body half way may hang up before its reason has been read. */
+    if (exchange_is_write(exchange) && !exchange->receiver->was_tried)
+        return curl_slist_append(*headers, "Expect:") != NULL;
     if (!tag)
         return true;
     char condition[sizeof "If-None-Match: " + MOST_TAG_BYTES];
@@ -142,17 +198,26 @@ static bool make_headers(const struct exchange *exchange, struct curl_slist **he
     return curl_slist_append(*headers, condition) != NULL;
 }
 
+static double timeout_of(const struct exchange *exchange) {
+    return exchange->options->timeout_seconds *
+           (exchange->operation && exchange->operation->is_slow ? SLOW_TIMEOUTS : 1);
+}
+
 /* Not curl_easy_perform, which looks for a cancel only once a second. */
 static CURLcode perform(const struct connection *connection, const struct progress *progress) {
     if (curl_multi_add_handle(connection->multi, connection->easy))
         return CURLE_OUT_OF_MEMORY;
     CURLcode code = CURLE_OK;
-    double timeout = progress->exchange->options->timeout_seconds, deadline = clock_now() + timeout;
+    const struct operation *operation = progress->exchange->operation;
+    bool is_slow = operation && operation->is_slow;
+    double timeout = timeout_of(progress->exchange), deadline = clock_now() + timeout;
+    double grace_end =
+        is_slow || (operation && operation->makes_object) ? clock_now() + GRACE_SECONDS : 0;
     for (int running = 1; running && !code;) {
         uint64_t seen_bytes = progress->seen_bytes;
         if (curl_multi_perform(connection->multi, &running))
             code = CURLE_OUT_OF_MEMORY;
-        else if (running && thread_should_stop())
+        else if (running && thread_should_stop() && clock_now() > grace_end)
             code = CURLE_ABORTED_BY_CALLBACK;
         else if (seen_bytes != progress->seen_bytes)
             deadline = clock_now() + timeout;
@@ -190,8 +255,7 @@ static duct_status explain(struct exchange *exchange, CURLcode code, duct_error 
     case CURLE_ABORTED_BY_CALLBACK:
         return FAIL(error, DUCT_ERROR_CANCELLED, "the read was cancelled");
     case CURLE_OPERATION_TIMEDOUT:
-        return FAIL(error, DUCT_ERROR_IO, "the server sent nothing for %g s",
-                    exchange->options->timeout_seconds);
+        return FAIL(error, DUCT_ERROR_IO, "the server sent nothing for %g s", timeout_of(exchange));
     case CURLE_PARTIAL_FILE:
         return FAIL(error, DUCT_ERROR_IO, "the server's answer was cut short");
     case CURLE_PEER_FAILED_VERIFICATION:
@@ -207,9 +271,13 @@ static duct_status conclude(struct progress *progress, CURL *easy) {
     struct exchange *exchange = progress->exchange;
     if (response_is_success(&exchange->response)) {
         begin(progress);
-        return progress->status || !exchange->receiver->end
-                   ? progress->status
-                   : exchange->receiver->end(exchange->receiver, progress->error);
+        struct receiver *receiver = exchange->receiver;
+        duct_status status = progress->status || !receiver->end
+                                 ? progress->status
+                                 : receiver->end(receiver, progress->error);
+        if (!status && receiver->late_error)
+            response_take_error_body(&exchange->response, receiver->late_error);
+        return status;
     }
     response_take_error_body(&exchange->response, progress->error_body);
     const char *location = NULL;
@@ -241,5 +309,10 @@ duct_status exchange_run(struct exchange *exchange, duct_error *error) {
     if (connection)
         connection_give_back(connection);
     curl_slist_free_all(headers);
+    struct receiver *receiver = exchange->receiver;
+    receiver->was_tried = true;
+    receiver->is_in_doubt |= status || exchange->response.status / 100 != 4;
+    if (receiver->last_response)
+        *receiver->last_response = exchange->response;
     return status;
 }

@@ -43,8 +43,10 @@ static duct_status take(struct receiver *base, const char *data, size_t length, 
 static duct_status ask(struct remote *remote, const char *path, struct response *response,
                        json_object **json, duct_error *error) {
     struct answer answer = {.base = {.begin = begin, .take = take}};
-    struct request request = {
-        .remote = remote, .path = path, .page = response->next_page, .receiver = &answer.base};
+    struct request request = {.remote = remote,
+                              .path = path,
+                              .operation = &(struct operation){.page = response->next_page},
+                              .receiver = &answer.base};
     duct_status status = request_run(&request, error);
     if (!status && !bytes_text(&answer.text))
         status = fail_memory(error);

@@ -1,147 +1,192 @@
 #include "store/http/listing.h"
 
 #include "base/arithmetic.h"
+#include "base/array.h"
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/system_file.h"
+#include "store/http/call.h"
+#include "store/http/xml.h"
 
-#include <stdlib.h>
-#include <string.h>
+#include <curl/curl.h>
 
-/* A page has a few thousand names. */
-#define MOST_PAGE_BYTES (64 * MIB)
+/* The services' answers differ only in the names of their elements. */
+static const char *const roots[] = {"ListBucketResult", "EnumerationResults",
+                                    "ListMultipartUploadsResult"};
+static const char *const entries[] = {"Contents", "CommonPrefixes", "Blob", "BlobPrefix", "Upload"};
+static const char *const names[] = {"Key", "Prefix", "Name"};
+static const char *const sizes[] = {"Size", "Content-Length"};
+static const char *const times[] = {"LastModified", "Last-Modified", "Initiated"};
+static const char *const tokens[] = {"NextContinuationToken", "NextMarker", "NextKeyMarker"};
+#define IS_AMONG(name, table) is_among(name, table, COUNT_OF(table))
 
 struct page {
-    struct receiver base;
-    struct bytes text;
+    struct bucket_listing *listing;
+    time_t now;
+    struct bytes *token, *upload_token;
+    struct bucket_entry entry; /* being read */
+    size_t folder_bytes;       /* of the prefix, with which each name starts */
+    bool is_listing, is_truncated, lacks_memory;
 };
 
-static duct_status begin(struct receiver *base, const struct response *response,
-                         duct_error *error) {
-    (void)response, (void)error;
-    ((struct page *)base)->text.length = 0;
-    return DUCT_OK;
+/* Azure's times are as in HTTP. */
+static double age_of(const char *text, time_t now) {
+    struct tm parts = {0};
+    time_t then =
+        strptime(text, "%Y-%m-%dT%H:%M:%S", &parts) ? timegm(&parts) : curl_getdate(text, NULL);
+    return then > 0 && then < now ? difftime(now, then) : 0;
 }
 
-static duct_status take(struct receiver *base, const char *data, size_t length, duct_error *error) {
-    struct bytes *text = &((struct page *)base)->text;
-    bytes_add(text, data, length);
-    return text->length <= MOST_PAGE_BYTES
+static const char *keep(struct page *page, const char *text) {
+    const char *copy = arena_copy_text(&page->listing->arena, text, strlen(text));
+    page->lacks_memory |= !copy;
+    return copy;
+}
+
+static void end_entry(struct page *page) {
+    struct bucket_listing *listing = page->listing;
+    if (!array_reserve(&listing->entries, &listing->capacity, listing->count + 1,
+                       sizeof page->entry))
+        page->lacks_memory = true;
+    else if (page->entry.name)
+        listing->entries[listing->count++] = page->entry;
+    page->entry = (struct bucket_entry){0};
+}
+
+static void take_of_root(struct page *page, struct xml_element element) {
+    if (strcmp(element.name, "Prefix") == 0 && *element.text)
+        page->folder_bytes = (size_t)(store_last_name(element.text) - element.text);
+    else if (strcmp(element.name, "IsTruncated") == 0)
+        page->is_truncated = strcmp(element.text, "true") == 0;
+    else if (strcmp(element.name, "NextUploadIdMarker") == 0)
+        bytes_add_text(page->upload_token, element.text);
+    else if (IS_AMONG(element.name, tokens) && !page->token->length)
+        bytes_add_text(page->token, element.text);
+}
+
+static void take_element(void *context, struct xml_element element) {
+    struct page *page = context;
+    page->is_listing = IS_AMONG(element.root, roots);
+    if (IS_AMONG(element.name, entries))
+        end_entry(page);
+    else if (strcmp(element.parent, element.root) == 0)
+        take_of_root(page, element);
+    else if (IS_AMONG(element.parent, entries) && IS_AMONG(element.name, names))
+        page->entry.name = keep(page, element.text);
+    else if (strcmp(element.name, "UploadId") == 0)
+        page->entry.upload_id = keep(page, element.text);
+    else if (IS_AMONG(element.name, sizes))
+        page->entry.size = number_or(element.text, 0);
+    else if (IS_AMONG(element.name, times))
+        page->entry.age = age_of(element.text, page->now);
+}
+
+/* Some servers state the prefix last. An empty object may mark the folder itself. */
+static void shorten_names(struct bucket_listing *listing, size_t first, size_t folder_bytes) {
+    size_t count = first;
+    for (struct bucket_entry *entry = listing->entries + first; first < listing->count;
+         first++, entry++) {
+        entry->name += smaller(folder_bytes, strlen(entry->name));
+        if (*entry->name && !store_name_leaves_folder(entry->name))
+            listing->entries[count++] = *entry;
+    }
+    listing->count = count;
+}
+
+static duct_status take_page(const char *text, struct page page, duct_error *error) {
+    size_t first = page.listing->count;
+    page.token->length = page.upload_token->length = 0;
+    enum xml_outcome outcome = xml_read(text, take_element, &page);
+    if (page.listing->count)
+        shorten_names(page.listing, first, page.folder_bytes);
+    if (page.upload_token->length && !page.is_truncated)
+        page.token->length = 0;
+    if (outcome == XML_LACKS_MEMORY || page.lacks_memory || !bytes_text(page.token) ||
+        !bytes_text(page.upload_token))
+        return fail_memory(error);
+    return outcome == XML_IS_WHOLE && page.is_listing && (page.token->length || !page.is_truncated)
                ? DUCT_OK
-               : FAIL(error, DUCT_ERROR_LIMIT, "a page of the listing is too long");
+               : FAIL(error, DUCT_ERROR_IO, "the server's answer is no listing");
 }
 
-static duct_status end(struct receiver *base, duct_error *error) {
-    return bytes_text(&((struct page *)base)->text) ? DUCT_OK : fail_memory(error);
+/* A listing of uploads may state no prefix. Their URLs have no encoding. */
+static size_t folder_bytes_of(const char *url) {
+    struct url_part own = url_split(url).path;
+    return own.length ? (size_t)(store_last_name(own.text) - own.text) - 1 : 0;
 }
 
-static void add_code_point(struct bytes *to, unsigned long code) {
-    unsigned more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-    bytes_add_number(to, (more ? 0xff80U >> more : 0) | code >> 6 * more, 1);
-    while (more--)
-        bytes_add_number(to, 0x80 | (code >> 6 * more & 0x3f), 1);
-}
-
-/* An element's text, from its start to the next tag. */
-static void take_text(const char *text, struct bytes *to) {
-    static const char *const entities[][2] = {
-        {"&amp;", "&"}, {"&lt;", "<"}, {"&gt;", ">"}, {"&quot;", "\""}, {"&apos;", "'"}};
-    to->length = 0;
-    while (text && *text && *text != '<') {
-        size_t index = *text == '&' ? 0 : COUNT_OF(entities);
-        while (index < COUNT_OF(entities) &&
-               strncmp(text, entities[index][0], strlen(entities[index][0])) != 0)
-            index++;
-        if (index < COUNT_OF(entities)) {
-            bytes_add_text(to, entities[index][1]);
-            text += strlen(entities[index][0]);
-        } else if (text[0] == '&' && text[1] == '#') {
-            char *rest;
-            bool is_hex = text[2] == 'x';
-            add_code_point(to, strtoul(text + 2 + is_hex, &rest, is_hex ? 16 : 10));
-            text = rest + (*rest == ';');
-        } else {
-            bytes_add(to, text++, 1);
-        }
-    }
-}
-
-static const char *after(const char *text, const char *tag) {
-    const char *found = strstr(text, tag);
-    return found ? found + strlen(tag) : NULL;
-}
-
-/* Names come with the whole prefix, and folders with a slash. An empty object may mark the folder
- * itself. */
-static void take_names(const char *text, const char *entry_tag, const char *name_tag,
-                       size_t prefix_bytes, struct store_listing *listing, struct bytes *name) {
-    while ((text = after(text, entry_tag)) && (text = after(text, name_tag))) {
-        take_text(text, name);
-        if (name->length <= prefix_bytes || !bytes_text(name))
-            continue;
-        char *own = name->data + prefix_bytes;
-        own[strcspn(own, "/")] = '\0';
-        if (*own && strcmp(own, ".") != 0 && !store_name_leaves_folder(own))
-            name->has_failed |= !store_listing_add(listing, own);
-    }
-}
-
-static const struct listing_dialect *dialect_of(const char *text) {
-    for (const struct service *const *service = all_services; *service; service++)
-        if ((*service)->listing && strstr(text, (*service)->listing->end_tag))
-            return (*service)->listing;
-    return NULL;
-}
-
-bool listing_take_page(const char *text, struct store_listing *listing, struct bytes *next_page) {
-    const struct listing_dialect *dialect = dialect_of(text);
-    if (!dialect)
-        return false;
-    const char *prefix = after(text, "<Prefix>"), *group = strstr(text, "<CommonPrefixes>");
-    /* Some servers put the folders first; at the top of a bucket they may state no prefix. */
-    while (prefix && group && group < prefix) {
-        group = strstr(prefix, "<CommonPrefixes>");
-        prefix = after(prefix, "<Prefix>");
-    }
-    struct bytes name = {0};
-    take_text(prefix, &name);
-    size_t length = name.length;
-    take_names(text, dialect->object_tag, dialect->object_name_tag, length, listing, &name);
-    take_names(text, dialect->folder_tag, dialect->folder_name_tag, length, listing, &name);
-    take_text(after(text, dialect->next_page_tag), next_page);
-    next_page->has_failed |= name.has_failed;
-    bytes_free(&name);
-    return next_page->length || !strstr(text, "<IsTruncated>true");
-}
-
-static duct_status list_pages(struct remote *remote, const char *folder,
-                              struct store_listing *listing, duct_error *error) {
-    struct page page = {.base = {.begin = begin, .take = take, .end = end}};
-    struct bytes token = {0};
+static duct_status list_pages(struct remote *remote, const char *path, struct operation operation,
+                              struct bucket_listing *listing, duct_error *error) {
+    struct call call = {.operation = operation};
+    struct bytes token = {0}, upload_token = {0};
     duct_status status = DUCT_OK;
     for (size_t count = 0; !status && (!count || token.length); count++) {
-        struct request request = {remote, folder, bytes_text(&token), &page.base, NULL};
-        status = request.page ? request_run(&request, error) : DUCT_OK;
-        if (!status && request.page && !listing_take_page(page.text.data, listing, &token))
-            status = FAIL(error, DUCT_ERROR_IO, "the server's answer is no listing");
-        if (!status && token.has_failed)
-            status = fail_memory(error);
+        call.operation.page = count ? token.data : "";
+        call.operation.upload_page = count ? upload_token.data : "";
+        status = call_run(remote, path, &call, error);
+        struct page page = {.listing = listing,
+                            .now = call.response.date > 0 ? call.response.date : time(NULL),
+                            .folder_bytes =
+                                operation.scope == LIST_UPLOADS ? folder_bytes_of(path) : 0,
+                            .token = &token,
+                            .upload_token = &upload_token};
+        if (!status)
+            status = take_page(call.text.data, page, error);
         if (!status && (listing->count > LIMIT_TENSORS || count > LIMIT_SHARDS))
             status = FAIL(error, DUCT_ERROR_LIMIT,
                           "the listing is over the limit of %d names or %d pages", LIMIT_TENSORS,
                           LIMIT_SHARDS);
     }
-    bytes_free(&page.text);
+    bytes_free(&call.text);
     bytes_free(&token);
+    bytes_free(&upload_token);
     return status;
+}
+
+/* Folders lose their slashes. */
+static bool add_names(const struct bucket_listing *found, struct store_listing *listing) {
+    bool has_memory = true;
+    for (size_t index = 0; has_memory && index < found->count; index++) {
+        char *name = (char *)found->entries[index].name;
+        name[strcspn(name, "/")] = '\0';
+        has_memory = strcmp(name, ".") == 0 || store_listing_add(listing, name);
+    }
+    return has_memory;
+}
+
+bool listing_take_page(const char *text, struct store_listing *listing, struct bytes *next_page) {
+    struct bucket_listing found = {0};
+    struct bytes upload_token = {0};
+    struct page page = {.listing = &found, .token = next_page, .upload_token = &upload_token};
+    bool is_taken = !take_page(text, page, NULL) && add_names(&found, listing);
+    bytes_free(&upload_token);
+    bucket_listing_free(&found);
+    return is_taken;
 }
 
 duct_status remote_list(struct remote *remote, const char *folder, struct store_listing *listing,
                         duct_error *error) {
     struct url url = url_split(folder);
     const struct service *service = service_of(&url);
+    struct bucket_listing found = {0};
     duct_status status =
         service && !service->listing
             ? FAIL(error, DUCT_ERROR_UNSUPPORTED, "a web server's folders cannot be listed")
-            : list_pages(remote, folder, listing, error);
+            : list_pages(remote, folder, (struct operation){0}, &found, error);
+    if (!status && !add_names(&found, listing))
+        status = fail_memory(error);
+    bucket_listing_free(&found);
     return WITH_PREFIX(status, error, "%s", folder);
+}
+
+duct_status remote_list_prefix(struct remote *remote, const char *prefix, enum bucket_scope scope,
+                               struct bucket_listing *listing, duct_error *error) {
+    struct url url = url_split(prefix);
+    *listing = (struct bucket_listing){0};
+    duct_status status =
+        scope == LIST_UPLOADS && !service_of(&url)->upload->has_upload_ids
+            ? DUCT_OK
+            : list_pages(remote, prefix, (struct operation){.scope = scope, .is_prefix = true},
+                         listing, error);
+    return WITH_PREFIX(status, error, "%s", prefix);
 }

@@ -112,6 +112,7 @@ static duct_status follow(struct attempt *attempt, const struct address *address
         struct exchange exchange = {.url = url ? url : address->url.data,
                                     .headers = is_trusted ? address->headers.data : NULL,
                                     .options = attempt->options,
+                                    .operation = request->operation,
                                     .receiver = request->receiver};
         status = (resolves && is_trusted ? exchange_without_range : exchange_run)(&exchange, error);
         if (!*address->region || strcmp(address->region, exchange.response.region) == 0)
@@ -121,7 +122,7 @@ static duct_status follow(struct attempt *attempt, const struct address *address
         if (exchange.response.status)
             request->remote->has_answered = true;
         if (status || !exchange.location || !is_redirect(exchange.response.status) ||
-            *exchange.response.region) {
+            *exchange.response.region || exchange_is_write(&exchange)) {
             free(exchange.location);
             break;
         }
@@ -153,7 +154,10 @@ static duct_status explain_status(struct attempt *attempt, duct_error *error) {
                          : code == 401 || code == 403 || has_expired ? DUCT_ERROR_PERMISSION
                                                                      : DUCT_ERROR_IO;
     attempt->is_worth_retrying = code == 408 || code == 429 || (code >= 500 && code != 501) ||
-                                 strcmp(response->code, "RequestTimeout") == 0;
+                                 strcmp(response->code, "RequestTimeout") == 0 ||
+                                 strcmp(response->code, "BadDigest") == 0 ||
+                                 strcmp(response->code, "Md5Mismatch") == 0 ||
+                                 strcmp(response->code, "XAmzContentChecksumMismatch") == 0;
     error_set(error, status,
               status == DUCT_ERROR_NO_FILE ? ENOENT
               : status == DUCT_ERROR_IO    ? 0
@@ -170,7 +174,7 @@ static duct_status try_once(struct attempt *attempt, duct_error *error) {
     const struct request *request = attempt->request;
     struct address address;
     duct_status status = remote_address(request->remote, attempt->options, request->path,
-                                        request->page, &address, error);
+                                        request->operation, &address, error);
     if (!status)
         status = follow(attempt, &address, error);
     address_free(&address);

@@ -7,7 +7,7 @@
 struct request {
     struct remote *remote;
     const char *path;
-    const char *page; /* for a listing; see remote_address */
+    const struct operation *operation; /* NULL to get the object */
     struct receiver *receiver;
     /* Where the path led the last time, kept under the process lock, for its owner to free; or
      * NULL. A hub that redirects each range would double the requests, and soon limit their rate.

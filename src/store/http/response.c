@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/system_file.h"
+#include "store/http/xml.h"
 
 #include <ctype.h>
 #include <curl/curl.h>
@@ -21,7 +22,7 @@ void response_begin(struct response *response) {
 bool response_is_success(const struct response *response) {
     unsigned status = response->status;
     return status == 200 || status == 203 || status == 206 || status == 416 ||
-           response->is_unchanged;
+           response->is_unchanged || response->is_accepted;
 }
 
 static const char *value_of(const char *line, const char *name) {
@@ -128,6 +129,14 @@ void response_take_line(struct response *response, const char *bytes, size_t len
         take_link(response, line + (value - line), length > MOST_LINE_BYTES);
     } else if ((value = value_of(line, "x-amz-bucket-region"))) {
         take_word(response->region, sizeof response->region, value);
+    } else if (value_of(line, "x-amz-checksum-algorithm")) {
+        response->has_checksum_algorithm = true;
+    } else if ((value = value_of(line, "x-goog-generation"))) {
+        take_word(response->generation, sizeof response->generation, value);
+    } else if ((value = value_of(line, "x-amz-meta-tensorduct")) ||
+               (value = value_of(line, "x-goog-meta-tensorduct")) ||
+               (value = value_of(line, "x-ms-meta-tensorduct"))) {
+        take_word(response->writer, sizeof response->writer, value);
     } else if ((value = value_of(line, "x-ms-error-code")) ||
                (value = value_of(line, "x-error-code"))) {
         take_word(response->code, sizeof response->code, value);
@@ -135,10 +144,24 @@ void response_take_line(struct response *response, const char *bytes, size_t len
 }
 
 /* The rest of it may quote the request, secrets and all. */
+static void take_of_error(void *context, struct xml_element element) {
+    struct response *response = context;
+    if (strcmp(element.name, "Code") == 0)
+        take_word(response->code, sizeof response->code, element.text);
+    else if (strcmp(element.name, "Region") == 0 && !*response->region)
+        take_word(response->region, sizeof response->region, element.text);
+}
+
+static unsigned status_of(const char *code) {
+    if (strcmp(code, "PreconditionFailed") == 0)
+        return 412;
+    if (strncmp(code, "NoSuch", strlen("NoSuch")) == 0)
+        return 404;
+    return strncmp(code, "Invalid", strlen("Invalid")) == 0 ? 400 : 500;
+}
+
 void response_take_error_body(struct response *response, const char *text) {
-    const char *code = strstr(text, "<Code>"), *region = strstr(text, "<Region>");
-    if (code)
-        take_word(response->code, sizeof response->code, code + strlen("<Code>"));
-    if (region && !*response->region)
-        take_word(response->region, sizeof response->region, region + strlen("<Region>"));
+    xml_read(text, take_of_error, response);
+    if (response->status == 200)
+        response->status = status_of(response->code);
 }

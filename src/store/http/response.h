@@ -20,17 +20,21 @@ struct response {
     bool has_next_page;            /* by Link */
     char next_page[1024];          /* that link's query; empty if it is too long */
     const char *compression;       /* of Content-Encoding; NULL without any */
+    bool is_accepted;              /* a write's 201, 202 or 204 */
+    bool has_checksum_algorithm;   /* S3's, for a new upload */
+    char generation[24];           /* Google's */
+    char writer[WRITER_ID_BYTES];  /* from our own metadata */
     char region[REGION_BYTES];
     char code[48]; /* the service's word for its error; only letters and digits */
 };
 
 void response_begin(struct response *response);
 
-/* So is 416, which tells the size of the object, and `is_unchanged`. */
+/* So is 416, which tells the size of the object, `is_unchanged` and `is_accepted`. */
 bool response_is_success(const struct response *response);
 
 /* Takes a status line or a header, which is not terminated. */
 void response_take_line(struct response *response, const char *line, size_t length);
 
-/* Takes the start of an error's body. */
+/* Takes the start of an error's body. One that came with a 200 changes the status too. */
 void response_take_error_body(struct response *response, const char *text);

@@ -194,13 +194,15 @@ static void authorize(const struct target *target, struct address *address) {
 static const struct listing_dialect listing = {
     .query_start = "?comp=list&restype=container&",
     .page_parameter = "marker=",
-    .before_prefix = "delimiter=%2F&",
-    .end_tag = "</EnumerationResults>",
-    .next_page_tag = "<NextMarker>",
-    .object_tag = "<Blob>",
-    .object_name_tag = "<Name>",
-    .folder_tag = "<BlobPrefix>",
-    .folder_name_tag = "<Name>",
+    .before_prefix = "",
+};
+
+/* Azure's only CRC is one of 64 bits that ISA-L has from 2.31 on, so blocks carry MD5. */
+static const struct upload_dialect upload = {
+    .if_absent = "If-None-Match: *",
+    .if_version = "If-Match: ",
+    .writer_header = "x-ms-meta-tensorduct: ",
+    .put_headers = "x-ms-blob-type: BlockBlob\n",
 };
 
 const struct service azure_service = {
@@ -210,6 +212,7 @@ const struct service azure_service = {
     .web_host_ending = AZURE_BLOB_HOST,
     .lacks_suffix_ranges = true,
     .listing = &listing,
+    .upload = &upload,
     .add_base = add_base,
     .authorize = authorize,
 };

@@ -57,11 +57,24 @@ static void authorize(const struct target *target, struct address *address) {
         bytes_print(&address->headers, "x-goog-user-project: %s\n", options->project);
 }
 
+/* Google refuses conditions on multipart uploads. */
+static const struct upload_dialect upload = {
+    .has_upload_ids = true,
+    .has_generations = true,
+    .completes_unconditionally = true,
+    .if_absent = "x-goog-if-generation-match: 0",
+    .if_version = "x-goog-if-generation-match: ",
+    .writer_header = "x-goog-meta-tensorduct: ",
+    .put_headers = "",
+    .crc_header = "x-goog-hash: crc32c=",
+};
+
 const struct service google_service = {
     .bit = SERVICE_GOOGLE,
     .name = "Google Cloud Storage",
     .schemes = {"gs", "gcs"},
     .listing = &s3_listing,
+    .upload = &upload,
     .complete_options = complete_options,
     .add_base = add_base,
     .authorize = authorize,

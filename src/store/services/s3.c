@@ -55,7 +55,7 @@ static duct_status add_base(const struct target *target, struct bytes *url, duct
 static void authorize(const struct target *target, struct address *address) {
     const struct storage_options *options = target->options;
     if (options->key && !options->is_anonymous)
-        signature_add(options, target->region, address->url.data, time(NULL), &address->headers);
+        signature_add(target, address->url.data, time(NULL), &address->headers);
     else
         service_add_headers(target, &address->headers);
 }
@@ -64,13 +64,17 @@ static void authorize(const struct target *target, struct address *address) {
 const struct listing_dialect s3_listing = {
     .query_start = "/?",
     .page_parameter = "continuation-token=",
-    .before_prefix = "delimiter=%2F&list-type=2&",
-    .end_tag = "</ListBucketResult>",
-    .next_page_tag = "<NextContinuationToken>",
-    .object_tag = "<Contents>",
-    .object_name_tag = "<Key>",
-    .folder_tag = "<CommonPrefixes>",
-    .folder_name_tag = "<Prefix>",
+    .before_prefix = "list-type=2&",
+};
+
+static const struct upload_dialect upload = {
+    .has_upload_ids = true,
+    .if_absent = "If-None-Match: *",
+    .if_version = "If-Match: ",
+    .writer_header = "x-amz-meta-tensorduct: ",
+    .put_headers = "",
+    .crc_header = "x-amz-checksum-crc32c: ",
+    .crc_request = "x-amz-checksum-algorithm: CRC32C\n",
 };
 
 const struct service s3_service = {
@@ -79,6 +83,7 @@ const struct service s3_service = {
     .schemes = {"s3"},
     .has_regions = true,
     .listing = &s3_listing,
+    .upload = &upload,
     .complete_options = complete_options,
     .add_base = add_base,
     .authorize = authorize,

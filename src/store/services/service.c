@@ -61,6 +61,7 @@ static void add_password(struct bytes *headers, const char *user) {
 void service_add_headers(const struct target *target, struct bytes *headers) {
     const char *given = target->options->headers ? target->options->headers : "";
     bytes_add_text(headers, given);
+    bytes_add_text(headers, target->operation->headers ? target->operation->headers : "");
     if (url_is_web(&target->url) && *target->given->user && !strcasestr(given, "authorization:"))
         add_password(headers, target->given->user);
 }

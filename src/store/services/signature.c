@@ -1,6 +1,6 @@
 #include "store/services/signature.h"
 
-#include "store/url.h"
+#include "base/arithmetic.h"
 
 #include <ctype.h>
 #include <openssl/evp.h>
@@ -33,13 +33,20 @@ static void chain(struct bytes *key, const char *text, size_t length) {
     bytes_add(key, digest, sizeof digest);
 }
 
-static void add_request_hash(struct bytes *to, const struct url *url, const struct bytes *lines,
-                             const char *names) {
+/* A body has a checksum of its own among the signed headers, which costs far less than SHA-256. */
+static const char *body_hash_of(const struct operation *operation) {
+    return operation->body.count ? "UNSIGNED-PAYLOAD" : EMPTY_BODY_HASH;
+}
+
+static void add_request_hash(struct bytes *to, const struct operation *operation,
+                             const struct url *url, const struct bytes *lines, const char *names) {
     struct bytes request = {0};
     unsigned char digest[DIGEST_BYTES] = {0};
-    bytes_print(&request, "GET\n%.*s\n%.*s\n%.*s\n%s\n" EMPTY_BODY_HASH,
+    bytes_print(&request, "%s\n%.*s\n%.*s\n%.*s\n%s\n%s",
+                operation->method ? operation->method : "GET",
                 url->path.length ? url->path.length : 1, url->path.length ? url->path.text : "/",
-                url->query.length, url->query.text, (int)lines->length, lines->data, names);
+                url->query.length, url->query.text, (int)lines->length, lines->data, names,
+                body_hash_of(operation));
     to->has_failed |= request.has_failed ||
                       !EVP_Digest(request.data, request.length, digest, NULL, EVP_sha256(), NULL);
     add_hex(to, digest);
@@ -67,13 +74,32 @@ static void add_canonical(struct bytes *lines, const char *line) {
     bytes_add_text(lines, "\n");
 }
 
+/* S3 refuses some of these in a request that does not make an object. */
+static bool sets_property(const char *line) {
+    static const char *const starts[] = {"x-amz-acl:",
+                                         "x-amz-grant-",
+                                         "x-amz-meta-",
+                                         "x-amz-object-lock-",
+                                         "x-amz-storage-class:",
+                                         "x-amz-tagging:",
+                                         "x-amz-server-side-encryption"};
+    const char *own_key = "x-amz-server-side-encryption-customer-";
+    for (size_t index = 0; index < COUNT_OF(starts); index++)
+        if (strncasecmp(line, starts[index], strlen(starts[index])) == 0)
+            return strncasecmp(line, own_key, strlen(own_key)) != 0;
+    return false;
+}
+
 /* S3 wants all of its own headers signed. The user's others go to `headers` as they are. */
-static void sort_out(const char *given, struct bytes *lines, struct bytes *headers) {
+static void sort_out(const struct target *target, struct bytes *lines, struct bytes *headers) {
+    const char *own = target->operation->headers, *given = target->options->headers;
+    for (; own && *own; own = strchr(own, '\n') + 1)
+        add_canonical(lines, own);
     for (const char *end; given && (end = strchr(given, '\n')); given = end + 1)
-        if (strncasecmp(given, "x-amz-", strlen("x-amz-")) == 0)
-            add_canonical(lines, given);
-        else
+        if (strncasecmp(given, "x-amz-", strlen("x-amz-")) != 0)
             bytes_add(headers, given, (size_t)(end - given) + 1);
+        else if (target->operation->makes_object || !sets_property(given))
+            add_canonical(lines, given);
 }
 
 static void sort_lines(struct bytes *lines, struct bytes *names) {
@@ -94,23 +120,25 @@ static void sort_lines(struct bytes *lines, struct bytes *names) {
     *lines = sorted;
 }
 
-void signature_add(const struct storage_options *options, const char *region, const char *address,
-                   time_t now, struct bytes *headers) {
+void signature_add(const struct target *target, const char *address, time_t now,
+                   struct bytes *headers) {
+    const struct storage_options *options = target->options;
+    const char *region = target->region;
     struct url url = url_split(address);
     struct tm parts;
     char stamp[32];
     strftime(stamp, sizeof stamp, "%Y%m%dT%H%M%SZ", gmtime_r(&now, &parts));
     struct bytes lines = {0}, names = {0}, text = {0}, key = {0};
-    bytes_print(&lines, "host:%.*s\nx-amz-content-sha256:" EMPTY_BODY_HASH "\nx-amz-date:%s\n%s",
-                url.host.length, url.host.text, stamp,
+    bytes_print(&lines, "host:%.*s\nx-amz-content-sha256:%s\nx-amz-date:%s\n%s", url.host.length,
+                url.host.text, body_hash_of(target->operation), stamp,
                 options->requester_pays ? "x-amz-request-payer:requester\n" : "");
     if (options->aws_token)
         bytes_print(&lines, "x-amz-security-token:%s\n", options->aws_token);
-    sort_out(options->headers, &lines, headers);
+    sort_out(target, &lines, headers);
     sort_lines(&lines, &names);
     bytes_print(&text, ALGORITHM "\n%s\n%.8s/%s/s3/aws4_request\n", stamp, stamp, region);
     if (!lines.has_failed)
-        add_request_hash(&text, &url, &lines, names.data);
+        add_request_hash(&text, target->operation, &url, &lines, names.data);
     bytes_print(&key, "AWS4%s", options->secret);
     key.has_failed |= lines.has_failed || text.has_failed;
     chain(&key, stamp, DATE_LETTERS);
