@@ -158,7 +158,7 @@ def _environment_source(options: Options, url: str, host: str | None) -> Source 
             return _connection_source(connection)
     if is_own and (key := _variable("account_key")):
         return _key_source(options, host or own, key)
-    if _variable("client_secret"):
+    if _variable("client_id") or _variable("client_secret"):
         return _principal_source({})
     if (_variable("anon") or "false").lower() not in ("false", "0", "f"):
         return None

@@ -43,7 +43,7 @@ class Options(NamedTuple):
     overwrite: bool = False
     copy_without_rename: bool = False
     module_versions: str | None = None
-    remote: tuple[str | None, Callable[[], bytes] | None] = (None, None)
+    remote: tuple[str | None, Callable[[], bytes | str] | None] = (None, None)
     """From `remote_options.arguments`."""
 
 

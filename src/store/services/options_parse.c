@@ -33,6 +33,7 @@ enum kind {
     ONLY_V4,
     FOR_PYTHON, /* which gives it to its cloud's library, and takes it out */
     HEADERS,
+    S3_PARAMETERS,
     NESTED,
     UNNEEDED
 };
@@ -57,6 +58,7 @@ static const struct key {
     {"username", TEXT, SERVICE_S3, FIELD(key)},
     {"password", TEXT, SERVICE_S3, FIELD(secret)},
     {"use_ssl", SWITCH, SERVICE_S3, FIELD(use_ssl)},
+    {"s3_additional_kwargs", S3_PARAMETERS, SERVICE_S3, 0},
     {"signature_version", ONLY_V4, SERVICE_S3, 0},
     {"region", TEXT, SERVICE_S3, FIELD(region)},
     {"region_name", TEXT, SERVICE_S3, FIELD(region)},
@@ -133,6 +135,7 @@ static duct_status take_headers(struct storage_options *options, json_object *he
     if (!json_object_is_type(headers, json_type_object))
         return fail_type("headers", "a mapping", error);
     struct bytes lines = {0};
+    bytes_add_text(&lines, options->headers ? options->headers : "");
     duct_status status = DUCT_OK;
     struct json_object_iter entry;
     json_object_object_foreachC(headers, entry) {
@@ -143,6 +146,40 @@ static duct_status take_headers(struct storage_options *options, json_object *he
     }
     if (!status)
         status = keep_text(options, &options->headers, bytes_text(&lines), error);
+    bytes_free(&lines);
+    return status;
+}
+
+/* s3fs passes these to botocore, which sends them as headers. */
+static duct_status take_s3_parameters(struct storage_options *options, json_object *parameters,
+                                      duct_error *error) {
+    static const char *const names[][2] = {
+        {"ACL", "x-amz-acl"},
+        {"BucketKeyEnabled", "x-amz-server-side-encryption-bucket-key-enabled"},
+        {"ExpectedBucketOwner", "x-amz-expected-bucket-owner"},
+        {"SSEKMSKeyId", "x-amz-server-side-encryption-aws-kms-key-id"},
+        {"ServerSideEncryption", "x-amz-server-side-encryption"},
+        {"StorageClass", "x-amz-storage-class"},
+        {"Tagging", "x-amz-tagging"}};
+    struct bytes lines = {0};
+    bytes_add_text(&lines, options->headers ? options->headers : "");
+    int count = 0;
+    for (size_t index = 0; index < COUNT_OF(names); index++) {
+        json_object *value = json_object_object_get(parameters, names[index][0]);
+        if (line_of(value) || json_object_is_type(value, json_type_boolean)) {
+            bytes_print(&lines, "%s: %s\n", names[index][1], json_object_get_string(value));
+            count++;
+        }
+    }
+    duct_status status =
+        json_object_is_type(parameters, json_type_object) &&
+                count == json_object_object_length(parameters)
+            ? keep_text(options, &options->headers, bytes_text(&lines), error)
+            : fail_type(
+                  "s3_additional_kwargs",
+                  "a mapping of ACL, BucketKeyEnabled, ExpectedBucketOwner, SSEKMSKeyId, "
+                  "ServerSideEncryption, StorageClass or Tagging; give any other in 'headers'",
+                  error);
     bytes_free(&lines);
     return status;
 }
@@ -284,6 +321,8 @@ static duct_status take_all(struct storage_options *options, json_object *object
                                  : take(options, key, entry.val, error);
         if (!status && json_object_get_boolean(entry.val)) /* neither false nor empty */
             status = check_service(options, key, services, error);
+        if (!status && key->kind == S3_PARAMETERS && services & SERVICE_S3)
+            status = take_s3_parameters(options, entry.val, error);
         if (status)
             return status;
     }

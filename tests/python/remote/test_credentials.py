@@ -14,6 +14,7 @@ import urllib.parse
 
 import identities
 import pytest
+import safetensors.numpy
 import servers
 import stand_in_servers
 from identities import load, read, use
@@ -311,6 +312,46 @@ def test_minio_accepts_a_role_and_a_containers_keys(cloud, bucket, tmp_path, mon
     cloud.keys = made["AccessKeyId"], made["SecretAccessKey"], made["SessionToken"]
     set_up_aws("container", cloud, tmp_path, monkeypatch)
     load(url)
+
+
+@pytest.mark.parametrize("bucket", ["minio"], indirect=True)
+def test_a_save_finds_an_identity_and_takes_s3fs_parameters(cloud, bucket, tmp_path, monkeypatch):
+    base = f"aws_access_key_id = {servers.KEY}\naws_secret_access_key = {servers.SECRET}\n"
+    write(tmp_path, f"[default]\nrole_arn = {ROLE}\nsource_profile = a\n[profile a]\n{base}")
+    use(monkeypatch, AWS_ENDPOINT_URL=bucket.endpoint)
+    url, tensors = f"{bucket.url}/m.safetensors", safetensors.numpy.load(identities.FILE)
+    options = {"s3_additional_kwargs": {"StorageClass": "REDUCED_REDUNDANCY", "Tagging": "a=b"}}
+    tensorduct.save(tensors, url, storage_options=options | {"headers": {"x-amz-meta-c": "d"}})
+    load(url, options)
+    client, place = servers.s3_client(bucket.endpoint), {"Bucket": "data", "Key": url[10:]}
+    stored = client.head_object(**place)
+    assert (stored["StorageClass"], stored["Metadata"]["c"]) == ("REDUCED_REDUNDANCY", "d")
+    assert client.get_object_tagging(**place)["TagSet"] == [{"Key": "a", "Value": "b"}]
+    with pytest.raises(tensorduct.ArgumentError, match="give any other in 'headers'"):
+        load(url, {"s3_additional_kwargs": {"SSECustomerKey": "hidden"}})
+
+
+@clouds
+@pytest.mark.parametrize("bucket", ["azure", "google"], indirect=True)
+def test_every_request_of_a_save_carries_the_found_token(
+    cloud, bucket, authority, service_account, monkeypatch
+):
+    from imitated_clouds import SIGNATURE, TOKEN
+
+    def answer(request, send):
+        cloud.seen.append(request.headers["authorization"])
+        if bucket.kind == "azure":  # the imitations know one credential each
+            request.path += f"{'&' if '?' in request.path else '?'}sig={SIGNATURE}"
+        else:
+            request.headers["authorization"] = f"Bearer {TOKEN}"
+        return send()
+
+    use(monkeypatch, GOOGLE_APPLICATION_CREDENTIALS=service_account)
+    with bucket.relay(answer) as relayed:
+        options, url = {"endpoint_url": relayed.endpoint}, f"{bucket.url}/m.safetensors"
+        tensorduct.save(safetensors.numpy.load(identities.FILE), url, storage_options=options)
+        load(url, options)
+    assert set(cloud.seen) == {"Bearer ID1"}
 
 
 def test_the_options_of_s3fs(cloud, monkeypatch):
