@@ -118,7 +118,7 @@ typedef enum duct_route {
     DUCT_ROUTE_UNCACHED = 3, /* O_DIRECT; fails where the file system has none */
     DUCT_ROUTE_CUFILE = 4,   /* NVIDIA GPUDirect Storage: DMA, or its compatibility mode */
     DUCT_ROUTE_FGDS = 5,
-    DUCT_ROUTE_REMOTE = 6 /* URLs always take this route; it fails for local files */
+    DUCT_ROUTE_REMOTE = 6 /* URLs take this route; it fails for local and cached files */
 } duct_route;
 
 /* What DUCT_ROUTE_AUTO does with data that is not in the page cache. */

@@ -84,9 +84,10 @@ static duct_status read_object(struct store_object *object, const struct format 
 }
 
 duct_status format_read_object(struct store_object *object, const struct format *fallback,
-                             struct catalog *catalog, duct_error *error) {
+                               struct catalog *catalog, duct_error *error) {
     bool is_added = catalog_add_object(catalog, object);
-    duct_status status = is_added ? read_object(object, fallback, catalog, error) : FAIL_MEMORY(error, object->path);
+    duct_status status =
+        is_added ? read_object(object, fallback, catalog, error) : FAIL_MEMORY(error, object->path);
     if (!is_added)
         store_close(object);
     if (status)

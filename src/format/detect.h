@@ -14,4 +14,4 @@ duct_status format_open_shards(const char *neighbour, const struct store_listing
 
 /* format_open_file for an object that is open already. It takes the object, also if it fails. */
 duct_status format_read_object(struct store_object *object, const struct format *fallback,
- struct catalog *catalog, duct_error *error);
+                               struct catalog *catalog, duct_error *error);

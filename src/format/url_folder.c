@@ -12,8 +12,9 @@
 
 /* In order of precedence: Zarr's documents, and then the first two of the folder rules. No
  * other file in the folder can win over these. */
-static const char *const names[] = {"zarr.json", ".zmetadata",        ".zarray",
-                                    ".zgroup",   "model.safetensors", "model.safetensors.index.json"};
+static const char *const names[] = {"zarr.json",         ".zmetadata",
+                                    ".zarray",           ".zgroup",
+                                    "model.safetensors", "model.safetensors.index.json"};
 enum { NAMES = COUNT_OF(names), SINGLE = NAMES - 2, INDEX = NAMES - 1 };
 
 struct probes {
@@ -31,7 +32,8 @@ static duct_status probe(void *context, size_t index, duct_error *error) {
         return FAIL_MEMORY(error, probes->folder);
     duct_error *failure = &probes->failures[index];
     duct_status status = store_open(probes->remote, path, &probes->objects[index], failure);
-    failure->status = status == DUCT_ERROR_NO_FILE || status == DUCT_ERROR_PERMISSION ? DUCT_OK : status;
+    failure->status =
+        status == DUCT_ERROR_NO_FILE || status == DUCT_ERROR_PERMISSION ? DUCT_OK : status;
     free(path);
     return DUCT_OK;
 }

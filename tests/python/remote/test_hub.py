@@ -17,6 +17,7 @@ from stand_in_servers import Answer
 import tensorduct
 import tensorduct.safetensors
 import tensorduct.torch
+from tensorduct._loading import hub_urls
 
 URL = "hf://org/name"
 INDEX = "model.safetensors.index.json"
@@ -341,6 +342,14 @@ assert ours.keys() == theirs.keys() and all(ours[name].equal(theirs[name]) for n
 assert len(transformers.AutoTokenizer.from_pretrained(sys.argv[2])) > 30000
 """
     run_python(code, f"hf://{SMALL_MODEL}", tmp_path / "out", HF_HUB_CACHE=str(tmp_path / "cache"))
+
+
+def test_from_pretrained_gets_the_parts_of_a_url():
+    parts = {"revision": "a/b", "subfolder": "x@y"}
+    assert hub_urls.for_from_pretrained(f"{URL}@a%2Fb/x@y/", {}) == ("org/name", parts)
+    assert hub_urls.for_from_pretrained(f"{URL}/x@y", {"revision": "a/b"}) == ("org/name", parts)
+    with pytest.raises(ValueError, match="`revision` differ"):
+        hub_urls.for_from_pretrained(f"{URL}@v1", parts)
 
 
 def test_torchs_stand_in_downloads_its_file(hub, monkeypatch, tmp_path):
