@@ -108,6 +108,7 @@ test-training: package
 
 test-clouds: test-build $(VENV)/clouds.installed
 	@scripts/fetch-servers $(BUILD)/servers --all
+	cd $(BUILD) && TENSORDUCT_TEST_EVERY_CALL=1 tests/test_sweep '*bucket'
 	TENSORDUCT_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/python -m pytest $(PYTEST_JOBS) -m clouds $(PYTEST_FLAGS)
 
 test-cufile: test-build

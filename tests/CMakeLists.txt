@@ -25,7 +25,7 @@ target_link_libraries(cufile_double PRIVATE cuda_double PkgConfig::DUCT_DEPENDEN
 target_link_libraries(fgds_double PRIVATE cuda_double)
 
 add_library(test_support STATIC c/support.c c/support_formats.c c/support_gds.c c/support_gpu.c
-            c/support_server.c)
+            c/support_server.c c/support_bucket.c)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC tensorduct_objects PkgConfig::CMOCKA machine_double)
 

@@ -91,10 +91,10 @@ static inline void bucket_listing_free(struct bucket_listing *listing) {
     *listing = (struct bucket_listing){0};
 }
 
-/* True if either is unknown. */
+/* True if either is unknown. Some servers keep no writer. */
 static inline bool bucket_versions_agree(const struct bucket_version *first,
                                          const struct bucket_version *second) {
     return !first->state || !second->state ||
            (first->state == second->state && strcmp(first->tag, second->tag) == 0 &&
-            strcmp(first->writer, second->writer) == 0);
+            (!*first->writer || !*second->writer || strcmp(first->writer, second->writer) == 0));
 }

@@ -1,6 +1,7 @@
 #include "support_server.h"
 
 #include "support.h"
+#include "support_bucket.h"
 
 #include <arpa/inet.h>
 #include <fcntl.h>
@@ -36,7 +37,9 @@ static bool send_range(int line, int file, uint64_t size, const char *range, boo
 }
 
 /* Returns whether the connection stays open. */
-static bool answer(struct server *server, int line, char *request) {
+static bool answer(struct server *server, int line, char *request, size_t length) {
+    if (strstr(request, " /bucket/"))
+        return bucket_answer(line, request, length);
     bool is_due = ++server->requests == server->failing_request;
     if (is_due && server->fault == HANGS_UP)
         return false;
@@ -56,7 +59,7 @@ static bool answer(struct server *server, int line, char *request) {
     return goes_on;
 }
 
-/* A request is small, and comes in one piece. */
+/* A request's head is small, and comes in one piece. */
 static void serve(struct server *server, int listener) {
     signal(SIGCHLD, SIG_IGN);
     for (int line; (line = accept(listener, NULL, NULL)) >= 0; close(line)) {
@@ -64,7 +67,8 @@ static void serve(struct server *server, int listener) {
             continue;
         setsockopt(line, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
         char request[4096] = "";
-        while (read(line, request, sizeof request - 1) > 0 && answer(server, line, request))
+        for (ssize_t length; (length = read(line, request, sizeof request - 1)) > 0 &&
+                             answer(server, line, request, (size_t)length);)
             memset(request, 0, sizeof request);
         _exit(0);
     }

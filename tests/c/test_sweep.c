@@ -3,6 +3,7 @@
  * other leaks. */
 #include "failing_calls.h"
 #include "store/remote.h"
+#include "support_bucket.h"
 #include "support_formats.h"
 #include "support_gpu.h"
 #include "support_server.h"
@@ -25,6 +26,7 @@ struct trial {
     duct_switch io_uring;
     duct_decode_on decode_on;
     unsigned char *to; /* the source, for a save */
+    unsigned stride;   /* if not 0, up to so many calls are passed over at random */
 };
 
 static duct_status run_on_new_engine(const struct trial *trial) {
@@ -68,7 +70,8 @@ static void sweep_calls(const struct trial *trial, enum call_kind kind) {
             duct_status status = run_on_new_engine(trial);
             failing_calls.kind = NO_CALLS;
             sweep_note(&sweep, failing_calls.count >= sweep.nth);
-            sweep.nth += runs_slowly() && !sweep.misses ? (long)random_below(16) : 0;
+            unsigned stride = trial->stride ? trial->stride : runs_slowly() ? 16 : 0;
+            sweep.nth += stride && !sweep.misses ? (long)random_below(stride) : 0;
             failures += status != DUCT_OK;
             if (status)
                 assert_clear(trial, kind, status);
@@ -235,13 +238,17 @@ static void sweep_requests(const struct trial *trial) {
     assert_true(failures > 0);
 }
 
-static void in_a_remote_read(void **state) {
-    (void)state;
+static void need_urls(void) {
     struct remote *remote = NULL;
     const char *url = server->url;
     if (remote_create(&url, 1, &(duct_open_options)DUCT_OPEN_OPTIONS_INIT, &remote, NULL))
         skip();
     remote_destroy(remote);
+}
+
+static void in_a_remote_read(void **state) {
+    (void)state;
+    need_urls();
     for (const struct format_sample *sample = format_samples; sample->path; sample++) {
         struct trial trial = load_of(sample, server->url);
         if (!format_sample_is_possible(sample))
@@ -249,6 +256,79 @@ static void in_a_remote_read(void **state) {
         sweep_requests(&trial);
         sweep_calls(&trial, ALLOCATIONS);
     }
+}
+
+/* A failure may leave objects behind, so each run starts from the same ones. */
+static void check_upload(const struct trial *trial, duct_status status) {
+    duct_status loaded = format_sample_load(trial->sample, trial->path, NULL, found, NULL);
+    bool is_new = !loaded && format_sample_arrived(trial->sample, found, new_data);
+    bool is_zarr = strstr(trial->path, ".zarr");
+    assert_true(is_new || status);
+    assert_true(is_new ||
+                (is_zarr ? loaded != DUCT_OK
+                         : !loaded && format_sample_arrived(trial->sample, found, old_data)));
+    empty_bucket();
+    if (!is_zarr)
+        assert_ok(format_sample_save(trial->sample, trial->path, NULL, old_data, &last_error));
+    duct_engine_trim(NULL);
+}
+
+enum { PART_ROWS = 10 };
+
+/* The first tensor is lent from a snapshot, and the second is copied. */
+static duct_status save_in_parts(const struct trial *trial, duct_engine *runner) {
+    const uint64_t shape[] = {PART_ROWS, 256 * KIB};
+    const duct_source sources[] = {{sizeof *sources, "a", DUCT_UINT8, 2, shape, .data = trial->to},
+                                   {sizeof *sources, "b", DUCT_INT8, 2, shape, .data = trial->to}};
+    duct_save_options options = {sizeof options, runner, .budget_bytes = 2 * MIB};
+    duct_future *future = NULL;
+    duct_status status = duct_save_async(trial->path, sources, 2, &options, &future, &last_error);
+    return status ? status : finish(future);
+}
+
+static void check_parts(const struct trial *trial, duct_status status) {
+    duct_checkpoint *checkpoint = NULL;
+    duct_status opened = duct_checkpoint_open(trial->path, NULL, &checkpoint, NULL);
+    assert_true(!opened || (status && opened == DUCT_ERROR_NO_FILE));
+    duct_future *future = NULL;
+    if (!opened) {
+        assert_ok(duct_verify_async(checkpoint, NULL, &future, &last_error));
+        assert_ok(finish(future));
+    }
+    duct_checkpoint_close(checkpoint);
+    empty_bucket();
+    duct_engine_trim(NULL);
+}
+
+static void in_a_save_to_a_bucket(void **state) {
+    (void)state;
+    need_isal();
+    need_urls();
+    char options[200];
+    snprintf(options, sizeof options,
+             "{\"endpoint_url\":\"%s\",\"key\":\"k\",\"secret\":\"s\",\"retries\":0}", server->url);
+    setenv("TENSORDUCT_STORAGE_OPTIONS", options, 1);
+    setenv("TENSORDUCT_UPLOAD_BYTES", "1M", 1);
+    empty_bucket();
+    struct trial trial = {format_samples, "s3://bucket/parts.pt", save_in_parts, check_parts,
+                          .to = random_bytes(256 * KIB * PART_ROWS)};
+    unsigned stride = trial.stride = getenv("TENSORDUCT_TEST_EVERY_CALL") ? 0 : 128;
+    sweep_calls(&trial, ALLOCATIONS);
+    free(trial.to);
+    for (const struct format_sample *sample = format_samples; sample->path; sample++) {
+        if (!format_sample_can_be_saved(sample) || !sample->max_shard_bytes)
+            continue;
+        trial = load_of(sample, "s3://bucket");
+        trial.run = save;
+        trial.check = check_upload;
+        trial.stride = stride;
+        if (!strstr(trial.path, ".zarr"))
+            assert_ok(format_sample_save(sample, trial.path, NULL, old_data, &last_error));
+        duct_engine_trim(NULL);
+        sweep_calls(&trial, ALLOCATIONS);
+    }
+    unsetenv("TENSORDUCT_STORAGE_OPTIONS");
+    unsetenv("TENSORDUCT_UPLOAD_BYTES");
 }
 
 static int write_samples(void **state) {
@@ -279,6 +359,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(in_a_save),
         cmocka_unit_test(a_folder_that_cannot_be_listed_is_not_taken_for_empty),
         cmocka_unit_test(in_a_remote_read),
+        cmocka_unit_test(in_a_save_to_a_bucket),
         cmocka_unit_test(in_a_load_onto_a_gpu),
         cmocka_unit_test(in_a_snapshot),
     };

@@ -3,7 +3,8 @@
  *
  * TENSORDUCT_TEST_FAULT_AT  the call to hit: its number, or its name or its file's
  * TENSORDUCT_TEST_FAULT     the errno that it fails with; 0 kills the process, and -1 stops it
- * TENSORDUCT_TEST_LACKS     what the file system lacks: "rename", or its "flags" as NFS does
+ * TENSORDUCT_TEST_LACKS     what the file system lacks: "rename", its "flags" as NFS does, or
+ *                           "seeking", so that it only appends
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -100,11 +101,25 @@ int rmdir(const char *path) {
 }
 
 int fallocate(int descriptor, int mode, off_t offset, off_t length) {
-    return fails_on("reserve", descriptor) ? -1 : REAL(fallocate)(descriptor, mode, offset, length);
+    return lacks("seeking", EOPNOTSUPP) || fails_on("reserve", descriptor)
+               ? -1
+               : REAL(fallocate)(descriptor, mode, offset, length);
+}
+
+static bool cannot_write_at(int descriptor, off_t offset) {
+    struct stat about;
+    return fstat(descriptor, &about) == 0 && about.st_size != offset && lacks("seeking", EINVAL);
+}
+
+ssize_t pwrite(int descriptor, const void *data, size_t length, off_t offset) {
+    return cannot_write_at(descriptor, offset) ? -1
+                                               : REAL(pwrite)(descriptor, data, length, offset);
 }
 
 ssize_t pwritev(int descriptor, const struct iovec *parts, int count, off_t offset) {
-    return fails_on("write", descriptor) ? -1 : REAL(pwritev)(descriptor, parts, count, offset);
+    return cannot_write_at(descriptor, offset) || fails_on("write", descriptor)
+               ? -1
+               : REAL(pwritev)(descriptor, parts, count, offset);
 }
 
 int fsync(int descriptor) {

@@ -58,6 +58,7 @@ class Stored:
     etag: str
     time: float = field(default_factory=time.time)
     blocks: dict = field(default_factory=dict)
+    metadata: dict = field(default_factory=dict)
 
 
 @dataclass
@@ -65,6 +66,11 @@ class Upload:
     key: str
     parts: dict = field(default_factory=dict)
     time: float = field(default_factory=time.time)
+    metadata: dict = field(default_factory=dict)
+
+
+def metadata_in(request):
+    return {name: value for name, value in request.headers.items() if "-meta-" in name}
 
 
 class _Cloud:
@@ -84,7 +90,10 @@ class _Cloud:
             is_intact = request.headers.get("content-md5") in (None, md5_of(request.body))
             require(is_intact, 400, self.BAD_DIGEST)
             with self.lock:
+                old, upload = self.objects.get(key), self.uploads.get(query.get("uploadId"))
                 answer = self.answer(request, key, query)
+                if (new := self.objects.get(key)) and new is not old:
+                    new.metadata = upload.metadata if upload else metadata_in(request)
         except Refusal as refusal:
             status, code = refusal.args
             answer = document("Error", xml(Code=code, Message=code))
@@ -93,7 +102,7 @@ class _Cloud:
         return answer
 
     def headers_of(self, stored):
-        return {"etag": stored.etag, "last-modified": http_date(stored.time)}
+        return {"etag": stored.etag, "last-modified": http_date(stored.time)} | stored.metadata
 
     def read(self, key, headers):
         require(stored := self.objects.get(key), 404, self.MISSING)
@@ -251,7 +260,9 @@ class Google(_Cloud):
 
     def multipart(self, request, key, query):
         if "uploads" in query:
-            self.uploads[name := secrets.token_urlsafe()] = Upload(key)
+            self.uploads[name := secrets.token_urlsafe()] = Upload(
+                key, metadata=metadata_in(request)
+            )
             return document("InitiateMultipartUploadResult", xml(Key=key, UploadId=name))
         upload = self.uploads.get(query["uploadId"])
         require(upload and upload.key == key, 404, "NoSuchUpload")

@@ -124,7 +124,9 @@ duct_status object_write_commit(const struct object_write *write, struct call *c
     if (is_found && strcmp(commit->result.writer, write->id) == 0)
         return DUCT_OK;
     bool has_changed = is_found && !bucket_versions_agree(&commit->condition, &commit->result);
-    commit->is_in_doubt = !has_changed && (call->base.is_in_doubt || is_overtaken(call));
+    /* Only another id proves a loss, since a server may drop metadata. */
+    commit->is_in_doubt =
+        !(has_changed && *commit->result.writer) && (call->base.is_in_doubt || is_overtaken(call));
     return has_changed || is_overtaken(call) ? fail_overtaken(error) : status;
 }
 

@@ -221,3 +221,15 @@ def test_a_save_never_takes_the_shard_names_of_another(tmp_path, source, lacks):
     assert first.returncode == 0, said
     assert held_by(path) == contents_of(NEW)
     assert theirs == {each.name: each.read_bytes() for each in path.parent.glob("m-0*")}
+
+
+@pytest.mark.parametrize("form", SHARD_SIZES)
+@pytest.mark.parametrize("name", ["m.pt", "m.safetensors", "m.zarr"])
+def test_a_mount_that_only_appends_is_written_from_front_to_back(tmp_path, name, form):
+    rows = 5 << 20 if form == "file" else 3
+    state = {"small": numpy.arange(5, dtype="f2"), "large": numpy.arange(rows, dtype="i4")}
+    tensorduct.save(state, tmp_path / "source.pt", durable=False)
+    done, _ = convert(tmp_path / "source.pt", tmp_path / name, form, lacks="seeking")
+    assert not done.returncode, done.stderr
+    assert held_by(tmp_path / name) == contents_of(state)
+    assert not list(tmp_path.glob(".*"))

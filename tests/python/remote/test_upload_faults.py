@@ -121,7 +121,8 @@ def test_a_failure_of_any_request_leaves_one_whole_checkpoint(bucket, kind, samp
             else:
                 assert sweep.holds_new()
         # Nobody learns the id of an upload whose start goes unanswered. It has no parts.
-        if not (fault == "lost" and hit[0].path.endswith("?uploads=")):
+        is_unknown = fault == "lost" and hit[0].path.endswith("?uploads=")
+        if not is_unknown and not (fault == "refused" and hit[0].method == "DELETE"):
             assert unfinished(bucket) == uploads
 
 
@@ -272,6 +273,20 @@ def test_a_server_without_crcs_or_conditions_is_written_with_md5(bucket, refuses
     assert ["content-md5" in each.headers for each in parts_in(relayed.requests)] == [True] * 2
     assert_same(load(bucket, "a.pt"), state)
     assert bucket.unfinished() == []
+
+
+@buckets.only("minio")
+def test_shards_stay_if_nothing_shows_whose_index_has_appeared(bucket):
+    commits = itertools.count()
+
+    def answer(request, send):
+        sent = send()
+        sent.headers.pop("x-amz-meta-tensorduct", None)
+        return HANGS_UP if is_commit(request) and not next(commits) else sent
+
+    with bucket.relay(answer) as relayed, pytest.raises(OSError, match="another writer"):
+        save(relayed, state_of(8000), "a.pt", max_shard_size=4000)
+    assert_same(load(bucket, "a.pt"), state_of(8000))
 
 
 @buckets.only("minio")
