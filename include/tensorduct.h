@@ -372,7 +372,8 @@ typedef struct duct_part {
 
 #define DUCT_PART_INIT DUCT_INIT(duct_part)
 
-/* Opens one or more parts as one checkpoint. List the parts of one file next to each other. */
+/* Opens one or more parts as one checkpoint. Their paths may be URLs. List the parts of one file
+ * next to each other. */
 duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
                                        const duct_open_options *options,
                                        duct_checkpoint **checkpoint, duct_error *error);
@@ -795,6 +796,57 @@ duct_status duct_snapshot_prepare_async(duct_engine *engine, int gpu, uint64_t n
 /* Gives the memory back for the engine's next snapshot or save. Until then the copies stay valid,
  * also after the engine is trimmed or destroyed. Takes NULL. */
 void duct_snapshot_release(duct_snapshot *snapshot);
+
+/* ---- Buckets --------------------------------------------------------------------------------- */
+
+/* The objects under a URL of S3, Google Cloud Storage or Azure, for a program that keeps several
+ * checkpoints there, or commits one of several files. Names are relative to that URL. Each call
+ * waits for the server, and threads may make calls at the same time. */
+typedef struct duct_bucket duct_bucket;
+
+/* Makes no request. The options' callbacks may run in any later call. Of a web server's URL,
+ * objects can only be read. */
+duct_status duct_bucket_open(const char *url, const duct_open_options *options,
+                             duct_bucket **bucket, duct_error *error);
+
+/* No call may be in progress. Takes NULL. */
+void duct_bucket_close(duct_bucket *bucket);
+
+/* `upload` is the id of an unfinished upload, or else NULL. The age is by the server's clock, and 0
+ * if that is not known. The strings last for the call. */
+typedef void duct_bucket_callback(void *user, const char *name, const char *upload,
+                                  double age_seconds);
+
+/* Lists the objects at any depth in `folder`, which is "" or ends with a slash, by their names
+ * within it. With `lists_uploads` it lists the unfinished uploads instead; MinIO and Azure report
+ * none. */
+duct_status duct_bucket_list(duct_bucket *bucket, const char *folder, bool lists_uploads,
+                             duct_bucket_callback *visit, void *user, duct_error *error);
+
+#define DUCT_BUCKET_VERSION_BYTES 256
+
+/* A text that changes when the object does. It is "" if there is no such object. */
+duct_status duct_bucket_version(duct_bucket *bucket, const char *name,
+                                char version[DUCT_BUCKET_VERSION_BYTES], duct_error *error);
+
+/* Reads as much as there is of a range into host memory, and gives the object's size. */
+duct_status duct_bucket_read(duct_bucket *bucket, const char *name, uint64_t offset, void *data,
+                             size_t nbytes, uint64_t *object_bytes, duct_error *error);
+
+/* Stores host memory as an object, whole or not at all. Unless `version` is NULL, the object must
+ * still have that version, or the call fails with the system error ESTALE. Some S3 servers ignore
+ * that condition. After any other failure, the server may yet carry out the write. */
+duct_status duct_bucket_write(duct_bucket *bucket, const char *name, const void *data,
+                              size_t nbytes, const char *version, duct_error *error);
+
+/* Replaces `to` with a copy of `from`. The bytes pass through this process, in parts. */
+duct_status duct_bucket_copy(duct_bucket *bucket, const char *from, const char *to,
+                             duct_error *error);
+
+/* Removes objects, several at a time. Where `uploads` is given and `uploads[i]` is not NULL, it
+ * aborts that upload instead. What is missing already is no failure. */
+duct_status duct_bucket_remove(duct_bucket *bucket, const char *const *names,
+                               const char *const *uploads, size_t count, duct_error *error);
 
 /* ---- Files ----------------------------------------------------------------------------------- */
 

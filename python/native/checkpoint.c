@@ -14,11 +14,14 @@ static void close_checkpoint(PyObject *capsule) {
     Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
 }
 
-static PyObject *wrap(duct_status status, duct_checkpoint *checkpoint, const duct_error *error) {
+static PyObject *wrap(duct_status status, duct_checkpoint *checkpoint, PyObject *renew,
+                      const duct_error *error) {
     PyObject *capsule = PyErr_Occurred() ? NULL
                         : status ? raise_error(error)
                                  : PyCapsule_New(checkpoint, capsule_name, close_checkpoint);
-    if (!capsule)
+    if (capsule)
+        PyCapsule_SetContext(capsule, Py_NewRef(renew));
+    else
         duct_checkpoint_close(checkpoint);
     return capsule;
 }
@@ -44,16 +47,17 @@ static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *argument
     duct_status status = WITHOUT_GIL(
         parsed ? duct_checkpoint_open_files(paths, count, &options, &checkpoint, &error) : DUCT_OK);
     PyMem_Free(paths);
-    PyObject *capsule = parsed ? wrap(status, checkpoint, &error) : NULL;
-    if (capsule)
-        PyCapsule_SetContext(capsule, Py_NewRef(renew));
-    return capsule;
+    return parsed ? wrap(status, checkpoint, renew, &error) : NULL;
 }
 
 static PyObject *open_parts(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *rows;
-    if (!PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &rows))
+    PyObject *rows, *renew;
+    duct_open_options options = {sizeof options, .should_stop = has_signal_raised};
+    if (!PyArg_ParseTuple(arguments, "O!zO", &PyTuple_Type, &rows, &options.storage_options,
+                          &renew))
         return NULL;
+    options.on_expired = renew == Py_None ? NULL : renew_credentials;
+    options.user = renew;
     Py_ssize_t count = PyTuple_Size(rows);
     duct_part *parts = PyMem_Calloc((size_t)count, sizeof *parts);
     if (!parts)
@@ -66,13 +70,12 @@ static PyObject *open_parts(PyObject *Py_UNUSED(module), PyObject *arguments) {
         part->storages = part->name ? DUCT_OFF : DUCT_ON;
     }
     duct_checkpoint *checkpoint = NULL;
-    duct_open_options options = {sizeof options, .should_stop = has_signal_raised};
     duct_error error;
     duct_status status = WITHOUT_GIL(
         parsed ? duct_checkpoint_open_parts(parts, (size_t)count, &options, &checkpoint, &error)
                : DUCT_OK);
     PyMem_Free(parts);
-    return parsed ? wrap(status, checkpoint, &error) : NULL;
+    return parsed ? wrap(status, checkpoint, renew, &error) : NULL;
 }
 
 static PyObject *summary(PyObject *Py_UNUSED(module), PyObject *capsule) {

@@ -112,7 +112,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorduct._native",
                                      .m_size = -1, .m_methods = engine_functions};
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddFunctions(module, checkpoint_functions) ||
+    if (module && (PyModule_AddFunctions(module, bucket_functions) ||
+                   PyModule_AddFunctions(module, checkpoint_functions) ||
                    PyModule_AddFunctions(module, credentials_functions) ||
                    PyModule_AddFunctions(module, file_functions) ||
                    PyModule_AddFunctions(module, job_functions) ||

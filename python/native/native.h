@@ -54,6 +54,6 @@ PyObject *fields_of_report(const duct_report *report);
 /* An offset and a Span. */
 bool parse_range(PyObject *row, duct_range *range);
 
-extern PyMethodDef checkpoint_functions[], credentials_functions[], file_functions[],
-    job_functions[], notice_functions[], memory_functions[], queue_functions[], save_functions[],
-    stream_functions[];
+extern PyMethodDef bucket_functions[], checkpoint_functions[], credentials_functions[],
+    file_functions[], job_functions[], notice_functions[], memory_functions[], queue_functions[],
+    save_functions[], stream_functions[];

@@ -15,10 +15,25 @@
 #include <stdlib.h>
 #include <string.h>
 
-static duct_status read_catalog(const duct_part *parts, const char *const *given, size_t count,
+struct parts {
+    duct_part *all;
+    size_t count;
+};
+
+/* `files` has the path of each run of parts in one file, as the same pointer. */
+static duct_status read_parts(struct parts parts, const char *const *files, struct catalog *catalog,
+                              duct_error *error) {
+    for (size_t index = 0, file = 0; catalog->remote && index < parts.count; index++) {
+        file += parts.all[index].path != files[file];
+        parts.all[index].path = remote_path(catalog->remote, file);
+    }
+    return torch_parts_open(parts.all, parts.count, catalog, error);
+}
+
+static duct_status read_catalog(struct parts parts, const char *const *given, size_t count,
                                 struct catalog *catalog, duct_error *error) {
-    if (parts)
-        return torch_parts_open(parts, count, catalog, error);
+    if (parts.all)
+        return read_parts(parts, given, catalog, error);
     const char **paths = calloc(count, sizeof *paths);
     if (!paths)
         return fail_memory(error);
@@ -56,14 +71,13 @@ static duct_status check_crcs(duct_engine *engine, struct catalog *catalog, duct
     return status;
 }
 
-/* Of parts, `paths` is only the first's. */
-static duct_status open_checkpoint(const duct_part *parts, const char *const *paths, size_t count,
+static duct_status open_checkpoint(struct parts parts, const char *const *paths, size_t count,
                                    const duct_open_options *options, duct_checkpoint **result,
                                    duct_error *error) {
     duct_open_options ours = DUCT_OPEN_OPTIONS_INIT;
     struct remote *remote = NULL;
     duct_status status = sized_import(&ours, options, "duct_open_options", error);
-    if (status || (!parts && (status = remote_create(paths, count, &ours, &remote, error))))
+    if (status || (status = remote_create(paths, count, &ours, &remote, error)))
         return status;
     atomic_bool stopping = false;
     thread_set_stop_callback(&stopping, ours.should_stop, ours.user);
@@ -116,7 +130,7 @@ duct_status duct_checkpoint_open_files(const char *const *paths, size_t count,
         if (!paths[index] || !*paths[index])
             return FAIL(error, DUCT_ERROR_ARGUMENT,
                         count == 1 ? "the path is empty" : "the path of file %zu is empty", index);
-    return open_checkpoint(NULL, paths, count, options, checkpoint, error);
+    return open_checkpoint((struct parts){0}, paths, count, options, checkpoint, error);
 }
 
 duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
@@ -125,18 +139,25 @@ duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
     if (!parts || !count)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "there are no parts to open");
     duct_part *ours = calloc(count, sizeof *ours);
-    duct_status status = ours ? DUCT_OK : fail_memory(error);
+    const char **files = calloc(count, sizeof *files);
+    size_t file_count = 0;
+    duct_status status = ours && files ? DUCT_OK : fail_memory(error);
     for (size_t index = 0; !status && index < count; index++) {
         ours[index] = (duct_part)DUCT_PART_INIT;
         status = sized_import(&ours[index], (const char *)parts + index * parts->size, "duct_part",
                               error);
         if (!status && (!ours[index].path || !*ours[index].path))
             status = FAIL(error, DUCT_ERROR_ARGUMENT, "the path of part %zu is empty", index);
-        else if (!status && store_is_url(ours[index].path))
-            status = store_refuse_url(ours[index].path, "parts must lie in local files", error);
+        if (status)
+            break;
+        if (!file_count || strcmp(ours[index].path, files[file_count - 1]) != 0)
+            files[file_count++] = ours[index].path;
+        ours[index].path = files[file_count - 1];
     }
     if (!status)
-        status = open_checkpoint(ours, &ours->path, count, options, checkpoint, error);
+        status = open_checkpoint((struct parts){ours, count}, files, file_count, options,
+                                 checkpoint, error);
+    free(files);
     free(ours);
     return status;
 }

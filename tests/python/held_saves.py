@@ -20,7 +20,7 @@ class HeldSaves:
         if not is_held:
             self.go.set()
 
-    def __call__(self, state, path, format=None, optimizer=None):
+    def __call__(self, state, path, format=None, optimizer=None, storage_options=None):
         snapshot = io.BytesIO()
         torch.save(state, snapshot)
         snapshot.seek(0)

@@ -10,10 +10,14 @@ from typing import Any, TypeVar
 
 from .._engine.paths import Path, path_text
 from .._errors import ArgumentError, MissingFileError, TensorChangedError
+from .._loading.bucket import Bucket, is_url
+from .._loading.remote_options import StorageOptions
 from .._saving import overlap
 from .._saving.background import PendingSave
 from .._saving.save import save_async
-from .folder import Folder, exports_in
+from .bucket_folder import BucketFolder
+from .folder import Entry, Folder
+from .local_folder import LocalFolder
 
 Result = TypeVar("Result")
 
@@ -28,24 +32,35 @@ class Checkpointer:
     """Keeps a run's checkpoints in a folder. Each appears whole or not at all.
 
     Args:
-        folder: It is created if need be. It is locked from the first save until `close`.
+        folder: It is created if need be. It is locked from the first save until `close`. For
+            a bucket's URL, the first save instead takes the folder from any earlier writer.
         keep: How many checkpoints stay; by default all. One goes only after a newer one is durable.
         optimizer: One or a list. Their tensors are copied while training goes on.
         group: A process group, whose ranks save their shards as a distributed checkpoint.
             They must all see the folder, and make the same calls in the same order.
+        storage_options: For a URL, as for `load`.
     """
 
     def __init__(
-        self, folder: Path, *, keep: int | None = None, optimizer: Any = None, group: Any = None
+        self,
+        folder: Path,
+        *,
+        keep: int | None = None,
+        optimizer: Any = None,
+        group: Any = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._keep = None if keep is None else _whole_number("keep", keep, 1)
         self._optimizers = overlap.optimizers_of(optimizer)
-        self._folder = Folder(path_text(folder))
+        path, self._storage_options = path_text(folder), storage_options
+        self._folder: Folder = (
+            BucketFolder(Bucket(path, storage_options)) if is_url(path) else LocalFolder(path)
+        )
         self._pending: PendingSave | None = None
         self._lost: TensorChangedError | None = None
         """Why the latest save failed, until another has started."""
         self._is_loss_reported = self._is_closed = False
-        self._has_loaded = self._has_claimed = False
+        self._has_loaded = self._has_claimed = self._is_taken_over = False
         self._ranks = self._background_ranks = None
         # What a save needs is imported now, so that the first one is as short as the others.
         if group is None:
@@ -72,19 +87,23 @@ class Checkpointer:
         if self._is_closed:
             raise ArgumentError(f"{self._folder.path}: the Checkpointer is closed")
         self._settle()
+        if self._is_taken_over:
+            raise self._taken_over()
         if not self._has_claimed:
             _once(self._ranks, lambda: self._claim(step))
             self._has_claimed = True
-        path = self._folder.path_of(step, self._ranks is not None)
+        entry = Entry.of(step, self._ranks is not None)
+        place = self._folder.place_of(entry)
         optimizers = self._optimizers or None
         if self._background_ranks:
             from .sharded import start_save
 
-            wait = start_save(path, state, optimizers, self._background_ranks.group)
+            wait = start_save(place, state, optimizers, self._background_ranks.group)
         else:
-            wait = save_async(state, path, optimizer=optimizers).result
+            options = self._storage_options
+            wait = save_async(state, place, optimizer=optimizers, storage_options=options).result
         self._lost = None
-        self._pending = PendingSave(functools.partial(self._finish, step, wait))
+        self._pending = PendingSave(functools.partial(self._finish, entry, wait))
         return self._pending
 
     def _claim(self, step: int) -> None:
@@ -96,17 +115,24 @@ class Checkpointer:
             )
         self._folder.lock()
 
-    def _finish(self, step: int, wait: Callable[[], None]) -> None:
+    def _taken_over(self) -> ArgumentError:
+        return ArgumentError(
+            f"{self._folder.path}: another Checkpointer has begun to save into this folder, so this "
+            "one saves no more. Ranks that save together need `group`"
+        )
+
+    def _finish(self, entry: Entry, wait: Callable[[], None]) -> None:
         """Runs in the background. Every rank ends with the same outcome."""
-        ranks = self._background_ranks
-        is_sharded = ranks is not None
-        path, exports = self._folder.path_of(step, is_sharded), []
+        ranks, exports = self._background_ranks, []
         if not ranks or ranks.is_first:
-            self._folder.clear_leftovers(path)  # now, since the save may need the room
-            exports = exports_in(path)
+            self._folder.clear_leftovers(entry)  # now, since the save may need the room
+            exports = self._folder.exports_in(entry)
         wait()
-        _once(ranks, lambda: self._folder.make_latest(step, is_sharded, self._keep))
+        if not _once(ranks, lambda: self._folder.make_latest(entry, self._keep)):
+            self._is_taken_over = True
+            raise self._taken_over()
         if exports:
+            path = f"{self._folder.path}/{entry.name}"
             message = f"{path}: {', '.join(exports)} is older than this save, and tensorduct.load"
             warnings.warn(f"{message} prefers it; remove it or export again", RuntimeWarning, 1)
 
@@ -166,21 +192,20 @@ class Checkpointer:
         entry = found.get(max(found) if step is None else step)
         if entry is None:
             raise MissingFileError(f"{self._folder.path}: it has steps {list(found)}, not {step}")
-        path = self._folder.path_of(entry.step, entry.is_sharded)
         if entry.is_sharded:
             from . import sharded
 
+            place = self._folder.place_of(entry)
             if into is not None:
                 group = self._ranks and self._ranks.group
-                state = sharded.load_into(path, into, map_location or "cpu", group)
+                state = sharded.load_into(place, into, map_location or "cpu", group)
             else:
-                state = sharded.load_whole(path, map_location or "cpu")
+                state = sharded.load_whole(place, map_location or "cpu")
         elif into is not None:
+            path = f"{self._folder.path}/{entry.name}"
             raise ArgumentError(f"{path}: `into` is for checkpoints that were saved with `group`")
         else:
-            from .._integration.torch_load import load
-
-            state = load(path, map_location, weights_only=weights_only)
+            state = self._folder.load_file(entry, map_location, weights_only)
         if self._ranks:  # or a rank's next save might replace what another still reads
             self._ranks.all(True)
         self._has_loaded = True

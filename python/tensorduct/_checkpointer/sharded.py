@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from .._dcp._reader import FileSystemReader
 from .._dcp._writer import FileSystemWriter
 from .._errors import TensorChangedError
+from .._loading.bucket import Bucket
 from . import structure
 
 dcp: Any = torch.distributed.checkpoint
@@ -70,7 +71,7 @@ class _OutliningPlanner(DefaultSavePlanner):
         return plans, metadata
 
 
-def start_save(path: Path, state: Any, optimizer: Any, group: Any) -> Callable[[], None]:
+def start_save(path: Path | Bucket, state: Any, optimizer: Any, group: Any) -> Callable[[], None]:
     """Returns a function that waits for the commit."""
     try:
         writer = FileSystemWriter(path, optimizer=optimizer)
@@ -117,7 +118,7 @@ def _destination(stored: Any, given: Any, device: Any) -> Any:
     return torch.empty(stored.size, dtype=stored.properties.dtype, device=device)
 
 
-def _load(path: Path, into: Any, device: Any, group: Any) -> Any:
+def _load(path: Path | Bucket, into: Any, device: Any, group: Any) -> Any:
     reader, planner = FileSystemReader(path), None
     values: dict[str, Any] = {}
     try:
@@ -139,7 +140,7 @@ def _load(path: Path, into: Any, device: Any, group: Any) -> Any:
     return state
 
 
-def load_into(path: Path, state: Any, device: Any, group: Any) -> Any:
+def load_into(path: Path | Bucket, state: Any, device: Any, group: Any) -> Any:
     """Saved tensors that have no place within an entry of `state` are made on the device."""
     owners = {key: each for key, each in state.items() if isinstance(each, Stateful)}
     plain = {**state, **{key: each.state_dict() for key, each in owners.items()}}
@@ -162,6 +163,6 @@ def _repair_optimizers(state: Any) -> None:
             _repair_optimizers(each)
 
 
-def load_whole(path: Path, device: Any) -> Any:
+def load_whole(path: Path | Bucket, device: Any) -> Any:
     """Every tensor in full, with no collectives."""
     return _load(path, None, device, None)

@@ -1,7 +1,7 @@
 """Reading a distributed checkpoint. Each of its tensors is a torch.save archive inside a file."""
 
 import dataclasses
-import os
+import itertools
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from .._loading.catalog import Catalog, EmbeddedArchives
 from .._loading.indexing import select
 from .._loading.options import LoadOptions
 from .._loading.stored_tensor import StoredTensor
+from ._place import Placed, with_keywords
 
 
 def _resolves_in_place(planner: LoadPlanner) -> bool:
@@ -65,8 +66,13 @@ def _read(parts: Catalog, items: list[tuple[str, ReadItem]], planner: LoadPlanne
         planner.commit_tensor(item, target)
 
 
-class FileSystemReader(filesystem.FileSystemReader):
-    """Reads only each destination's own part of a stored tensor, straight into it."""
+class FileSystemReader(Placed, filesystem.FileSystemReader):
+    """Reads only each destination's own part of a stored tensor, straight into it.
+
+    The path may be a URL, with `storage_options` as for `tensorduct.load`.
+    """
+
+    __signature__ = with_keywords(filesystem.FileSystemReader, "storage_options")
 
     def _place(self, item: ReadItem) -> tuple[str, int, int] | None:
         """None for what is no plain archive."""
@@ -77,7 +83,7 @@ class FileSystemReader(filesystem.FileSystemReader):
             or not info.length
         ):
             return None
-        return os.path.join(self.path, info.relative_path), info.offset, info.length
+        return self._folder.path_of(info.relative_path), info.offset, info.length
 
     def _read_plain(self, items: list[ReadItem], planner: LoadPlanner) -> list[ReadItem]:
         """Returns the items that are left for the stock reader."""
@@ -87,7 +93,8 @@ class FileSystemReader(filesystem.FileSystemReader):
         }
         if not names:
             return items
-        with EmbeddedArchives([(*place, name) for place, name in names.items()]) as parts:
+        archives = [(*place, name) for place, name in names.items()]
+        with EmbeddedArchives(archives, self._folder.storage_options) as parts:
             ours, left = [], []
             for item, place in zip(items, places, strict=True):
                 name = names.get(place) if place else None
@@ -100,18 +107,21 @@ class FileSystemReader(filesystem.FileSystemReader):
                 _read(parts, wave, planner)
         return left
 
-    def _check(self, item: ReadItem) -> None:
+    def _check(self, items: list[ReadItem]) -> None:
         """The stock reader compares no CRCs. What is left to it is mostly small."""
-        info = self.storage_data[item.storage_index]
-        if not getattr(info, "transform_descriptors", None):
-            path = self.fs.concat_path(self.path, info.relative_path)
-            stream: Any
+        places = sorted(
+            (info.relative_path, info.offset, info.length)
+            for info in (self.storage_data[item.storage_index] for item in items)
+            if not getattr(info, "transform_descriptors", None)
+        )
+        for name, in_file in itertools.groupby(places, lambda place: place[0]):
+            path = self.fs.concat_path(self.path, name)
             with self.fs.create_stream(path, "rb") as stream:
-                stream.seek(info.offset)
-                check_archive(str(path), stream.read(info.length))
+                for _, offset, length in in_file:
+                    stream.seek(offset)
+                    check_archive(str(path), stream.read(length))
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[Any]:
         left = self._read_plain(plan.items, planner)
-        for item in left:
-            self._check(item)
+        self._check(left)
         return super().read_data(dataclasses.replace(plan, items=left), planner)

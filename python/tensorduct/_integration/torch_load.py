@@ -6,7 +6,7 @@ import os
 import re
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from .. import _native
 from .._engine.job import Job
 from .._errors import Error, UnsupportedError
 from .._loading import hub_urls, new_tensors, tensor_specs
+from .._loading.bucket import Bucket
 from .._loading.catalog import Catalog, EmbeddedArchives
 from .._loading.options import LoadOptions
 from .._loading.stored_tensor import StoredTensor
@@ -118,10 +119,16 @@ def _is_little_endian(reader: Any) -> bool:
 
 
 @contextmanager
-def _open_reader(path: str, opened: Any, map_location: Any) -> Iterator[Any]:
+def _open_reader(
+    path: str,
+    open_storages: Callable[[], Catalog],
+    is_unreplaced: Callable[[Any], bool],
+    map_location: Any,
+    opened: Any,
+) -> Iterator[Any]:
     storages = problem = None
     try:
-        storages = EmbeddedArchives([(path, 0, 0, None)])
+        storages = open_storages()
     except Error as error:
         problem = error
     try:
@@ -130,9 +137,7 @@ def _open_reader(path: str, opened: Any, map_location: Any) -> Iterator[Any]:
         raise ArchiveError(str(problem) if problem else f"{path}: {error}") from error
     with opener as theirs:
         # A save may have replaced the file since torch opened it.
-        is_same = storages is not None and os.path.samestat(
-            os.fstat(opened.fileno()), os.stat(path)
-        )
+        is_same = storages is not None and is_unreplaced(opened)
         checked = CheckedReader(theirs, opened, path)
         if storages is None or not is_same or not _is_little_endian(theirs):
             yield checked
@@ -166,6 +171,19 @@ def _downloaded(url: hub_urls.HubUrl) -> str:
             "tensorduct.load does not"
         ) from error
     return str(hf_hub_download(url.name, url.path, repo_type=url.kind[:-1], revision=url.revision))
+def _torch_load_with(open_reader: Any) -> Any:
+    # torch has no supported hook for this. `map_location` and `register_package` see a storage only
+    # after torch has read it, `pickle_module` is refused with `weights_only`, and `skip_data` is a
+    # prototype that allocates every storage on the host. With `mmap` they see an unread storage,
+    # but not which record it is. Patching the module would reach other threads' calls, so this
+    # runs a copy of the function in which one global is ours.
+    original = _serialization.load
+    names = original.__globals__ | {"_open_zipfile_reader": open_reader}
+    function = types.FunctionType(
+        original.__code__, names, None, original.__defaults__, original.__closure__
+    )
+    function.__kwdefaults__ = original.__kwdefaults__
+    return function
 
 
 def load(
@@ -183,24 +201,39 @@ def load(
     """
     if url := hub_urls.parse(f):  # torch reads the pickle, and wants a file for that
         f = _downloaded(url)
-    original = _serialization.load
     open_reader: Any = _open_file_object
     if isinstance(f, str | os.PathLike) and os.path.isfile(f):
-        open_reader = functools.partial(_open_reader, os.fsdecode(f), map_location=map_location)
+        path = os.fsdecode(f)
+        open_reader = functools.partial(
+            _open_reader,
+            path,
+            lambda: EmbeddedArchives([(path, 0, 0, None)]),
+            lambda opened: os.path.samestat(os.fstat(opened.fileno()), os.stat(path)),
+            map_location,
+        )
         if isinstance(map_location, str | torch.device) and str(map_location).startswith("cuda"):
             mmap = False  # the mapping would only be copied from
         elif _native.is_on_fuse(os.fsencode(f)) and not _writes_through_mappings():
             mmap = False  # page faults may deadlock there
-    # torch has no supported hook for this. `map_location` and `register_package` see a storage only
-    # after torch has read it, `pickle_module` is refused with `weights_only`, and `skip_data` is a
-    # prototype that allocates every storage on the host. With `mmap` they see an unread storage,
-    # but not which record it is. Patching the module would reach other threads' calls, so this
-    # runs a copy of the function in which one global is ours.
-    names = original.__globals__ | {"_open_zipfile_reader": open_reader}
-    function = types.FunctionType(
-        original.__code__, names, None, original.__defaults__, original.__closure__
-    )
-    function.__kwdefaults__ = original.__kwdefaults__
-    return function(
+    return _torch_load_with(open_reader)(
         f, map_location, pickle_module, weights_only=weights_only, mmap=mmap, **pickle_load_args
     )
+
+
+def load_object(bucket: Bucket, name: str, map_location: Any, weights_only: bool | None) -> Any:
+    """As `load`, for a file in a bucket."""
+    version = bucket.version(name)
+    open_reader = functools.partial(
+        _open_reader,
+        f"{bucket}/{name}",
+        lambda: EmbeddedArchives([(bucket.url_of(name), 0, 0, None)], bucket.storage_options),
+        lambda _: True,  # the version is compared at the end
+        map_location,
+    )
+    with bucket.open(name) as file:
+        state = _torch_load_with(open_reader)(
+            file, map_location, weights_only=weights_only, mmap=False
+        )
+    if bucket.version(name) != version:
+        raise bucket.replaced(name)
+    return state

@@ -159,12 +159,18 @@ class EmbeddedArchives(Catalog):
     With None for a name, its storages are listed in place of its tensors.
     """
 
-    def __init__(self, parts: Sequence[tuple[str, int, int, str | None]]) -> None:
+    def __init__(
+        self,
+        parts: Sequence[tuple[str, int, int, str | None]],
+        storage_options: StorageOptions = None,
+    ) -> None:
         self._parts = parts
-        super().__init__(parts[0][0])
+        super().__init__(parts[0][0], storage_options=storage_options)
 
     def _open(self) -> _native.CheckpointHandle:
-        return _native.open_parts(tuple((os.fsencode(part[0]), *part[1:]) for part in self._parts))
+        rows = tuple((os.fsencode(part[0]), *part[1:]) for part in self._parts)
+        paths = list(dict.fromkeys(part[0] for part in self._parts))
+        return _native.open_parts(rows, *remote_options.arguments(paths, self._storage_options))
 
 
 def opened(

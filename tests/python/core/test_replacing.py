@@ -165,10 +165,12 @@ def test_a_distributed_checkpoint_keeps_its_permissions(tmp_path):
 
 def test_the_dcp_writer_takes_no_url_for_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(tensorduct.UnsupportedError, match="s3://: a URL cannot be written"):
-        tensorduct.dcp.FileSystemWriter("s3://bucket/step-1")
-    with pytest.raises(tensorduct.UnsupportedError, match="gs://: a URL cannot be written"):
-        tensorduct.dcp.FileSystemWriter("step-1").reset("gs://bucket/step-1")
+    writer = tensorduct.dcp.FileSystemWriter("s3://bucket/step-1")
+    assert writer.path == "s3://bucket/step-1"
+    with pytest.raises(tensorduct.ArgumentError, match="gs://: pathlib drops one of the slashes"):
+        writer.reset(Path("gs://bucket/step-1"))
+    with pytest.raises(dcp.CheckpointException, match="can only be read"):
+        dcp.save({"w": torch.ones(2)}, checkpoint_id="http://127.0.0.1:9/a", storage_writer=writer)
     assert not os.listdir(tmp_path)
 
 

@@ -230,9 +230,10 @@ def test_leaving_raises_an_early_change_that_no_save_made_good(tmp_path, saves):
 
 def test_wrong_arguments_are_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for url in "s3://bucket/run", Path("s3://bucket/run"):
-        with pytest.raises(tensorduct.UnsupportedError, match="s3://: a Checkpointer needs a loc"):
-            Checkpointer(url)
+    with pytest.raises(tensorduct.ArgumentError, match="s3://: pathlib drops one of the slashes"):
+        Checkpointer(Path("s3://bucket/run"))
+    with pytest.raises(tensorduct.UnsupportedError, match="can only be read"):
+        Checkpointer("http://127.0.0.1:9/run").save(1, {})
     for wrong in {"keep": 0}, {"keep": True}, {"optimizer": 3}:
         with pytest.raises(tensorduct.ArgumentError, match=next(iter(wrong))):
             Checkpointer("run", **wrong)
