@@ -117,8 +117,8 @@ class Checkpointer:
 
     def _taken_over(self) -> ArgumentError:
         return ArgumentError(
-            f"{self._folder.path}: another Checkpointer has begun to save into this folder, so this "
-            "one saves no more. Ranks that save together need `group`"
+            f"{self._folder.path}: another Checkpointer has begun to save into this folder, so "
+            "this one saves no more. Ranks that save together need `group`"
         )
 
     def _finish(self, entry: Entry, wait: Callable[[], None]) -> None:

@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from .._errors import Error, StorageError
-from .._loading import remote_options
 from .._loading.bucket import Bucket, Listed
 from .._saving import sources
 from ._bucket_files import metadata_among, named_by, unfinished_uploads, withdraw_if_broken
@@ -63,8 +62,7 @@ class BucketFolder(Folder):
 
     def save_parts(self, name: str, named: sources.Named, durable: bool) -> tuple[int, ...]:
         url = self.path_of(name)
-        remote = remote_options.arguments([url], self.storage_options)
-        return sources.save_parts(url, named, sources.Options(remote=remote))
+        return sources.save_parts(url, named, sources.with_access(url, sources.Options(), self.storage_options))
 
     def _lost(self, files: set[str]) -> StorageError:
         """For a save that is known not to be the folder's checkpoint."""

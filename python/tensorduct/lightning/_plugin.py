@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._integration.torch_load import load
+from .._integration.torch_load import load, load_object
+from .._loading.bucket import Bucket
+from .._loading.remote_options import StorageOptions
 from .._saving import torch_pickle  # noqa: F401 (so that the first save imports nothing)
 from .._saving.save import save
 from . import _packages
@@ -18,6 +20,7 @@ from ._training import Training
 
 # Their models are whole on one device.
 _PLAIN_STRATEGIES = "SingleDeviceStrategy", "DDPStrategy"
+_BUCKET_SCHEMES = "s3://", "gs://", "gcs://", "az://", "abfs://", "abfss://"
 # More than any machine that may have saved the checkpoint has.
 _MOST_GPUS = 64
 # Before version 2.6, Lightning has no such argument and unpickles anything.
@@ -47,11 +50,13 @@ def _watch_steps() -> None:
 class CheckpointIO(_packages.TorchCheckpointIO):  # type: ignore[misc]
     """Writes the checkpoints of `ModelCheckpoint` in the background, while training goes on.
 
-    Every other save is durable when it returns. URLs are left to Lightning.
+    Every other save is durable when it returns. URLs are left to Lightning, unless
+    `storage_options` are given, if only `{}`. Saves to a URL do not run in the background.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, storage_options: StorageOptions = None) -> None:
         super().__init__()
+        self._storage_options = storage_options
         self._training: Training | None = None
         self._register()
 
@@ -86,7 +91,14 @@ class CheckpointIO(_packages.TorchCheckpointIO):  # type: ignore[misc]
         if self._training:
             self._training.wait()
 
+    def _takes_url(self, path: Any) -> bool:
+        is_bucket = isinstance(path, str) and path.startswith(_BUCKET_SCHEMES)
+        return is_bucket and self._storage_options is not None
+
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        if storage_options is None and self._takes_url(path):
+            save(checkpoint, path, format="torch", storage_options=self._storage_options)
+            return
         if storage_options is not None or not _is_local(path):
             super().save_checkpoint(checkpoint, path, storage_options)
             return
@@ -122,6 +134,10 @@ class CheckpointIO(_packages.TorchCheckpointIO):  # type: ignore[misc]
         self, path: Any, map_location: Any = None, weights_only: bool | None = _WEIGHTS_ONLY
     ) -> Any:
         self._wait()
+        if self._takes_url(path):
+            folder, _, name = path.rpartition("/")
+            location = map_location or self._resuming_location()
+            return load_object(Bucket(folder, self._storage_options), name, location, weights_only)
         if not _is_local(path) or not os.path.isfile(os.path.expanduser(path)):
             known = {"weights_only": weights_only} if _WEIGHTS_ONLY is None else {}
             return super().load_checkpoint(path, map_location or "cpu", **known)

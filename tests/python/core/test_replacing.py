@@ -7,6 +7,7 @@ import struct
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import numpy
 import pytest

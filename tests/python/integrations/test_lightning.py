@@ -1,5 +1,6 @@
 import os
 
+import buckets
 import pytest
 import torch
 from held_saves import HeldSaves, changed
@@ -195,3 +196,14 @@ def test_on_a_gpu_a_change_through_data_leads_to_another_save(tmp_path, recwarn)
         pytest.skip("the copy ended before the change")
     assert path.name == "step=3.ckpt"
     assert any("state_dict.large" in str(each.message) for each in recwarn)
+
+
+@buckets.only("azure")
+def test_with_storage_options_a_bucket_is_saved_to_and_loaded_from(bucket, tmp_path):
+    plugin, url = CheckpointIO(storage_options=bucket.options), f"{bucket.url}/last.ckpt"
+    trainer = trainer_of(tmp_path, plugin, 1)
+    trainer.fit(model_of())
+    trainer.save_checkpoint(url)
+    expected = plain(torch.load(bucket.download(tmp_path) / "last.ckpt"))
+    assert plain(plugin.load_checkpoint(url)) == expected
+    assert expected[1]["state_dict"] == plain(torch.load(tmp_path / "step=1.ckpt")["state_dict"])

@@ -82,6 +82,10 @@ def is_commit(request):
     return request.method == "PUT" and request.path.partition("?")[0].endswith("/.metadata")
 
 
+def refuse_parts_and_aborts(request, send):
+    return Answer(403) if "uploadId" in request.path else send()
+
+
 def failure_of(caught):
     [(error, _)] = caught.value.failures.values()
     return error
@@ -197,10 +201,7 @@ def test_a_writer_whose_data_was_cleared_does_not_commit(bucket, moment):
 
 @buckets.only("google", "seaweedfs")
 def test_a_later_save_aborts_a_dead_ones_upload(bucket):
-    def cut(request, send):
-        return Answer(403) if "uploadId" in request.path else send()
-
-    with bucket.relay(cut) as relayed, pytest.raises(dcp.CheckpointException):
+    with bucket.relay(refuse_parts_and_aborts) as relayed, pytest.raises(dcp.CheckpointException):
         save(relayed, 1, LARGE_ROWS)
     assert bucket.unfinished()
     save(bucket, 2)
@@ -327,10 +328,12 @@ def test_unfinished_steps_are_cleared_once_they_are_old(bucket):
     for name in unfinished, theirs:
         bucket.put(name, b"data")
     if has_uploads := bucket.kind in ("google", "seaweedfs"):
-        cut = lambda request, send: Answer(403) if "uploadId" in request.path else send()  # noqa: E731
-        with bucket.relay(cut) as relayed, checkpointer(relayed, None) as checkpoints:
-            with pytest.raises(tensorduct.AccessError):
-                checkpoints.save(9, state_of(9, rows=LARGE_ROWS)).result()
+        with (
+            bucket.relay(refuse_parts_and_aborts) as relayed,
+            pytest.raises(tensorduct.AccessError),
+            checkpointer(relayed, None) as checkpoints,
+        ):
+            checkpoints.save(9, state_of(9, rows=LARGE_ROWS))
     save_steps(bucket, None, [1], keep=1)
     assert bucket.names() == ["step-1.pt", unfinished, theirs]
     assert bucket.unfinished() == ["step-9.pt"] * has_uploads
