@@ -65,7 +65,7 @@ static duct_status path_of(const char *folder, const char *name, char **path, du
 /* Call `leave` also after a failure. */
 static duct_status enter(duct_bucket *bucket, const char *name, bool needs_bucket,
                          struct access *access, duct_error *error) {
-    *access = (struct access){bucket->remote, remote_path(bucket->remote, 0)};
+    *access = (struct access){.remote = bucket->remote, .folder = remote_path(bucket->remote, 0)};
     thread_set_stop_callback(&access->stopping, bucket->should_stop, bucket->user);
     struct bytes location = {0};
     duct_status status = path_of(access->folder, name, &access->path, error);
@@ -190,7 +190,8 @@ duct_status duct_bucket_write(duct_bucket *bucket, const char *name, const void 
     struct access access;
     duct_status status = enter(bucket, name, true, &access, error);
     if (!status)
-        status = write_object(&access, (struct writing){NULL, data, nbytes}, version, error);
+        status =
+            write_object(&access, (struct writing){.data = data, .size = nbytes}, version, error);
     return leave(&access, status);
 }
 
@@ -202,7 +203,8 @@ duct_status duct_bucket_copy(duct_bucket *bucket, const char *from, const char *
     duct_status status = enter(bucket, to, true, &access, error);
     if (!status && !(status = path_of(access.folder, from, &path, error)) &&
         !(status = store_open(access.remote, path, &source, error)))
-        status = write_object(&access, (struct writing){source, NULL, source->size}, NULL, error);
+        status = write_object(&access, (struct writing){.source = source, .size = source->size},
+                              NULL, error);
     store_close(source);
     free(path);
     return leave(&access, status);

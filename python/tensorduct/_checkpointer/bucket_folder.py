@@ -54,6 +54,10 @@ class BucketFolder(Folder):
         self._bucket, self.path = bucket, str(bucket)
         self._token: bytes | None = None
 
+    @property
+    def storage_options(self) -> Any:
+        return self._bucket.storage_options
+
     def lock(self) -> None:
         self._token = secrets.token_hex().encode()
         self._bucket.write(_WRITER, self._token)

@@ -52,7 +52,7 @@ class Checkpointer:
     ) -> None:
         self._keep = None if keep is None else _whole_number("keep", keep, 1)
         self._optimizers = overlap.optimizers_of(optimizer)
-        path, self._storage_options = path_text(folder), storage_options
+        path = path_text(folder)
         self._folder: Folder = (
             BucketFolder(Bucket(path, storage_options)) if is_url(path) else LocalFolder(path)
         )
@@ -100,7 +100,7 @@ class Checkpointer:
 
             wait = start_save(place, state, optimizers, self._background_ranks.group)
         else:
-            options = self._storage_options
+            options = self._folder.storage_options
             wait = save_async(state, place, optimizer=optimizers, storage_options=options).result
         self._lost = None
         self._pending = PendingSave(functools.partial(self._finish, entry, wait))

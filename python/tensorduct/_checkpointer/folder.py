@@ -39,6 +39,10 @@ class Folder(abc.ABC):
     path: Any
     """For messages."""
 
+    @property
+    def storage_options(self) -> Any:
+        return None
+
     @abc.abstractmethod
     def lock(self) -> None:
         """Become the folder's only writer."""

@@ -28,7 +28,11 @@ class _Buffer(io.BytesIO):
 class BucketFolder(Folder):
     def __init__(self, bucket: Bucket) -> None:
         self.bucket, self.path = bucket, str(bucket)
-        self.storage_options, self._version = bucket.storage_options, b""
+        self._version = b""
+
+    @property
+    def storage_options(self) -> Any:
+        return self.bucket.storage_options
 
     def path_of(self, name: str) -> str:
         return self.bucket.url_of(name)
@@ -61,8 +65,10 @@ class BucketFolder(Folder):
         self._version = self.bucket.version(metadata_name(rank)) if may_replace else b""
 
     def save_parts(self, name: str, named: sources.Named, durable: bool) -> tuple[int, ...]:
-        url = self.path_of(name)
-        return sources.save_parts(url, named, sources.with_access(url, sources.Options(), self.storage_options))
+        url = sources.target(self.path_of(name))
+        return sources.save_parts(
+            url, named, sources.with_access(url, sources.Options(), self.storage_options)
+        )
 
     def _lost(self, files: set[str]) -> StorageError:
         """For a save that is known not to be the folder's checkpoint."""

@@ -21,7 +21,10 @@ class Folder(filesystem.FileSystem, abc.ABC):
 
     path: Any
     """For messages, so without a URL's secrets."""
-    storage_options: StorageOptions = None
+
+    @property
+    def storage_options(self) -> StorageOptions:
+        return None
 
     @abc.abstractmethod
     def path_of(self, name: str) -> str: ...

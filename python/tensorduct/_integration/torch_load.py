@@ -171,6 +171,8 @@ def _downloaded(url: hub_urls.HubUrl) -> str:
             "tensorduct.load does not"
         ) from error
     return str(hf_hub_download(url.name, url.path, repo_type=url.kind[:-1], revision=url.revision))
+
+
 def _torch_load_with(open_reader: Any) -> Any:
     # torch has no supported hook for this. `map_location` and `register_package` see a storage only
     # after torch has read it, `pickle_module` is refused with `weights_only`, and `skip_data` is a

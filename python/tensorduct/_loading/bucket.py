@@ -7,7 +7,8 @@ import errno
 import io
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from .. import _native
@@ -44,9 +45,9 @@ class Bucket:
     def __init__(self, url: str, storage_options: StorageOptions) -> None:
         has_query = url.partition(":")[0].lower() not in _WITHOUT_QUERY
         root, mark, query = url.partition("?") if has_query else (url, "", "")
-        self.storage_options = storage_options
+        self._given_options = storage_options
         self._root, self._query, self._prefix = root.rstrip("/"), mark + query, ""
-        self._opened: list[_native.BucketHandle] = []  # shared with the folders inside
+        self._opened: list[tuple[_native.BucketHandle, Any]] = []  # shared with the folders inside
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": []}
@@ -56,12 +57,21 @@ class Bucket:
         root = re.sub(r"^(https?://)[^/]*@", r"\1", self._root, flags=re.IGNORECASE)
         return f"{root}/{self._prefix}".removesuffix("/")
 
-    def _handle(self) -> _native.BucketHandle:
+    def _open(self) -> tuple[_native.BucketHandle, Any]:
         if not self._opened:
             url = f"{self._root}/{self._query}"
-            remote = remote_options.arguments([url], self.storage_options)
-            self._opened.append(_native.bucket_open(os.fsencode(url), *remote))
+            options = remote_options.Resolved(url, self._given_options)
+            handle = _native.bucket_open(os.fsencode(url), *options.arguments())
+            self._opened.append((handle, options))
         return self._opened[0]
+
+    def _handle(self) -> _native.BucketHandle:
+        return self._open()[0]
+
+    @property
+    def storage_options(self) -> Any:
+        """For loads and saves of its objects, which then need not look for credentials again."""
+        return self._open()[1]
 
     def _key(self, name: str) -> bytes:
         return os.fsencode(self._prefix + name)
@@ -97,9 +107,16 @@ class Bucket:
             data, size = self.read_range(name, 0, size)
         return data
 
-    def open(self, name: str) -> io.BufferedReader:
+    @contextmanager
+    def open(self, name: str) -> Iterator[io.BufferedReader]:
         """Its reads are separate requests, so the object must not be replaced meanwhile."""
-        return io.BufferedReader(_File(self, name), _BUFFER_BYTES)
+        file = _File(self, name)
+        try:
+            with io.BufferedReader(file, _BUFFER_BYTES) as buffered:
+                yield buffered
+        finally:
+            if file.failure:  # torch and zipfile take a failed read for a damaged archive
+                raise file.failure
 
     def write(self, name: str, data: bytes, version: bytes | None = None) -> None:
         """With a version, it fails with ESTALE if the object has another."""
@@ -121,6 +138,7 @@ class Bucket:
 class _File(io.RawIOBase):
     def __init__(self, bucket: Bucket, name: str) -> None:
         self._bucket, self._name, self._position = bucket, name, 0
+        self.failure: BaseException | None = None
         self._size = bucket.read_range(name, 0, 0)[1]
 
     def readable(self) -> bool:
@@ -138,9 +156,13 @@ class _File(io.RawIOBase):
     def _next(self, nbytes: int) -> bytes:
         if (nbytes := min(nbytes, self._size - self._position)) <= 0:
             return b""
-        data, size = self._bucket.read_range(self._name, self._position, nbytes)
-        if size != self._size:
-            raise self._bucket.replaced(self._name)
+        try:
+            data, size = self._bucket.read_range(self._name, self._position, nbytes)
+            if size != self._size:
+                raise self._bucket.replaced(self._name)
+        except BaseException as error:
+            self.failure = error
+            raise
         self._position += nbytes
         return data
 

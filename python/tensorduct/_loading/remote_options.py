@@ -58,10 +58,28 @@ def extended(options: StorageOptions, more: dict[str, Any]) -> StorageOptions:
     return {"anon": None, **options, **more} if isinstance(options, Mapping) else options
 
 
+class Resolved:
+    """Storage options for many calls on one place. Only making this looks for credentials, which
+    may take requests. After that the library renews them, on the threads that send its requests."""
+
+    def __init__(self, url: str, options: StorageOptions) -> None:
+        self._text, self._renew = arguments([url], options)
+
+    def _renew_for_all(self, renew: Callable[[], bytes | str]) -> bytes | str:
+        if isinstance(renewed := renew(), bytes):
+            self._text = renewed.decode()
+        return renewed
+
+    def arguments(self) -> tuple[str | None, Callable[[], bytes | str] | None]:
+        return self._text, self._renew and functools.partial(self._renew_for_all, self._renew)
+
+
 def arguments(
     paths: Sequence[str], options: StorageOptions
 ) -> tuple[str | None, Callable[[], bytes | str] | None]:
     """The options as JSON and the function that renews them, for a load or a save of `paths`."""
+    if isinstance(options, Resolved):
+        return options.arguments()
     resolver = Resolver(paths)
     options = dict(options) if isinstance(options, Mapping) else options
     text = _text(resolver, options)

@@ -260,6 +260,28 @@ def test_a_later_save_returns_while_the_server_is_silent(bucket, group):
         assert step_in(checkpoints.load()) == 2
 
 
+@buckets.only("google")
+def test_credentials_are_renewed_in_the_background(bucket, group):
+    threads, refusals = [], []
+
+    def options():
+        threads.append(threading.current_thread())
+        return relayed.options | {"headers": {"x-renewal": str(len(threads))}}
+
+    def expire(request, send):
+        return Answer(401) if request.headers["x-renewal"] in refusals else send()
+
+    with (
+        bucket.relay(expire) as relayed,
+        Checkpointer(bucket.url, group=group, storage_options=options) as checkpoints,
+    ):
+        for step in 1, 2, 3:
+            checkpoints.save(step, state_of(step)).result()
+            refusals.append("1")
+    assert (top_names(bucket), len(threads) > 1) == (["step-1", "step-2", "step-3"], True)
+    assert threads.count(threading.main_thread()) == 1
+
+
 @buckets.on("google")
 def test_the_next_call_raises_the_error_of_a_save(bucket, group):
     def refuse(request, send):
