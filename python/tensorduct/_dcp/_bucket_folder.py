@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from .._errors import Error, StorageError
+from .._errors import Error, MissingFileError, StorageError
 from .._loading.bucket import Bucket, Listed
 from .._saving import sources
 from ._bucket_files import metadata_among, named_by, unfinished_uploads, withdraw_if_broken
@@ -77,6 +77,18 @@ class BucketFolder(Folder):
         message = "another writer has replaced the checkpoint, or cleared this save's data"
         return StorageError(errno.ESTALE, f"{self.path}: {message}, so this save is not committed")
 
+    def _write_metadata(self, name: str, metadata: bytes, files: set[str]) -> None:
+        try:
+            self.bucket.write(name, metadata, self._version)
+        except StorageError as error:
+            # Until the version has changed, a delayed request may still commit this save.
+            if error.errno != errno.ESTALE or self.bucket.version(name) == self._version:
+                raise
+            with suppress(MissingFileError):
+                if self.bucket.read(name) == metadata:  # by an attempt whose answer was lost
+                    return
+            raise self._lost(files) from error
+
     def commit(self, rank: int | None, metadata: bytes, files: set[str], durable: bool) -> None:
         bucket, name = self.bucket, metadata_name(rank)
         listing = bucket.listing() + unfinished_uploads(bucket)
@@ -86,12 +98,7 @@ class BucketFolder(Folder):
         # The version is compared here too, since some servers ignore conditions.
         if not is_whole or bucket.version(name) != self._version:
             raise self._lost(files)
-        try:
-            bucket.write(name, metadata, self._version)
-        except StorageError as error:
-            if error.errno == errno.ESTALE and bucket.version(name) != self._version:
-                raise self._lost(files - named_by(bucket, [name])) from error
-            raise
+        self._write_metadata(name, metadata, files)
         if not self._version and withdraw_if_broken(bucket, name):
             raise self._lost(files)
         try:

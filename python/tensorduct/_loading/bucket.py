@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from .. import _native
 from .._errors import ArgumentError, StorageError
@@ -108,7 +108,7 @@ class Bucket:
         return data
 
     @contextmanager
-    def open(self, name: str) -> Iterator[io.BufferedReader]:
+    def open(self, name: str) -> Iterator[IO[bytes]]:
         """Its reads are separate requests, so the object must not be replaced meanwhile."""
         file = _File(self, name)
         try:
