@@ -37,7 +37,8 @@ def loaded_from(folder, like, module=ours, **options):
 
 def test_signatures():
     for name in ours.__all__:
-        found = [each for each in parameters(getattr(ours, name)) if each[0] != "optimizer"]
+        added = "optimizer", "storage_options"
+        found = [each for each in parameters(getattr(ours, name)) if each[0] not in added]
         assert found == parameters(getattr(stock, name))
 
 
