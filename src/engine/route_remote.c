@@ -83,7 +83,8 @@ static void run_requests(struct task *task) {
 }
 
 /* 16 MiB by default, which is where MinIO's cost for each request stops showing. Requests
- * get shorter towards the end of a job, so that all the connections finish together. */
+ * get shorter towards the end of a job, so that all the connections finish together. A long job
+ * keeps half that size, since many short requests would cost it more than they save. */
 size_t route_remote_parts(const struct job *job, const struct transfer *transfer) {
     enum { MOST_PARTS = 8 };
     const duct_engine_options *settings = job->settings;
@@ -91,7 +92,9 @@ size_t route_remote_parts(const struct job *job, const struct transfer *transfer
     if (transfer->range.length < settings->block_bytes / 4 ||
         (settings->decode_on == DUCT_DECODE_GPU && job->has_gpu && job->transformed_bytes))
         return 1;
-    return smaller(2 * left / settings->queue_depth / settings->block_bytes, MOST_PARTS);
+    uint64_t round_bytes = (uint64_t)settings->queue_depth * settings->block_bytes;
+    uint64_t least_parts = smaller(total / round_bytes / 4, MOST_PARTS / 2);
+    return smaller(larger(2 * left / round_bytes, least_parts), MOST_PARTS);
 }
 
 enum task_state route_remote(struct task *task) {
