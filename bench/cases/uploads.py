@@ -76,8 +76,12 @@ def _boto3(module: Any, _: Tensors, file: bytes, part: int, at_once: int) -> Non
     client.upload_fileobj(io.BytesIO(file), BUCKET, KEY, Config=transfer)
 
 
-def _obstore(module: Any, _: Tensors, file: bytes, part: int, at_once: int) -> None:
-    store = module.S3Store(BUCKET, unsigned_payload=True, client_options={"allow_http": True})
+def _obstore(
+    module: Any, _: Tensors, file: bytes, part: int, at_once: int, verifies: bool = False
+) -> None:
+    store = module.S3Store(
+        BUCKET, unsigned_payload=not verifies, client_options={"allow_http": True}
+    )
     store.put(KEY, file, chunk_size=part * MIB, max_concurrency=at_once)
 
 
@@ -93,6 +97,9 @@ OURS = Contender("tensorduct", "tensorduct", lambda td, tensors, _: td.save(tens
 RIVALS = [
     Contender("boto3", "boto3", _boto3).at("tuned", part=16, at_once=8),
     Contender("obstore", "obstore.store", _obstore).at("tuned", part=16, at_once=8),
+    Contender("obstore", "obstore.store", _obstore).at(
+        "with checksums", part=16, at_once=8, verifies=True
+    ),
     Contender("s3torchconnector", "s3torchconnector", _connector).at("tuned", part=16, gigabits=10),
 ]
 

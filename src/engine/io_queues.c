@@ -4,6 +4,8 @@
 
 /* They sleep nearly always, so the CPUs do not bound them. */
 enum { MOST_WAITING_THREADS = 32, MOST_FETCHING_THREADS = 512 };
+/* A CPU encrypts about as much as this many connections to a cloud carry. More only contend. */
+enum { SENDERS_PER_WORKER = 8 };
 
 bool io_queues_init(struct io_queues *io, const duct_engine_options *settings) {
     *io = (struct io_queues){
@@ -16,7 +18,9 @@ bool io_queues_init(struct io_queues *io, const duct_engine_options *settings) {
     io->disk_threads = thread_pool_create("duct-waiter", io->thread_count);
     unsigned network_count = (unsigned)smaller(settings->queue_depth, MOST_FETCHING_THREADS);
     io->network_threads = thread_pool_create("duct-fetcher", network_count);
-    io->uploads.threads = thread_pool_create("duct-sender", network_count);
+    io->uploads.threads = thread_pool_create(
+        "duct-sender",
+        (unsigned)smaller(network_count, (size_t)SENDERS_PER_WORKER * settings->threads));
     io->uploads.most_bytes = settings->upload_bytes;
     sem_init(&io->local_fetches, 0, io->thread_count);
     sem_init(&io->remote_fetches, 0, network_count);
