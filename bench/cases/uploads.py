@@ -1,8 +1,8 @@
 """Saving to MinIO on loopback, also behind a relay that makes it seem far away.
 
 tensorduct gets tensors. The others get the finished file in memory, and send no checksum where that
-is faster. Their settings are the best of a search on two CPUs, over parts of 8 to 64 MiB and 4 to
-64 requests at once.
+is faster. Their settings are the best of four tries each, on two busy CPUs and with the delay:
+parts of 8 to 64 MiB, and 8 to 32 requests at once or a target of 10 or 100 Gbit/s.
 """
 
 import contextlib

@@ -35,6 +35,8 @@ static duct_status run_step(duct_status (*step)(struct save *save, duct_error *e
     thread_set_stop_flag(save->destination.remote ? &save->job->future->stopping : NULL);
     duct_status status = step(save, error);
     thread_set_stop_flag(NULL);
+    if (status == DUCT_ERROR_CANCELLED)
+        return FAIL(error, status, "%s: the save was cancelled", save->destination.path);
     return status;
 }
 

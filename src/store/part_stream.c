@@ -130,11 +130,13 @@ static void advance_and_unlock(struct part_stream *stream) {
         thread_pool_submit(group->queue->threads, CONTAINER_OF(work, struct pool_work, link));
 }
 
+static duct_status fail_cancelled(const struct part_stream *stream, duct_error *error) {
+    return FAIL(error, DUCT_ERROR_CANCELLED, "%s: the save was cancelled", stream->sink->path);
+}
+
 static duct_status begin_work(const struct part_stream *stream, duct_error *error) {
     thread_set_stop_flag(stream->group->stopping);
-    return thread_should_stop()
-               ? FAIL(error, DUCT_ERROR_CANCELLED, "%s: the save was cancelled", stream->sink->path)
-               : DUCT_OK;
+    return thread_should_stop() ? fail_cancelled(stream, error) : DUCT_OK;
 }
 
 /* The owner is told under the mutex, so that it cannot close the group meanwhile. */
@@ -157,6 +159,8 @@ static void send_part(struct pool_work *work) {
     if (!status)
         status = body.pieces ? stream->sink->send(stream->sink, part->number, body, &error)
                              : FAIL_MEMORY(&error, stream->sink->path);
+    if (status == DUCT_ERROR_CANCELLED) /* a request would call it a read */
+        fail_cancelled(stream, &error);
     free(body.pieces);
     free_part(part);
     if (!status) {

@@ -147,3 +147,14 @@ void empty_bucket(void) {
     if (folder)
         closedir(folder);
 }
+
+void use_bucket(const char *url) {
+    unsetenv("TENSORDUCT_STORAGE_OPTIONS");
+    if (!url)
+        return;
+    char options[200];
+    snprintf(options, sizeof options,
+             "{\"endpoint_url\":\"%s\",\"key\":\"k\",\"secret\":\"s\",\"retries\":0}", url);
+    setenv("TENSORDUCT_STORAGE_OPTIONS", options, 1);
+    empty_bucket();
+}

@@ -10,3 +10,6 @@ bool bucket_answer(int line, char *request, size_t length);
 
 /* Makes the folder if it is missing. */
 void empty_bucket(void);
+
+/* Sends "s3://bucket/" to the server at this URL, by the environment. NULL undoes that. */
+void use_bucket(const char *url);

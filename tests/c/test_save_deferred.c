@@ -1,6 +1,9 @@
 /* Saves that copy some sources after the call: the file holds the values at the call, or is not
  * replaced. */
+#include "store/bucket.h"
+#include "support_bucket.h"
 #include "support_gpu.h"
+#include "support_server.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +11,8 @@
 
 enum { SOURCES = 3 };
 static const uint64_t length = MIB + 6;
-static const char *const paths[] = {"saved/a.safetensors", "saved/a.pt", "saved/a.zarr"};
+static struct server *server;
+static const char *paths[] = {"saved/a.safetensors", "saved/a.pt", "saved/a.zarr"};
 
 /* The last source is not deferred. */
 static duct_source sources[SOURCES];
@@ -227,6 +231,22 @@ static void any_driver_call_may_fail(void **state) {
     assert_true(failures > 0);
 }
 
+/* There, one plan writes the sources and the snapshot. */
+static int enter_bucket(void **state) {
+    int result = enter_scratch(state);
+    server = server_start();
+    use_bucket(server->url);
+    paths[0] = "s3://bucket/a.safetensors";
+    paths[1] = "s3://bucket/a.pt";
+    paths[2] = "s3://bucket/set.pt.index.json";
+    return result;
+}
+
+static int leave_bucket(void **state) {
+    server_stop(server);
+    return leave_scratch(state);
+}
+
 int main(void) {
     if (!has_gpu()) {
         puts("skipped: there is no GPU");
@@ -243,5 +263,16 @@ int main(void) {
         TEST(a_prepared_save_pins_and_loads_nothing),
         TEST(any_driver_call_may_fail),
     };
-    return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
+    const struct CMUnitTest in_a_bucket[] = {
+        TEST(the_sources_may_change_once_they_are_copied),
+        TEST(an_early_change_replaces_nothing),
+        TEST(a_freed_source_is_named),
+        TEST(what_cannot_be_deferred_is_copied_at_once),
+        TEST(a_cancelled_save_frees_its_sources),
+        TEST(any_driver_call_may_fail),
+    };
+    int failures = cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
+    return failures || !buckets.put
+               ? failures
+               : cmocka_run_group_tests(in_a_bucket, enter_bucket, leave_bucket);
 }

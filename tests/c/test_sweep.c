@@ -304,12 +304,8 @@ static void in_a_save_to_a_bucket(void **state) {
     (void)state;
     need_isal();
     need_urls();
-    char options[200];
-    snprintf(options, sizeof options,
-             "{\"endpoint_url\":\"%s\",\"key\":\"k\",\"secret\":\"s\",\"retries\":0}", server->url);
-    setenv("TENSORDUCT_STORAGE_OPTIONS", options, 1);
+    use_bucket(server->url);
     setenv("TENSORDUCT_UPLOAD_BYTES", "1M", 1);
-    empty_bucket();
     struct trial trial = {format_samples, "s3://bucket/parts.pt", save_in_parts, check_parts,
                           .to = random_bytes(256 * KIB * PART_ROWS)};
     unsigned stride = trial.stride = getenv("TENSORDUCT_TEST_EVERY_CALL") ? 0 : 128;
@@ -327,7 +323,7 @@ static void in_a_save_to_a_bucket(void **state) {
         duct_engine_trim(NULL);
         sweep_calls(&trial, ALLOCATIONS);
     }
-    unsetenv("TENSORDUCT_STORAGE_OPTIONS");
+    use_bucket(NULL);
     unsetenv("TENSORDUCT_UPLOAD_BYTES");
 }
 
