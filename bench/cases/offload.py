@@ -95,8 +95,9 @@ def _compare(bench: Bench, workload: Workload, rivals: dict[str, Run]) -> Rows:
         return module.from_pretrained(workload.model_class, folder, pinned=pinned, **options)
 
     plain = Contender("tensorduct", f"tensorduct.{workload.library}", ours, {"folder": path})
-    others = [plain, plain.at("compressed", folder=provide(bench.scratch / "small", compress))]
-    others += [replace(plain.at("pinned", pinned=nbytes), needs_gpu=True)]
+    others = [plain, replace(plain.at("pinned", pinned=nbytes), needs_gpu=True)]
+    if workload.library == "transformers":  # only its pass is short enough to gain much
+        others.append(plain.at("compressed", folder=provide(bench.scratch / "small", compress)))
     others += [
         probe(name, partial(rates, partial(make, path, budget)), needs_gpu=True)
         for name, make in rivals.items()

@@ -128,13 +128,13 @@ class Schedule:
 
     def _save(self, times: list[float]) -> Generator[None, Any, None]:
         """The steps until the checkpoint is in place, and one more for whatever follows that."""
-        self._path, began, self.wants_save = self._path_of(self.steps), time.time(), True
-        while not times or not self._path.exists():
+        self.path, began, self.wants_save = self._path_of(self.steps), time.time(), True
+        while not times or not self.path.exists():
             assert time.time() < began + SAVE_SECONDS / min(1, self._disk_rate), (
                 "no checkpoint came"
             )
             times.append((yield))
-        self._until_durable = self._path.stat().st_ctime - began  # of its renaming
+        self._until_durable = self.path.stat().st_ctime - began  # of its renaming
         times.append((yield))
 
     def _whole_plan(self) -> Generator[None, Any, None]:
@@ -143,22 +143,22 @@ class Schedule:
             yield from self._take(PINNING_STEPS, self._busy.setdefault(", pinning", []))
         yield from self._save(self._busy.setdefault(", first save", []))
         yield from self._take(QUIET_STEPS[1], self._quiet)
-        self._sums = _sums(self._optimizer)
+        self.sums = _sums(self._optimizer)
         yield from self._save(self._busy.setdefault(", second save", []))
         yield from self._take(QUIET_STEPS[2], self._quiet)
         self.is_over = True
         yield
 
-    def samples(self, is_ours: bool) -> dict[str, list[float]]:
+    def samples(self, should_check: bool) -> dict[str, list[float]]:
         usual, second = statistics.median(self._quiet), self._busy[", second save"]
         found = {name: sum(times) - len(times) * usual for name, times in self._busy.items()}
         found[", second save, its first step alone"] = second[0] - usual
         # What that many steps would seem to lose or gain without any save.
         deviation = statistics.median(abs(each - usual) for each in self._quiet)
         found[", noise"] = len(second) * deviation
-        if is_ours:
-            _check(self._path, self._sums, self._bench.device)
-            whole = self._path.parent if self._path.name == ".metadata" else self._path
+        if should_check:
+            _check(self.path, self.sums, self._bench.device)
+            whole = self.path.parent if self.path.name == ".metadata" else self.path
             disk_seconds = _size(whole) / 1e9 / self._disk_rate
             found[DURABLE] = (self._until_durable - usual) / disk_seconds
         steps = {"quiet": self._quiet, **self._busy}
@@ -205,12 +205,14 @@ def _save_async(module: Any, bench: Bench, new: NewSchedule, overlaps: bool) -> 
     return schedule
 
 
-def _checkpointer(module: Any, bench: Bench, new: NewSchedule) -> Schedule:
-    schedule, made = new(lambda step: bench.scratch / f"step-{step}.pt"), []
+def _checkpointer(module: Any, bench: Bench, new: NewSchedule, url: str = "") -> Schedule:
+    """MinIO keeps an object in a folder of its name, which appears with the commit."""
+    folder = bench.scratch / ("data/run" if url else "")
+    schedule, made = new(lambda step: folder / f"step-{step}.pt"), []
 
     def saver(optimizer: Any) -> Run:
         schedule.prepare = lambda: made.append(
-            module.Checkpointer(bench.scratch, optimizer=optimizer)
+            module.Checkpointer(url or folder, optimizer=optimizer)
         )
         return lambda step, state: made[0].save(step, state)
 
@@ -350,6 +352,43 @@ def training(bench: Bench) -> Rows:
         Contender("stock dcp", DCP, _dcp, needs_gpu=True, is_slow=True),
     ]
     return bench.compare([], others, trial, once=True)
+
+
+@case(
+    "training-bucket",
+    "the same, to MinIO on loopback",
+    {f"tensorduct.Checkpointer, {each} save": 0.05 for each in ("first", "second")},
+    is_cost=True,
+    imports=IMPORTS,
+)
+def training_bucket(bench: Bench) -> Rows:
+    import no_identity  # the tests'
+    import servers
+
+    def trial(train: Run) -> Samples:
+        import tensorduct
+
+        schedule = train(bench, partial(Schedule, bench, 0.5))
+        url = f"s3://run/{schedule.path.name}"
+        with tensorduct.open(url) as file:
+            names = [name for name, tensor in file.items() if _is_matrix(tensor)]
+            found = tensorduct.load(file, bench.device, names=names[::CHECKED_EVERY])
+        assert set(map(_sum, found.values())) <= set(schedule.sums), f"{url} has wrong bytes"
+        return dict(schedule.samples(should_check=False))
+
+    if not servers.find("minio"):
+        return []
+    no_identity.enforce()
+    (bench.scratch / "data/run").mkdir(parents=True)
+    with servers.minio(bench.scratch) as endpoint:
+        ours = Contender("tensorduct.Checkpointer", "tensorduct", _checkpointer).at(
+            "",
+            url="s3://run/",
+            AWS_ENDPOINT_URL=endpoint,
+            AWS_ACCESS_KEY_ID=servers.KEY,
+            AWS_SECRET_ACCESS_KEY=servers.SECRET,
+        )
+        return bench.compare([], [ours], trial, once=True)
 
 
 def _write_checkpoint(bench: Bench) -> list[int]:
