@@ -84,6 +84,11 @@ class Bucket:
         inner._prefix, inner._opened = f"{self._prefix}{folder}/", self._opened
         return inner
 
+    def split(self) -> tuple[Bucket, str]:
+        """For the URL of one object: its folder, and its name there."""
+        folder, _, name = self._root.rpartition("/")
+        return Bucket(folder + self._query, self._given_options), name
+
     def listing(self, uploads: bool = False) -> list[Listed]:
         """The objects at any depth, or else the unfinished uploads."""
         rows = _native.bucket_list(self._handle(), self._key(""), uploads)

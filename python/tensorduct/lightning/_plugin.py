@@ -135,9 +135,9 @@ class CheckpointIO(_packages.TorchCheckpointIO):  # type: ignore[misc]
     ) -> Any:
         self._wait()
         if self._takes_url(path):
-            folder, _, name = path.rpartition("/")
+            folder, name = Bucket(path, self._storage_options).split()
             location = map_location or self._resuming_location()
-            return load_object(Bucket(folder, self._storage_options), name, location, weights_only)
+            return load_object(folder, name, location, weights_only)
         if not _is_local(path) or not os.path.isfile(os.path.expanduser(path)):
             known = {"weights_only": weights_only} if _WEIGHTS_ONLY is None else {}
             return super().load_checkpoint(path, map_location or "cpu", **known)

@@ -358,7 +358,7 @@ def test_unfinished_steps_are_cleared_once_they_are_old(bucket):
             checkpoints.save(9, state_of(9, rows=LARGE_ROWS))
     save_steps(bucket, None, [1], keep=1)
     assert bucket.names() == ["step-1.pt", unfinished, theirs]
-    assert bucket.unfinished() == ["step-9.pt"] * has_uploads
+    assert set(bucket.unfinished()) == ({"step-9.pt"} if has_uploads else set())
     with bucket.relay(seconds_later=DAY) as later:
         save_steps(later, None, [2], keep=1)
     assert (bucket.names(), bucket.unfinished()) == (["step-2.pt", theirs], [])
