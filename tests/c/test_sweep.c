@@ -300,6 +300,40 @@ static void check_parts(const struct trial *trial, duct_status status) {
     duct_engine_trim(NULL);
 }
 
+static void count_object(void *count, const char *name, const char *upload, double age_seconds) {
+    (void)age_seconds;
+    *(int *)count += !upload && strcmp(name, "copy") == 0 ? 1 : 100;
+}
+
+/* Writes an object, moves it, and reads past its end. */
+static duct_status use_objects(const struct trial *trial, duct_engine *runner) {
+    (void)runner;
+    duct_bucket *bucket = NULL;
+    char version[DUCT_BUCKET_VERSION_BYTES], text[8] = "";
+    const char *name = "first";
+    uint64_t size = 0;
+    int count = 0;
+    duct_status status = duct_bucket_open(trial->path, NULL, &bucket, &last_error);
+    if (!status && !(status = duct_bucket_version(bucket, name, version, &last_error)) &&
+        !(status = duct_bucket_write(bucket, name, "whole", 5, version, &last_error)) &&
+        !(status = duct_bucket_copy(bucket, name, "in/copy", &last_error)) &&
+        !(status = duct_bucket_remove(bucket, &name, NULL, 1, &last_error)) &&
+        !(status = duct_bucket_list(bucket, "in/", false, count_object, &count, &last_error)) &&
+        !(status = duct_bucket_read(bucket, "in/copy", 1, text, sizeof text, &size, &last_error))) {
+        assert_string_equal(text, "hole");
+        assert_true(size == 5 && count == 1 && count_entries("bucket") == 3); /* with . and .. */
+        ;
+    }
+    duct_bucket_close(bucket);
+    return status;
+}
+
+static void forget_objects(const struct trial *trial, duct_status status) {
+    (void)trial, (void)status;
+    empty_bucket();
+    duct_engine_trim(NULL);
+}
+
 static void in_a_save_to_a_bucket(void **state) {
     (void)state;
     need_isal();
@@ -311,6 +345,9 @@ static void in_a_save_to_a_bucket(void **state) {
     unsigned stride = trial.stride = getenv("TENSORDUCT_TEST_EVERY_CALL") ? 0 : 128;
     sweep_calls(&trial, ALLOCATIONS);
     free(trial.to);
+    trial = (struct trial){format_samples, "s3://bucket/run", use_objects, forget_objects,
+                           .stride = stride / 16};
+    sweep_calls(&trial, ALLOCATIONS);
     for (const struct format_sample *sample = format_samples; sample->path; sample++) {
         if (!format_sample_can_be_saved(sample) || !sample->max_shard_bytes)
             continue;

@@ -405,9 +405,9 @@ def sweep(bucket, sample, prepare, change, check):
 SAMPLES = pytest.mark.parametrize(
     ("bucket", "sample"),
     [
-        ("google", 4),
+        ("google", 2),
         *(
-            pytest.param(kind, None, marks=pytest.mark.clouds)
+            pytest.param(kind, None, marks=[pytest.mark.clouds, pytest.mark.timeout(1800)])
             for kind in ("minio", "seaweedfs", "azure", "google")
         ),
     ],
@@ -482,6 +482,7 @@ def test_ranks_that_commit_alone_manage_only_their_own_files(bucket):
 
 
 @pytest.mark.clouds
+@pytest.mark.timeout(1800)
 @buckets.only("minio", "azure")
 @pytest.mark.parametrize("job", ["dcp", "sharded", "file"])
 def test_a_job_is_killed_at_every_request(bucket, job):
