@@ -13,7 +13,7 @@ import torch
 import torch.distributed.checkpoint
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.stateful import Stateful
 
 from .._dcp._reader import FileSystemReader
@@ -97,6 +97,20 @@ class _FailingLoadPlanner(DefaultLoadPlanner):
         raise self._error
 
 
+class _Reader(FileSystemReader):
+    """Gives `dcp.load` the metadata that was read before, or an empty one if that failed. dcp would
+    turn a failure of its own read into an AssertionError."""
+
+    _metadata: Metadata | None = None
+
+    def fetch_metadata(self) -> Metadata:
+        self._metadata = super().read_metadata()
+        return self._metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._metadata or Metadata({}, storage_data={})
+
+
 def _outline(metadata: Any, group: Any) -> tuple[Any, set[str]]:
     """Of all ranks together, and the names in it that are only other ranks'."""
     names = {name: name for name in metadata.state_dict_metadata}
@@ -119,10 +133,10 @@ def _destination(stored: Any, given: Any, device: Any) -> Any:
 
 
 def _load(path: Path | Bucket, into: Any, device: Any, group: Any) -> Any:
-    reader, planner = FileSystemReader(path), None
+    reader, planner = _Reader(path), None
     values: dict[str, Any] = {}
     try:
-        metadata = reader.read_metadata()
+        metadata = reader.fetch_metadata()
         outline, optional = _outline(metadata, group)
         restoration = structure.Restoration(optional)
         finish, values = restoration.match(outline, into), restoration.values

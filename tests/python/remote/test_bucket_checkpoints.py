@@ -361,7 +361,8 @@ def test_unfinished_steps_are_cleared_once_they_are_old(bucket):
     assert set(bucket.unfinished()) == ({"step-9.pt"} if has_uploads else set())
     with bucket.relay(seconds_later=DAY) as later:
         save_steps(later, None, [2], keep=1)
-    assert (bucket.names(), bucket.unfinished()) == (["step-2.pt", theirs], [])
+    assert bucket.names() == ["step-2.pt", theirs]
+    assert bool(bucket.unfinished()) == (bucket.kind == "seaweedfs")  # which gives uploads no date
 
 
 # ---- A fault at every request ----
