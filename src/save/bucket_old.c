@@ -123,10 +123,15 @@ duct_status bucket_old_remove(struct save *save, const struct bucket_old *old, d
     return status;
 }
 
+/* SeaweedFS dates no upload. Its writer has lost to our commit, dead or not. */
+static bool is_dead(const struct bucket_entry *found) {
+    return found->age >= DEAD_SECONDS || (found->upload_id && !found->is_dated);
+}
+
 static bool is_dead_shard(const struct save *save, const struct bucket_entry *found) {
     const char *whole = save->destination.name;
     size_t stem_length = destination_stem_length(whole);
-    if (found->age < DEAD_SECONDS || !shard_name_is_of(found->name, whole) ||
+    if (!is_dead(found) || !shard_name_is_of(found->name, whole) ||
         strncmp(found->name + stem_length, "-v", 2) != 0)
         return false;
     unsigned long edition = strtoul(found->name + stem_length + 2, NULL, 10);
@@ -149,7 +154,7 @@ void bucket_old_clear_leftovers(struct save *save, const struct bucket_old *old)
     for (size_t index = 0; index < old->uploads.count; index++) {
         const struct bucket_entry *upload = &old->uploads.entries[index];
         if (is_dead_shard(save, upload) ||
-            (upload->age >= DEAD_SECONDS && strcmp(upload->name, save->destination.name) == 0))
+            (is_dead(upload) && strcmp(upload->name, save->destination.name) == 0))
             uploads_abort(save, folder, upload);
     }
     struct store_listing dead = {0};

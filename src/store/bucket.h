@@ -33,6 +33,7 @@ struct bucket_entry {
     const char *upload_id; /* of an unfinished upload; else NULL */
     uint64_t size;
     double age; /* in seconds, by the server's clock; 0 if it does not say */
+    bool is_dated;
 };
 
 struct bucket_listing {

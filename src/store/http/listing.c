@@ -79,6 +79,7 @@ static void take_element(void *context, struct xml_element element) {
         page->entry.size = number_or(element.text, 0);
     else if (IS_AMONG(element.name, times))
         page->entry.age = age_of(element.text, page->now);
+    page->entry.is_dated |= IS_AMONG(element.name, times);
 }
 
 /* Some servers state the prefix last. An empty object may mark the folder itself. */
