@@ -44,7 +44,11 @@ static bool fails(const char *call, const char *path) {
 static bool fails_on(const char *call, int descriptor) {
     char link[32], path[4096] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
-    return fails(call, readlink(link, path, sizeof path - 1) > 0 ? path : link);
+    bool has_path = readlink(link, path, sizeof path - 1) > 0;
+    char *note = strstr(path, " (deleted)"); /* the tests split a line at its spaces */
+    if (note)
+        *note = '\0';
+    return fails(call, has_path ? path : link);
 }
 
 static bool lacks(const char *feature, int number) {

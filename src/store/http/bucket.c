@@ -26,7 +26,8 @@ static duct_status locate(struct remote *remote, const char *path, struct bytes 
                              : DUCT_OK;
     if (!status && (!given || !dialect_of(path)))
         return store_refuse_url(
-            path, "this URL can only be read; save to s3://, gs://, Azure or a local path", error);
+            path, "a URL can only be read, unless it is of S3, Google Cloud Storage or Azure",
+            error);
     return WITH_PREFIX(status, error, "%s", path);
 }
 

@@ -25,7 +25,7 @@ def convert(source, path, form, at=0, fault=0, lacks="", flags=()):
     command = [BUILD / "tensorduct", "convert", source, path, *options]
     env = os.environ | faults_environment(at, fault, lacks)
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
-    lines = [line.split(maxsplit=2) for line in done.stderr.splitlines()]
+    lines = [line.split() for line in done.stderr.splitlines()]
     return done, [words for words in lines if words[0] in ("call", "fault")]
 
 

@@ -1,3 +1,4 @@
+import inspect
 import io
 import sys
 
@@ -15,7 +16,10 @@ LAYOUT = {"z": ("F32", [6, 8]), "a": ("I16", [3]), "none": ("I16", [0]), "f4": (
 
 def test_signatures():
     for name in "load_file", "load_model", "save_file", "save_model":
-        assert parameters(getattr(ours, name)) == parameters(getattr(safetensors.torch, name))
+        expected = parameters(getattr(safetensors.torch, name))
+        if name.startswith("save"):
+            expected.append(("storage_options", inspect.Parameter.KEYWORD_ONLY, None))
+        assert parameters(getattr(ours, name)) == expected
     # The original's compiled constructor shows no defaults.
     theirs = safetensors.safe_open
     assert [each[:2] for each in parameters(ours.safe_open)] == [

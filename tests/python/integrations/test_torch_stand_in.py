@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import inspect
 import io
 import os
 import pickle
@@ -69,7 +70,8 @@ def summary(value, storages):
 
 def test_signatures():
     assert parameters(ours.load) == parameters(torch.load)
-    assert parameters(ours.save) == parameters(torch.save)
+    for_buckets = ("storage_options", inspect.Parameter.KEYWORD_ONLY, None)
+    assert parameters(ours.save) == [*parameters(torch.save), for_buckets]
 
 
 def test_each_reads_what_either_writes(tmp_path, device):
