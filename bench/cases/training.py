@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import statistics
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -380,7 +381,11 @@ def training_bucket(bench: Bench) -> Rows:
         return []
     no_identity.enforce()
     (bench.scratch / "data/run").mkdir(parents=True)
+    # A real bucket takes none of the trainer's CPUs, so the server gets a third of them to itself.
+    cpus = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cpus[-max(1, len(cpus) // 3) :])
     with servers.minio(bench.scratch) as endpoint:
+        os.sched_setaffinity(0, cpus[: max(1, len(cpus) - len(cpus) // 3)])
         ours = Contender("tensorduct.Checkpointer", "tensorduct", _checkpointer).at(
             "",
             url="s3://run/",
@@ -388,7 +393,9 @@ def training_bucket(bench: Bench) -> Rows:
             AWS_ACCESS_KEY_ID=servers.KEY,
             AWS_SECRET_ACCESS_KEY=servers.SECRET,
         )
-        return bench.compare([], [ours], trial, once=True)
+        rows = bench.compare([], [ours], trial, once=True)
+    os.sched_setaffinity(0, cpus)
+    return rows
 
 
 def _write_checkpoint(bench: Bench) -> list[int]:
