@@ -1,16 +1,11 @@
 """A model in MinIO on loopback, also behind a relay that makes it seem far away."""
 
-import contextlib
-import fcntl
 import functools
 import importlib
 import io
 import json
 import os
-import socket
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -18,60 +13,16 @@ from typing import Any
 
 import numpy
 import torch
+from bucket import BUCKET, delaying, has_minio, minio
 from contenders import MIB, Pairs
 from harness import Bench, Contender, Rows, case, in_group
 from workloads import Checkpoint, model
 
 from .loads import load_rates
 
-PIPE_BYTES = 1 << 20
-BUCKET = "models"
 FAR = "30 ms away"
 
 Fill = Callable[[str, memoryview], object]
-
-
-def _pass_answers(server: socket.socket, client: socket.socket) -> None:
-    """By splice, so that the relay takes little of the CPUs that are being measured."""
-    reading, writing = os.pipe()
-    with contextlib.suppress(OSError):
-        fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-    with contextlib.suppress(OSError):
-        while left := os.splice(server.fileno(), writing, PIPE_BYTES):
-            while left:
-                left -= os.splice(reading, client.fileno(), left)
-    os.close(reading)
-    os.close(writing)
-
-
-def _relay(client: socket.socket, port: int, seconds: float) -> None:
-    with client, socket.create_connection(("127.0.0.1", port)) as server:
-        for each in (client, server):
-            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        answers = threading.Thread(target=_pass_answers, args=(server, client), daemon=True)
-        answers.start()
-        with contextlib.suppress(OSError):
-            while request := client.recv(1 << 16):
-                time.sleep(seconds)
-                server.sendall(request)
-        with contextlib.suppress(OSError):
-            server.shutdown(socket.SHUT_RDWR)
-        answers.join()
-
-
-@contextlib.contextmanager
-def _delaying(url: str, seconds: float) -> Iterator[str]:
-    """Yields a URL that leads to the same server, and holds each request back."""
-
-    def accept() -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                arguments = listener.accept()[0], int(url.rpartition(":")[2]), seconds
-                threading.Thread(target=_relay, args=arguments, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
 def _streamer(module: Any, source: Checkpoint, device: str) -> Pairs:
@@ -208,23 +159,14 @@ RIVALS = BOTO3, OBSTORE, CONNECTOR, STREAMER
 @case(
     "minio", "4 GB of safetensors from MinIO on loopback, later calls", {f"tensorduct, {FAR}": 0.95}
 )
-def minio(bench: Bench) -> Rows:
-    import no_identity  # the tests'
-    import servers
+def from_minio(bench: Bench) -> Rows:
+    import servers  # the tests'
 
-    if not servers.find("minio"):
+    if not has_minio():
         return []
     source = model(bench, 4)
-    no_identity.enforce()
-    keys = {"AWS_ACCESS_KEY_ID": servers.KEY, "AWS_SECRET_ACCESS_KEY": servers.SECRET}
-    os.environ.update(keys, AWS_DEFAULT_REGION="us-east-1", no_proxy="*")
-    with (
-        servers.minio(bench.scratch / "minio") as near,
-        _delaying(near, 0) as relayed,
-        _delaying(near, 0.03) as far,
-    ):
+    with minio(bench) as near, delaying(near, 0) as relayed, delaying(near, 0.03) as far:
         client = servers.s3_client(near)
-        client.create_bucket(Bucket=BUCKET)
         for file in source.path.iterdir():
             client.upload_file(str(file), BUCKET, file.name)
         os.sync()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from bucket import BUCKET, has_minio, minio
 from ceilings import LINK, disk_write, files_in, remove, warm
 from harness import Bench, Contender, Rows, Run, Samples, case, isolated, now
 from workloads import LLAMA
@@ -208,7 +209,7 @@ def _save_async(module: Any, bench: Bench, new: NewSchedule, overlaps: bool) -> 
 
 def _checkpointer(module: Any, bench: Bench, new: NewSchedule, url: str = "") -> Schedule:
     """MinIO keeps an object in a folder of its name, which appears with the commit."""
-    folder = bench.scratch / ("data/run" if url else "")
+    folder = bench.scratch / (f"data/{BUCKET}" if url else "")
     schedule, made = new(lambda step: folder / f"step-{step}.pt"), []
 
     def saver(optimizer: Any) -> Run:
@@ -363,35 +364,26 @@ def training(bench: Bench) -> Rows:
     imports=IMPORTS,
 )
 def training_bucket(bench: Bench) -> Rows:
-    import no_identity  # the tests'
-    import servers
-
     def trial(train: Run) -> Samples:
         import tensorduct
 
         schedule = train(bench, partial(Schedule, bench, 0.5))
-        url = f"s3://run/{schedule.path.name}"
+        url = f"s3://{BUCKET}/{schedule.path.name}"
         with tensorduct.open(url) as file:
             names = [name for name, tensor in file.items() if _is_matrix(tensor)]
             found = tensorduct.load(file, bench.device, names=names[::CHECKED_EVERY])
         assert set(map(_sum, found.values())) <= set(schedule.sums), f"{url} has wrong bytes"
         return dict(schedule.samples(should_check=False))
 
-    if not servers.find("minio"):
+    if not has_minio():
         return []
-    no_identity.enforce()
-    (bench.scratch / "data/run").mkdir(parents=True)
     # A real bucket takes none of the trainer's CPUs, so the server gets a third of them to itself.
     cpus = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cpus[-max(1, len(cpus) // 3) :])
-    with servers.minio(bench.scratch) as endpoint:
+    with minio(bench) as endpoint:
         os.sched_setaffinity(0, cpus[: max(1, len(cpus) - len(cpus) // 3)])
         ours = Contender("tensorduct.Checkpointer", "tensorduct", _checkpointer).at(
-            "",
-            url="s3://run/",
-            AWS_ENDPOINT_URL=endpoint,
-            AWS_ACCESS_KEY_ID=servers.KEY,
-            AWS_SECRET_ACCESS_KEY=servers.SECRET,
+            "", url=f"s3://{BUCKET}/", AWS_ENDPOINT_URL=endpoint
         )
         rows = bench.compare([], [ours], trial, once=True)
     os.sched_setaffinity(0, cpus)

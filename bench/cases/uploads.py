@@ -5,60 +5,20 @@ is faster. Their settings are the best of four tries each, on two busy CPUs and 
 parts of 8 to 64 MiB, and 8 to 32 requests at once or a target of 10 or 100 Gbit/s.
 """
 
-import contextlib
-import fcntl
 import io
 import os
-import select
-import socket
-import threading
 import time
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from bucket import BUCKET, delaying, has_minio, minio
+from contenders import MIB
 from harness import Bench, Contender, Rows, Run, Samples, case, in_group
 from workloads import Checkpoint, Tensors, header_of, llama_shapes
 
-BUCKET, KEY = "models", "model.safetensors"
+KEY = "model.safetensors"
 URL = f"s3://{BUCKET}/{KEY}"
-MIB = 1 << 20
-
-
-def _relay(client: socket.socket, port: int, seconds: float) -> None:
-    """Holds the start of each request back. It splices, and so takes little of the CPUs."""
-    reading, writing = os.pipe()
-    with contextlib.suppress(OSError):
-        fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, MIB)
-    server = socket.create_connection(("127.0.0.1", port))
-    with client, server, contextlib.suppress(OSError):
-        for each in (client, server):
-            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        last = server
-        while source := select.select([client, server], [], [])[0][0]:
-            if source is client and last is server:
-                time.sleep(seconds)
-            last, target = source, server if source is client else client
-            if not (left := os.splice(source.fileno(), writing, MIB)):
-                break
-            while left:
-                left -= os.splice(reading, target.fileno(), left)
-    os.close(reading)
-    os.close(writing)
-
-
-@contextlib.contextmanager
-def _delaying(url: str, seconds: float) -> Iterator[str]:
-    def accept() -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                arguments = listener.accept()[0], int(url.rpartition(":")[2]), seconds
-                threading.Thread(target=_relay, args=arguments, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
 def _boto3(module: Any, _: Tensors, file: bytes, part: int, at_once: int) -> None:
@@ -125,19 +85,13 @@ def _trial(state: Checkpoint, server: str, counts_cpu: bool, save: Run) -> Sampl
 
 
 def _compare(bench: Bench, counts_cpu: bool) -> Rows:
-    import no_identity  # the tests'
-    import servers
-
-    if not servers.find("minio"):
+    if not has_minio():
         return []
-    no_identity.enforce()
-    keys = {"AWS_ACCESS_KEY_ID": servers.KEY, "AWS_SECRET_ACCESS_KEY": servers.SECRET}
-    os.environ.update(keys, AWS_DEFAULT_REGION="us-east-1", no_proxy="*")
     state = Checkpoint(bench.scratch, llama_shapes(4 * bench.scale))
     rows: Rows = []
-    with servers.minio(bench.scratch / "minio") as near, _delaying(near, 0.03) as far:
-        servers.s3_client(near).create_bucket(Bucket=BUCKET)
-        for place, url in {"on loopback": near, "30 ms away": far}.items():
+    with minio(bench) as near, delaying(near, 0.03) as far:
+        places = {"on loopback": near} | ({} if counts_cpu else {"30 ms away": far})
+        for place, url in places.items():
             ours, *rivals = (each.at(place, AWS_ENDPOINT_URL=url) for each in (OURS, *RIVALS))
             trial = partial(_trial, state, near, counts_cpu)
             rows += in_group(place, bench.compare(rivals, [ours], trial))
