@@ -87,14 +87,26 @@ class safe_open:
     """
 
     def __new__(
-        cls, filename: Path, framework: str, device: Any = "cpu", *, backend: str = "mmap"
+        cls,
+        filename: Path,
+        framework: str,
+        device: Any = "cpu",
+        *,
+        backend: str = "mmap",
+        storage_options: StorageOptions = None,
     ) -> Any:
         if _is_served(framework, device):
             return super().__new__(cls)
         return _open_original(filename, framework, device, backend)
 
     def __init__(
-        self, filename: Path, framework: str, device: Any = "cpu", *, backend: str = "mmap"
+        self,
+        filename: Path,
+        framework: str,
+        device: Any = "cpu",
+        *,
+        backend: str = "mmap",
+        storage_options: StorageOptions = None,
     ) -> None:
         if backend not in ("mmap", "pread"):
             raise ArgumentError(f"backend is {backend!r}, but must be mmap or pread")
@@ -103,7 +115,9 @@ class safe_open:
         if on_host:  # where the original leaves JAX to choose
             device = None if framework == "jax" else "cpu"
         self._path = os.fsdecode(filename)
-        self._open: Checkpoint | None = Checkpoint(filename, device, framework=framework)
+        self._open: Checkpoint | None = Checkpoint(
+            filename, device, framework=framework, storage_options=storage_options
+        )
         self._mappings = None
         if framework == "torch" and on_host and backend == "mmap":
             from ._integration.torch_mapping import Mappings
@@ -157,9 +171,17 @@ class safe_open:
         return tensors | load.load(self._checkpoint, names=unmapped) if unmapped else tensors
 
 
-def load_file(filename: Path, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
-    """Load every tensor for torch. Unlike the original, also takes an index or a folder."""
-    with safe_open(filename, "pt", device, backend=backend) as file:
+def load_file(
+    filename: Path,
+    device: Any = "cpu",
+    *,
+    backend: str = "mmap",
+    storage_options: StorageOptions = None,
+) -> dict[str, Any]:
+    """Load every tensor for torch. Unlike the original, also takes an index, a folder or a URL."""
+    with safe_open(
+        filename, "pt", device, backend=backend, storage_options=storage_options
+    ) as file:
         if isinstance(file, safe_open):
             return file.get_tensors()
         # Before 0.8 the original has no get_tensors.
@@ -167,13 +189,19 @@ def load_file(filename: Path, device: Any = "cpu", *, backend: str = "mmap") -> 
 
 
 def load_model(
-    model: Any, filename: Path, strict: bool = True, device: Any = "cpu", *, backend: str = "mmap"
+    model: Any,
+    filename: Path,
+    strict: bool = True,
+    device: Any = "cpu",
+    *,
+    backend: str = "mmap",
+    storage_options: StorageOptions = None,
 ) -> tuple[list[str], list[str]]:
     """Load through `load_state_dict`, with its hooks and casts; tied names are not missing.
 
     Returns the missing and the unexpected names. `tensorduct.load_into` needs no second copy.
     """
-    stored = load_file(filename, device, backend=backend)
+    stored = load_file(filename, device, backend=backend, storage_options=storage_options)
     missing, unexpected = model.load_state_dict(stored, strict=False)
     unfilled = unfilled_names(model.state_dict(), stored)
     missing = [name for name in missing if name in unfilled]

@@ -102,7 +102,7 @@ duct_status duct_bucket_version(duct_bucket *bucket, const char *name,
                                 char version[DUCT_BUCKET_VERSION_BYTES], duct_error *error) {
     struct access access;
     struct bucket_version found = {0};
-    duct_status status = enter(bucket, name, true, &access, error);
+    duct_status status = enter(bucket, name, false, &access, error);
     if (!status)
         status = buckets.stat(access.remote, access.path, &found, error);
     if (!status && found.state == VERSION_UNKNOWN)

@@ -45,6 +45,9 @@ duct_status duct_file_open(const char *path, unsigned flags, const duct_open_opt
                            duct_file **file, duct_error *error) {
     if (!path || !*path)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "the path is empty");
+    if (store_is_url(path))
+        return store_refuse_url(path, "raw ranges need a local file; load and save take URLs",
+                                error);
     if (!flags_agree(flags))
         return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: the flags %#x do not go together", path,
                     flags);

@@ -47,7 +47,7 @@ struct catalog {
     struct caches *caches; /* its engine's */
     const char *part; /* while it is being opened: a format may skip the data of other tensors */
     const char *format;
-    const char *model_folder;       /* if one was opened: absolute, or on the hub; in the arena */
+    const char *model_folder;       /* if one was opened: absolute, or a URL; in the arena */
     char *metadata;                 /* a JSON object's text, or NULL; owned */
     struct bytes module_versions;   /* as in format/torch/versions.h; terminated, or empty */
     struct catalog_tensor *tensors; /* in storage order */

@@ -8,6 +8,7 @@
 #include "format/folder_rules.h"
 #include "format/index.h"
 #include "format/zarr/zarr.h"
+#include "store/remote.h"
 
 #include <errno.h>
 #include <fnmatch.h>
@@ -103,7 +104,7 @@ static duct_status open_inside(const char *folder, const struct folder_choice *c
 
 /* Absolute, since the working directory may change before a conversion. */
 duct_status folder_note_model(const char *folder, struct catalog *catalog, duct_error *error) {
-    if (store_is_url(folder) && !store_is_hub(folder))
+    if (store_is_url(folder) && !store_is_hub(folder) && !remote_is_bucket(folder))
         return DUCT_OK;
     char *absolute = store_is_url(folder) ? strdup(folder) : RETRY_POINTER(realpath(folder, NULL));
     const char *known = absolute ? absolute : folder;

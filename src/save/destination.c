@@ -140,10 +140,11 @@ static duct_status find(const char *path, const duct_save_options *options,
     if (!writer)
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "%s: the ending does not tell the format; use .safetensors, .zarr, or .pt, "
-                    ".pth, .bin or .ckpt for torch, or name the format. A model folder must exist "
-                    "already, or be "
-                    "given with a final /",
-                    path);
+                    ".pth, .bin or .ckpt for torch, or name the format. %s",
+                    path,
+                    destination->remote
+                        ? "For a model folder, end the URL with /"
+                        : "A model folder must exist already, or be given with a final /");
     destination->writer = writer;
     char *bare = strndup(path, is_zarr ? length_without_slashes(path) : SIZE_MAX);
     char *target = !bare                                                     ? NULL

@@ -160,11 +160,16 @@ bool model_files_has(const struct save *save, const char *name) {
     return false;
 }
 
+/* With other storage options, the same URL is on another server. */
+bool model_files_have_source(const struct save *save) {
+    const char *folder = save->source->model_folder;
+    return folder && (store_is_url(folder) || strcmp(folder, save->destination.folder) != 0);
+}
+
 duct_status model_files_read(struct save *save, duct_error *error) {
     const char *source_folder = save->source->model_folder, *folder = save->destination.folder;
-    duct_status status = source_folder && strcmp(source_folder, folder) != 0
-                             ? read_source(save, source_folder, error)
-                             : DUCT_OK;
+    duct_status status =
+        model_files_have_source(save) ? read_source(save, source_folder, error) : DUCT_OK;
     /* A configuration that the target keeps must name the new dtype too. */
     bool has_config =
         save->destination.remote ? save->destination.has_config : store_exists_in(folder, CONFIG);

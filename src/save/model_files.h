@@ -4,6 +4,9 @@
 
 #include "save/state.h"
 
+/* Whether the source of a conversion is a model folder that may not be its target. */
+bool model_files_have_source(const struct save *save);
+
 /* For a conversion into a model folder. Reads the source's files, with the save's dtype in
  * config.json. Refuses the save if the target has a different file of such a name. The message does
  * not name the target. */

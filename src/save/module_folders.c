@@ -3,6 +3,7 @@
 #include "base/bytes.h"
 #include "base/error.h"
 #include "base/retry.h"
+#include "store/remote.h"
 
 #include <json.h>
 #include <stdlib.h>
@@ -43,6 +44,11 @@ duct_status module_folders_add(struct module_walk *walk, const char *name, duct_
     return status;
 }
 
+/* A bucket has no links, and lists nothing for a name that is no folder. */
+static bool may_enter(const struct module_walk *walk, const char *path) {
+    return (store_is_url(path) && remote_is_bucket(path)) || is_real_folder(walk, path);
+}
+
 /* Adds nothing unless `given` leads to a folder inside the model's. */
 static duct_status add_module(struct module_walk *walk, const char *given, duct_error *error) {
     struct bytes path = {0};
@@ -56,9 +62,8 @@ static duct_status add_module(struct module_walk *walk, const char *given, duct_
             continue;
         bytes_add_text(&path, "/");
         bytes_add(&path, given, length);
-        is_inside =
-            *given != '.' && bytes_text(&path) &&
-            (walk->follows_links ? store_is_folder(path.data) : is_real_folder(walk, path.data));
+        is_inside = *given != '.' && bytes_text(&path) &&
+                    (walk->follows_links ? store_is_folder(path.data) : may_enter(walk, path.data));
     }
     duct_status status = path.has_failed ? fail_memory(error) : DUCT_OK;
     if (!status && is_inside && path.length > name_start)

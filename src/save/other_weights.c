@@ -20,8 +20,7 @@
     "pkl|nemo)"
 
 static bool is_between_folders(const struct save *save) {
-    return save->source && save->source->model_folder && save->destination.makes_folder &&
-           strcmp(save->source->model_folder, save->destination.folder) != 0;
+    return save->source && save->destination.makes_folder && model_files_have_source(save);
 }
 
 static bool is_weights(const char *name) {
@@ -44,7 +43,7 @@ static bool is_converted(const struct catalog *source, const char *name) {
 }
 
 static bool is_empty_folder(const char *path) {
-    if (store_is_hub(path)) /* git has none */
+    if (store_is_url(path)) /* git and buckets have none */
         return false;
     struct store_listing entries;
     bool is_empty = !store_list(NULL, path, &entries, NULL) && !entries.count;

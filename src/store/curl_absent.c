@@ -41,3 +41,8 @@ void remote_destroy(struct remote *remote) {
 }
 
 void remote_trim(void) {}
+
+bool remote_is_bucket(const char *path) {
+    (void)path;
+    return false;
+}

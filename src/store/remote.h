@@ -24,3 +24,6 @@ void remote_destroy(struct remote *remote);
 
 /* Closes the process's idle connections. */
 void remote_trim(void);
+
+/* Whether a URL is of S3, Google Cloud Storage or Azure. */
+bool remote_is_bucket(const char *path);

@@ -15,11 +15,11 @@ _NESTED = "client_kwargs", "config_kwargs", "s3"
 _DESCRIBING = {"immutable", "consolidated"}
 
 
-def _flattened(options: Mapping[str, Any]) -> Options:
+def flattened(options: Mapping[str, Any]) -> Options:
     flat: Options = {}
     for name, value in options.items():
         if name in _NESTED and isinstance(value, Mapping):
-            flat.update(_flattened(value))
+            flat.update(flattened(value))
         elif value is not None and value != "":
             flat[name] = dict(value) if isinstance(value, Mapping) else value
     return flat
@@ -27,14 +27,14 @@ def _flattened(options: Mapping[str, Any]) -> Options:
 
 def _with_environment(given: Mapping[str, Any] | None) -> Options:
     if given is not None and not (given and given.keys() <= _DESCRIBING):
-        return _flattened(given)
+        return flattened(given)
     try:
         common = json.loads(os.environ.get("TENSORDUCT_STORAGE_OPTIONS") or "{}")
     except ValueError:
         common = None
     if not isinstance(common, dict):
         raise ArgumentError("TENSORDUCT_STORAGE_OPTIONS: the storage options must be a JSON object")
-    return {**_flattened(common), **_flattened(given or {}), "_from_environment": True}
+    return {**flattened(common), **flattened(given or {}), "_from_environment": True}
 
 
 def describe(error: BaseException) -> str:

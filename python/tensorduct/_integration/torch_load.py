@@ -14,11 +14,13 @@ import torch
 
 from .. import _native
 from .._engine.job import Job
-from .._errors import Error, UnsupportedError
+from .._engine.paths import names_url
+from .._errors import ArgumentError, Error, UnsupportedError
 from .._loading import hub_urls, new_tensors, tensor_specs
 from .._loading.bucket import Bucket
 from .._loading.catalog import Catalog, EmbeddedArchives
 from .._loading.options import LoadOptions
+from .._loading.remote_options import StorageOptions
 from .._loading.stored_tensor import StoredTensor
 from .torch_crcs import ArchiveError, CheckedReader
 from .torch_dry_run import leaves_storages_alone
@@ -195,14 +197,22 @@ def load(
     *,
     weights_only: bool | None = None,
     mmap: bool | None = None,
+    storage_options: StorageOptions = None,
     **pickle_load_args: Any,
 ) -> Any:
     """As `torch.load`, with each storage read straight to the device that it is meant for.
 
     A file object, the legacy format, and `mmap` for anything but a GPU are read by torch.
+    `f` may also be a URL, which is never mapped.
     """
     if url := hub_urls.parse(f):  # torch reads the pickle, and wants a file for that
+        if storage_options:
+            raise ArgumentError(f"{f}: huggingface_hub downloads it, and takes no storage_options")
         f = _downloaded(url)
+    elif isinstance(f, str | os.PathLike) and names_url(os.fsdecode(f)):
+        folder, name = Bucket(os.fsdecode(f), storage_options).split()
+        more = {"pickle_module": pickle_module, **pickle_load_args}
+        return load_object(folder, name, map_location, weights_only, **more)
     open_reader: Any = _open_file_object
     if isinstance(f, str | os.PathLike) and os.path.isfile(f):
         path = os.fsdecode(f)
@@ -222,8 +232,10 @@ def load(
     )
 
 
-def load_object(bucket: Bucket, name: str, map_location: Any, weights_only: bool | None) -> Any:
-    """As `load`, for a file in a bucket."""
+def load_object(
+    bucket: Bucket, name: str, map_location: Any, weights_only: bool | None, **more: Any
+) -> Any:
+    """As `load`, for a file in a bucket or on a web server."""
     version = bucket.version(name)
     open_reader = functools.partial(
         _open_reader,
@@ -234,7 +246,7 @@ def load_object(bucket: Bucket, name: str, map_location: Any, weights_only: bool
     )
     with bucket.open(name) as file:
         state = _torch_load_with(open_reader)(
-            file, map_location, weights_only=weights_only, mmap=False
+            file, map_location, weights_only=weights_only, mmap=False, **more
         )
     if bucket.version(name) != version:
         raise bucket.replaced(name)

@@ -7,6 +7,7 @@ import errno
 import io
 import os
 import re
+import urllib.parse
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
@@ -46,6 +47,7 @@ class Bucket:
         has_query = url.partition(":")[0].lower() not in _WITHOUT_QUERY
         root, mark, query = url.partition("?") if has_query else (url, "", "")
         self._given_options = storage_options
+        self._is_web = url.lower().startswith("http")  # only those URLs are percent-encoded
         self._root, self._query, self._prefix = root.rstrip("/"), mark + query, ""
         self._opened: list[tuple[_native.BucketHandle, Any]] = []  # shared with the folders inside
 
@@ -77,7 +79,8 @@ class Bucket:
         return os.fsencode(self._prefix + name)
 
     def url_of(self, name: str) -> str:
-        return f"{self._root}/{self._prefix}{name}{self._query}"
+        inner = self._prefix + name
+        return f"{self._root}/{urllib.parse.quote(inner) if self._is_web else inner}{self._query}"
 
     def inside(self, folder: str) -> Bucket:
         inner = copy.copy(self)
@@ -87,6 +90,7 @@ class Bucket:
     def split(self) -> tuple[Bucket, str]:
         """For the URL of one object: its folder, and its name there."""
         folder, _, name = self._root.rpartition("/")
+        name = urllib.parse.unquote(name) if self._is_web else name
         return Bucket(folder + self._query, self._given_options), name
 
     def listing(self, uploads: bool = False) -> list[Listed]:

@@ -46,6 +46,10 @@ def for_from_pretrained(path: Any, keywords: dict[str, Any]) -> tuple[Any, dict[
         return path, keywords
     if url.kind != "models":
         raise ArgumentError(f"{path}: from_pretrained takes only the repository of a model")
+    if re.search(r"\.(safetensors|bin|pt|pth|ckpt|gguf|json)$", url.path):
+        raise ArgumentError(
+            f"{path}: from_pretrained takes a folder, and this names a file; leave out its name"
+        )
     named = {"revision": url.revision} if "@" in path.removesuffix(url.path) else {}
     named |= {"subfolder": url.path.strip("/")} if url.path.strip("/") else {}
     for key, value in named.items():

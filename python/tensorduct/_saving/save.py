@@ -1,5 +1,6 @@
 """`save`, `save_async` and `convert`."""
 
+import contextlib
 import json
 import os
 import sys
@@ -19,7 +20,7 @@ from .._loading import name_rules
 from .._loading.catalog import opened
 from .._loading.checkpoint import Source, unwrapped
 from .._loading.remote_options import StorageOptions
-from . import overlap, sources
+from . import overlap, sides, sources
 from .sources import Named, Options
 
 Metadata = Mapping[str, Any] | None
@@ -218,13 +219,19 @@ def convert(
     be a string that ends in "/". `part` takes only the tensors under a prefix, without it.
 
     `storage_options` are the source's. `target_options` are those of `path`, and by default the
-    same, unless the source is a URL of another scheme.
+    same, unless the source is a URL of another scheme. With a source on the hub or a web server,
+    options that only a bucket can use are the target's.
     """
     path = sources.target(path_text(path))
     options = _options(
         path, metadata, format, max_shard_size, compress, atomic, durable, overwrite, route, cache
     )
-    with opened(unwrapped(source), storage_options, part) as catalog:
+    if target_options is None and sides.are_only_targets(source, path, storage_options):
+        storage_options, target_options = None, storage_options
+    is_in_doubt = storage_options is not None and target_options is None and "://" in path
+    with contextlib.ExitStack() as stack:
+        with sides.naming_target_options(is_in_doubt):
+            catalog = stack.enter_context(opened(unwrapped(source), storage_options, part))
         scheme, is_url, _ = catalog.path.partition("://")
         if target_options is None and (not is_url or path.startswith(f"{scheme}://")):
             target_options = storage_options

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import _frameworks, _native
 from .._engine.job import Job, Progress
+from .._engine.paths import names_url
 from .._engine.sizes import Size, size_in_bytes
 from .._errors import ArgumentError, Error, UnsupportedError
 from .._frameworks.view import Span, View
@@ -55,7 +56,8 @@ class _Url(str):
 
 
 def target(path: str) -> str:
-    return _Url(path) if re.match(r"(https?|az|abfss?)://", path, re.IGNORECASE) else path
+    has_secrets = names_url(path) and re.match(r"(https?|az|abfss?):", path, re.IGNORECASE)
+    return _Url(path) if has_secrets else path
 
 
 def with_access(path: str, options: Options, access: remote_options.StorageOptions) -> Options:

@@ -22,11 +22,13 @@ from transformers.models.auto import auto_factory
 from .._errors import ArgumentError, FormatError, UnsupportedError
 from .._integration.file_lists import has_zarr_weights, open_files
 from .._integration.substitution import Overlay, with_attributes, with_names
+from .._loading.bucket import Bucket
 from .._loading.checkpoint import Checkpoint, catalog_of
 from .._offloading import pretrained as offloading
 from .._offloading import quantised
 from . import weights
 from .batched_reads import BatchedReads
+from .bucket_folder import cannot_stream
 
 _log = logging.getLogger("tensorduct")
 
@@ -39,7 +41,7 @@ _DOWNLOAD_OPTIONS = (
     "variant",
     "gguf_file",
 )
-_STREAMED_FILE = re.compile(r"/model(-\d+-of-\d+)?\.safetensors$|/model\.zarr/")
+_STREAMED_FILE = re.compile(r"/model(-v\d+)?(-\d+-of-\d+)?\.safetensors$|/model\.zarr/")
 
 
 class _ClassOverlay(Overlay):
@@ -95,6 +97,7 @@ class PretrainedCall:
         self._opened: dict[tuple[str, ...], BatchedReads | None] = {}
         self._files: list[str] = []
         self._streamed: Checkpoint | None = None
+        self._bucket: Bucket | None = None
         self._quantizer: Any = None
         self._device_map: Any = None
         self._has_warned = self._has_memory_limits = False
@@ -119,6 +122,15 @@ class PretrainedCall:
         (commit,) = catalog_of(checkpoint).commits.values()
         return options | {"revision": commit}
 
+    def stream_from_bucket(self, bucket: Bucket, options: dict[str, Any]) -> None:
+        """This call's name is a local folder with the bucket's small files."""
+        if options.get("variant") or options.get("use_safetensors") is False:
+            raise cannot_stream(bucket, "it is told to choose other files")
+        checkpoint = Checkpoint(bucket.url_of(""), storage_options=bucket.storage_options)
+        if not all(_STREAMED_FILE.search(each.file) for each in checkpoint.values()):
+            raise cannot_stream(bucket, "its weights are neither model.safetensors nor model.zarr")
+        self._bucket, self._streamed = bucket, checkpoint
+
     def _warn(self, reason: str) -> None:
         offloading.refuse_if_active(self._name, reason)
         if not self._has_warned:
@@ -127,6 +139,8 @@ class PretrainedCall:
 
     def run(self, model_class: Any, name: Any, /, *args: Any, **options: Any) -> Any:
         if reason := _refusal(model_class, options):
+            if self._bucket:
+                raise cannot_stream(self._bucket, reason)
             if name and has_zarr_weights(os.path.join(name, options.get("subfolder") or "")):
                 raise ArgumentError(
                     f"{name}: transformers would have to read this model itself ({reason}), "
@@ -173,6 +187,8 @@ class PretrainedCall:
         is_usual = name == self._name and not where.get("transformers_explicit_filename")
         if self._streamed is not None and is_usual:
             found = [self._streamed.path], None
+        elif self._bucket:
+            raise cannot_stream(self._bucket, "its configuration names other weights")
         elif name and not where["variant"] and has_zarr_weights(folder):
             found = [folder], None
         else:

@@ -17,6 +17,8 @@ from diffusers.models.modeling_utils import LegacyModelMixin
 from diffusers.pipelines import pipeline_loading_utils
 from diffusers.utils import get_class_from_dynamic_module
 
+from .._engine.paths import names_url
+from .._errors import UnsupportedError
 from .._integration.load_lock import load_lock
 from .._integration.substitution import Overlay, with_names
 from .._loading import hub_urls
@@ -125,6 +127,11 @@ def from_pretrained(
     why, as a warning.
     """
     name_or_path, kwargs = hub_urls.for_from_pretrained(name_or_path, kwargs)
+    if names_url(os.fspath(name_or_path)):
+        raise UnsupportedError(
+            "tensorduct.diffusers.from_pretrained takes no URL but hf://org/name; copy the folder "
+            "to a local disk first"
+        )
     if budget is not None or pinned:
         whole = functools.partial(from_pretrained, cls, name_or_path, **kwargs)
         return with_budget(whole, budget, pinned, kwargs.get("device_map"))

@@ -12,7 +12,8 @@ import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from .._errors import Error
+from .._engine.paths import names_url
+from .._errors import ArgumentError, Error
 from .._integration.substitution import with_attributes, with_names
 from .._saving import overlap
 from . import _trainer_files as files
@@ -83,6 +84,17 @@ class _EngineTrainer(transformers.Trainer):  # type: ignore[misc]
     _duct_run: _Run | None = None
     _duct_ranks: Ranks | None = None
     _duct_warnings: frozenset[str] = frozenset()
+
+    @functools.wraps(transformers.Trainer.__init__, assigned=["__doc__"])
+    def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
+        folder = os.fsdecode(getattr(args, "output_dir", None) or "")
+        if names_url(folder):
+            raise ArgumentError(
+                f"output_dir is a {folder.partition(':')[0]}:// URL, which transformers would take "
+                "for a local folder; give it one. tensorduct.save, tensorduct.convert and "
+                "tensorduct.Checkpointer write to buckets"
+            )
+        super().__init__(model, args, *more, **options)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._duct_warnings and self.args.process_index == 0:

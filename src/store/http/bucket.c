@@ -34,8 +34,13 @@ static duct_status locate(struct remote *remote, const char *path, struct bytes 
 static struct bucket_version version_in(const struct response *response, const char *path) {
     struct bucket_version version = {.size = response->status == 206 ? response->total
                                                                      : response->length};
-    snprintf(version.tag, sizeof version.tag, "%s",
-             dialect_of(path)->has_generations ? response->generation : response->tag_text);
+    const struct upload_dialect *dialect = dialect_of(path);
+    if (dialect)
+        snprintf(version.tag, sizeof version.tag, "%s",
+                 dialect->has_generations ? response->generation : response->tag_text);
+    else /* a web server may give no ETag */
+        snprintf(version.tag, sizeof version.tag, "%" PRIx64,
+                 response->tag ? response->tag : response->modified);
     memcpy(version.writer, response->writer, sizeof version.writer);
     version.state = VERSION_PRESENT;
     return version;

@@ -70,6 +70,13 @@ struct remote_file *remote_note_file(struct remote *remote, const char *path) {
     return file;
 }
 
+bool remote_has_noted(struct remote *remote, const char *path) {
+    process_lock();
+    bool is_noted = tfind(&(struct remote_file){.path = path}, &remote->files, compare_files);
+    process_unlock();
+    return is_noted;
+}
+
 static void free_file(void *file) {
     free(((struct remote_file *)file)->last_redirect);
     free(file);
@@ -174,7 +181,14 @@ const struct storage_options *remote_current_options(struct remote *remote) {
     return remote->options;
 }
 
-void remote_explain_refusal(struct remote *remote, duct_error *refusal) {
+static bool lacks_credentials(struct remote *remote, const char *path) {
+    const struct storage_options *options = remote->options;
+    const struct given_path *given = remote_find_given(remote, path, &(size_t){0});
+    return given && !*given->query && remote_is_bucket(path) && !options->is_anonymous &&
+           !options->is_anonymous_for_google && !storage_options_have_secrets(options);
+}
+
+void remote_explain_refusal(struct remote *remote, const char *path, duct_error *refusal) {
     duct_error plain = *refusal;
     process_lock();
     duct_error failure = remote->renewal_failure;
@@ -183,4 +197,7 @@ void remote_explain_refusal(struct remote *remote, duct_error *refusal) {
         error_set(refusal, plain.status, plain.system_error,
                   "%s, and the credentials could not be renewed: %s", plain.message,
                   failure.message);
+    else if (lacks_credentials(remote, path))
+        error_set(refusal, plain.status, plain.system_error,
+                  "%s; no credentials were found, so the request was anonymous", plain.message);
 }

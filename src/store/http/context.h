@@ -34,7 +34,8 @@ struct given_path *remote_find_given(struct remote *remote, const char *path, si
 /* The repository that an hf:// path lies in, once that has a commit; or NULL. */
 struct hub_repository *remote_hub(struct remote *remote, const char *path);
 
-/* What is kept of a file on the hub for as long as the remote lives. */
+/* What is kept of a file on the hub, or of a folder that a bucket has listed, for as long as the
+ * remote lives. */
 struct remote_file {
     const char *path;
     char *last_redirect; /* as in `struct request` */
@@ -42,6 +43,7 @@ struct remote_file {
 
 /* Finds it, or adds it. NULL when out of memory. */
 struct remote_file *remote_note_file(struct remote *remote, const char *path);
+bool remote_has_noted(struct remote *remote, const char *path);
 void remote_free_files(struct remote *remote);
 
 /* address_make, for any path at or near a given one. */
@@ -55,8 +57,9 @@ void remote_plan_renewal(struct remote *remote, double expires);
 /* The options for the next request. Renews them first if they are about to expire. */
 const struct storage_options *remote_current_options(struct remote *remote);
 
-/* Adds to the message of a refusal why the credentials could not be renewed, if that failed. */
-void remote_explain_refusal(struct remote *remote, duct_error *refusal);
+/* Adds to the message of a refusal why the credentials could not be renewed, or that there are
+ * none. */
+void remote_explain_refusal(struct remote *remote, const char *path, duct_error *refusal);
 
 /* After a refusal of `used`. Whether there are other credentials to try now. */
 bool remote_renew(struct remote *remote, const struct storage_options *used);

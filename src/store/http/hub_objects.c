@@ -155,7 +155,7 @@ static bool is_folder(const char *path) {
 bool remote_is_known_folder(struct remote *remote, const char *path) {
     struct hub_repository *hub = remote_hub(remote, path);
     if (!hub)
-        return is_folder(path);
+        return is_folder(path) || (remote && remote_has_noted(remote, path));
     const char *inner = path + strlen(hub->root);
     process_lock();
     store_listing_sort(&hub->folders);

@@ -6,6 +6,7 @@
 #include "base/limits.h"
 #include "base/system_file.h"
 #include "store/http/call.h"
+#include "store/http/context.h"
 #include "store/http/xml.h"
 
 #include <curl/curl.h>
@@ -138,6 +139,11 @@ static duct_status list_pages(struct remote *remote, const char *path, struct op
                           "the listing is over the limit of %d names or %d pages", LIMIT_TENSORS,
                           LIMIT_SHARDS);
     }
+    if (status == DUCT_ERROR_PERMISSION && error) {
+        duct_error plain = *error;
+        error_set(error, status, plain.system_error, "%s; this needs permission to list the bucket",
+                  plain.message);
+    }
     bytes_free(&call.text);
     bytes_free(&token);
     bytes_free(&upload_token);
@@ -165,6 +171,29 @@ bool listing_take_page(const char *text, struct store_listing *listing, struct b
     return is_taken;
 }
 
+bool remote_is_bucket(const char *path) {
+    struct url url = url_split(path);
+    const struct service *service = service_of(&url);
+    return service && service->upload;
+}
+
+/* So that telling files from folders takes no further request. */
+static bool note_folders(struct remote *remote, const char *folder,
+                         const struct bucket_listing *found) {
+    for (size_t index = 0; index < found->count; index++) {
+        if (!strchr(found->entries[index].name, '/'))
+            continue;
+        char *path = store_path_inside(folder, found->entries[index].name);
+        if (path)
+            path[strlen(path) - 1] = '\0';
+        bool is_noted = path && remote_note_file(remote, path);
+        free(path);
+        if (!is_noted)
+            return false;
+    }
+    return true;
+}
+
 duct_status remote_list(struct remote *remote, const char *folder, struct store_listing *listing,
                         duct_error *error) {
     struct url url = url_split(folder);
@@ -174,7 +203,7 @@ duct_status remote_list(struct remote *remote, const char *folder, struct store_
         service && !service->listing
             ? FAIL(error, DUCT_ERROR_UNSUPPORTED, "a web server's folders cannot be listed")
             : list_pages(remote, folder, (struct operation){0}, &found, error);
-    if (!status && !add_names(&found, listing))
+    if (!status && !(note_folders(remote, folder, &found) && add_names(&found, listing)))
         status = fail_memory(error);
     bucket_listing_free(&found);
     return WITH_PREFIX(status, error, "%s", folder);

@@ -240,7 +240,7 @@ static duct_status run(const struct request *request, duct_error *error) {
             continue;
         }
         if (status == DUCT_ERROR_PERMISSION)
-            remote_explain_refusal(request->remote, &failure);
+            remote_explain_refusal(request->remote, request->path, &failure);
         bool is_unreachable =
             !request->remote->has_answered && failures == RETRIES_BEFORE_ANY_ANSWER;
         if (!attempt.is_worth_retrying || is_unreachable || failures >= attempt.options->retries) {

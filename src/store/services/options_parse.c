@@ -92,6 +92,9 @@ static const struct key {
     {"proxies", PROXIES, ANY_SERVICE, FIELD(proxy)},
     {"expires", TIME, ANY_SERVICE, FIELD(expires)},
     {"version_aware", ONLY_FALSE, ANY_SERVICE, 0},
+    {"use_accelerate_endpoint", ONLY_FALSE, SERVICE_S3, 0},
+    {"use_dualstack_endpoint", ONLY_FALSE, SERVICE_S3, 0},
+    {"use_fips_endpoint", ONLY_FALSE, SERVICE_S3, 0},
     {"max_attempts", COUNT, ANY_SERVICE, FIELD(retries)},
     {"total_max_attempts", ATTEMPTS, ANY_SERVICE, FIELD(retries)},
     {"retries", COUNT, ANY_SERVICE, FIELD(retries)},
@@ -106,13 +109,39 @@ static const struct key {
     {"_searched", FLAG, ANY_SERVICE, FIELD(is_searched)},
 };
 
-/* These tune fsspec's caches, buffers and connections, and change no result. */
-static const char *const unneeded[] = {
-    "assume_container_exists", "asynchronous",         "block_size",         "blocksize",
-    "cache_regions",           "cache_timeout",        "cache_type",         "consistency",
-    "default_block_size",      "default_cache_type",   "default_fill_cache", "default_location",
-    "fixed_upload_size",       "listings_expiry_time", "max_concurrency",    "max_paths",
-    "max_pool_connections",    "skip_instance_cache",  "tcp_keepalive",      "use_listings_cache"};
+/* These tune how fsspec and botocore cache, connect and check, and change no result. */
+static const char *const unneeded[] = {"assume_container_exists",
+                                       "asynchronous",
+                                       "block_size",
+                                       "blocksize",
+                                       "cache_regions",
+                                       "cache_timeout",
+                                       "cache_type",
+                                       "consistency",
+                                       "default_block_size",
+                                       "default_cache_type",
+                                       "default_fill_cache",
+                                       "default_location",
+                                       "fixed_upload_size",
+                                       "listings_expiry_time",
+                                       "max_concurrency",
+                                       "max_paths",
+                                       "max_pool_connections",
+                                       "skip_instance_cache",
+                                       "tcp_keepalive",
+                                       "use_listings_cache",
+                                       "connector_args",
+                                       "defaults_mode",
+                                       "disable_request_compression",
+                                       "inject_host_prefix",
+                                       "parameter_validation",
+                                       "payload_signing_enabled",
+                                       "request_checksum_calculation",
+                                       "request_min_compression_size_bytes",
+                                       "response_checksum_validation",
+                                       "user_agent",
+                                       "user_agent_appid",
+                                       "user_agent_extra"};
 
 static duct_status fail_type(const char *name, const char *wanted, duct_error *error) {
     return FAIL(error, DUCT_ERROR_ARGUMENT, "the storage option '%s' must be %s", name, wanted);
@@ -222,9 +251,13 @@ static duct_status take_number(void *field, const struct key *key, json_object *
 static duct_status take(struct storage_options *options, const struct key *key, json_object *value,
                         duct_error *error) {
     void *field = (char *)options + key->field;
-    if (key->kind == TEXT_OR_TRUE && json_object_is_type(value, json_type_boolean) &&
-        json_object_get_boolean(value))
-        return DUCT_OK;
+    if (key->kind == TEXT_OR_TRUE && json_object_is_type(value, json_type_boolean))
+        return json_object_get_boolean(value)
+                   ? DUCT_OK
+                   : fail_type(key->name,
+                               "true, or a file of trusted certificates; checking them cannot be "
+                               "turned off",
+                               error);
     /* An account's key must never be put into a URL. */
     if (key->kind == SIGNATURE && line_of(value) && *line_of(value) &&
         !url_has_azure_signature(line_of(value)))

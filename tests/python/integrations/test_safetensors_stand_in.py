@@ -17,14 +17,13 @@ LAYOUT = {"z": ("F32", [6, 8]), "a": ("I16", [3]), "none": ("I16", [0]), "f4": (
 def test_signatures():
     for name in "load_file", "load_model", "save_file", "save_model":
         expected = parameters(getattr(safetensors.torch, name))
-        if name.startswith("save"):
-            expected.append(("storage_options", inspect.Parameter.KEYWORD_ONLY, None))
+        expected.append(("storage_options", inspect.Parameter.KEYWORD_ONLY, None))
         assert parameters(getattr(ours, name)) == expected
     # The original's compiled constructor shows no defaults.
     theirs = safetensors.safe_open
     assert [each[:2] for each in parameters(ours.safe_open)] == [
         each[:2] for each in parameters(theirs)
-    ]
+    ] + [("storage_options", inspect.Parameter.KEYWORD_ONLY)]
     for name in dir(theirs):
         if not name.startswith("_"):
             names = [each[0] for each in parameters(getattr(ours.safe_open, name))]

@@ -69,8 +69,9 @@ def summary(value, storages):
 
 
 def test_signatures():
-    assert parameters(ours.load) == parameters(torch.load)
     for_buckets = ("storage_options", inspect.Parameter.KEYWORD_ONLY, None)
+    *named, rest = parameters(torch.load)
+    assert parameters(ours.load) == [*named, for_buckets, rest]
     assert parameters(ours.save) == [*parameters(torch.save), for_buckets]
 
 
