@@ -85,7 +85,7 @@ class _EngineTrainer(transformers.Trainer):  # type: ignore[misc]
     _duct_ranks: Ranks | None = None
     _duct_warnings: frozenset[str] = frozenset()
 
-    @functools.wraps(transformers.Trainer.__init__, assigned=["__doc__"])
+    @functools.wraps(transformers.Trainer.__init__, assigned=["__doc__"])  # type: ignore[misc]
     def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
         folder = os.fsdecode(getattr(args, "output_dir", None) or "")
         if names_url(folder):

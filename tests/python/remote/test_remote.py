@@ -411,7 +411,7 @@ def test_a_token_that_cannot_be_renewed_is_an_error_without_the_token(azure):
     ("options", "pattern"),
     [
         ({"acount_name": "hidden"}, "'acount_name' is no storage option; there are key, "),
-        ({"client_kwargs": {"verify": False}}, "'verify' must be one line of text"),
+        ({"client_kwargs": {"verify": False}}, "checking them cannot be turned off"),
         ({"headers": {"a": "hidden\r\nb: c"}}, "'headers' must be"),
         ({"credential": "hidden+key=="}, "a SAS token; an account's key cannot be used"),
         ({"retries": -1}, "'retries' must be"),
