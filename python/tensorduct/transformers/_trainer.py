@@ -85,16 +85,16 @@ class _EngineTrainer(transformers.Trainer):  # type: ignore[misc]
     _duct_ranks: Ranks | None = None
     _duct_warnings: frozenset[str] = frozenset()
 
-    @functools.wraps(transformers.Trainer.__init__, assigned=["__doc__"])  # type: ignore[misc]
-    def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
-        folder = os.fsdecode(getattr(args, "output_dir", None) or "")
+    def create_accelerator_and_postprocess(self) -> None:
+        """The constructor calls this before it makes the folder."""
+        folder = os.fsdecode(self.args.output_dir or "")
         if names_url(folder):
             raise ArgumentError(
                 f"output_dir is a {folder.partition(':')[0]}:// URL, which transformers would take "
                 "for a local folder; give it one. tensorduct.save, tensorduct.convert and "
                 "tensorduct.Checkpointer write to buckets"
             )
-        super().__init__(model, args, *more, **options)
+        super().create_accelerator_and_postprocess()
 
     def _warn_once(self, message: str) -> None:
         if message not in self._duct_warnings and self.args.process_index == 0:
