@@ -105,6 +105,8 @@ static duct_status publish(struct save *save, duct_error *error) {
         status = bucket_old_remove(save, &old, error);
     if (!status)
         bucket_old_clear_leftovers(save, &old);
+    else if (save->has_committed && error->system_error != ESTALE)
+        bucket_old_explain(save, &old, error);
     commit_order_release(&save->order, save->has_committed);
     bucket_old_free(&old);
     return status;

@@ -45,7 +45,7 @@ static duct_status find_shards(struct remote *remote, struct bucket_old_entry *e
                : DUCT_OK;
 }
 
-/* A save needs no leave to list. MinIO lists the uploads of one whole name only. */
+/* A save needs no permission to list. MinIO lists the uploads of one whole name only. */
 static void list_own_names(const struct save *save, enum bucket_scope scope,
                            struct bucket_old *old) {
     const struct destination *destination = &save->destination;
@@ -63,6 +63,20 @@ static void list_own_names(const struct save *save, enum bucket_scope scope,
     free(prefix);
 }
 
+/* The caller never named the index, so the message names the caller's URL. */
+static duct_status stat_entry(const struct save *save, struct bucket_old_entry *entry,
+                              duct_error *error) {
+    duct_error failure;
+    duct_status status =
+        buckets.stat(save->destination.remote, entry->path, &entry->version, &failure);
+    size_t length = strlen(entry->path);
+    if (!status || strncmp(failure.message, entry->path, length) != 0)
+        return status ? fail_with(error, &failure) : DUCT_OK;
+    error_set(error, status, failure.system_error, "%s%s", save->destination.path,
+              failure.message + length);
+    return status;
+}
+
 static duct_status examine_one(void *context, size_t index, duct_error *error) {
     const struct save *save = ((struct examination *)context)->save;
     struct bucket_old *old = ((struct examination *)context)->old;
@@ -71,7 +85,7 @@ static duct_status examine_one(void *context, size_t index, duct_error *error) {
         return DUCT_OK;
     }
     struct bucket_old_entry *entry = &old->entries[index];
-    return entry->path ? buckets.stat(save->destination.remote, entry->path, &entry->version, error)
+    return entry->path ? stat_entry(save, entry, error)
                        : FAIL_MEMORY(error, save->destination.path);
 }
 
@@ -121,6 +135,23 @@ duct_status bucket_old_remove(struct save *save, const struct bucket_old *old, d
         status =
             uploads_remove_all(save, save->destination.folder, &old->entries[index].shards, error);
     return status;
+}
+
+void bucket_old_explain(const struct save *save, const struct bucket_old *old, duct_error *error) {
+    const char *outcome = "the new checkpoint is live, but parts of the old one remain";
+    for (size_t index = old->own + 1; index < old->count; index++) {
+        const struct bucket_old_entry *entry = &old->entries[index];
+        struct bucket_version now = {0};
+        if (entry->version.state == VERSION_ABSENT || (entry->is_index && old->leaves_set))
+            continue;
+        if (buckets.stat(save->destination.remote, entry->path, &now, NULL) || !now.state) {
+            outcome = "the new checkpoint may not be live, since readers would prefer an old file";
+        } else if (now.state == VERSION_PRESENT) {
+            outcome = "the new checkpoint is not live, since readers prefer an old file";
+            break;
+        }
+    }
+    error_prefix(error, "%s: %s", save->destination.path, outcome);
 }
 
 /* SeaweedFS dates no upload. Its writer has lost to our commit, dead or not. */

@@ -42,3 +42,6 @@ duct_status bucket_old_remove(struct save *save, const struct bucket_old *old, d
 void bucket_old_clear_leftovers(struct save *save, const struct bucket_old *old);
 
 void bucket_old_free(struct bucket_old *old);
+
+/* After a failure of bucket_old_remove, adds which checkpoint readers now get. */
+void bucket_old_explain(const struct save *save, const struct bucket_old *old, duct_error *error);

@@ -130,6 +130,22 @@ def test_refusals_name_what_is_missing(bucket, no_cloud_settings):
         tensorduct.save(STATE, bucket.url, storage_options=bucket.options)
 
 
+@buckets.only("minio")
+def test_a_failed_save_names_its_url_and_what_readers_get(bucket):
+    with pytest.raises(FileNotFoundError, match=r"s3://none/m\.pt: not found"):
+        tensorduct.save(STATE, "s3://none/m.pt", storage_options=bucket.options)
+    new = {name: tensor + 1 for name, tensor in STATE.items()}
+    for size, said, expected in (1200, "is live", new), (None, "is not live", STATE):
+        url = f"{bucket.url}/{size}/"
+        tensorduct.save(STATE, url, max_shard_size=size, storage_options=bucket.options)
+        with (
+            bucket.relay(lambda it, send: DENIED if it.method == "DELETE" else send()) as relayed,
+            pytest.raises(PermissionError, match=f"{url}: the new checkpoint {said}"),
+        ):
+            tensorduct.save(new, url, max_shard_size=1200, storage_options=relayed.options)
+        assert_same(tensorduct.load(url, "cpu", storage_options=bucket.options), expected)
+
+
 def test_a_url_is_never_taken_for_a_local_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = pathlib.Path("s3://bucket/a.pt")
