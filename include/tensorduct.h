@@ -734,6 +734,9 @@ typedef struct duct_save_options {
      * `user`, and may run until the future resolves. */
     const char *storage_options;
     duct_credentials_callback *on_expired;
+    /* For files in a bucket, or NULL. Just before its commit, the save fails with ESTALE unless the
+     * object of this name in its folder has this version, as duct_bucket_version() gives it. */
+    const char *guard_name, *guard_version;
 } duct_save_options;
 
 #define DUCT_SAVE_OPTIONS_INIT DUCT_INIT(duct_save_options)

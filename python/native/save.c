@@ -14,12 +14,13 @@ static bool parse_options(PyObject *row, duct_save_options *options) {
     unsigned spare_memory;
     *options = (duct_save_options)DUCT_SAVE_OPTIONS_INIT;
     Py_ssize_t pickle_bytes = 0;
-    if (!PyArg_ParseTuple(row, "zzzzkppppz#pk(kkIkO)pppz(zO)", &route, &cache, &options->format,
-                          &options->metadata, &options->max_shard_bytes, &atomic, &durable,
-                          &follow_link, &replace_set, &options->pickle, &pickle_bytes, &snapshot,
-                          &options->budget_bytes, &spare, &options->spare_bytes, &spare_memory,
-                          &spare_stream, &spare_owner, &compress, &overwrite, &may_copy,
-                          &options->module_versions, &options->storage_options, &renew))
+    if (!PyArg_ParseTuple(row, "zzzzkppppz#pk(kkIkO)pppz(zO)(zz#)", &route, &cache,
+                          &options->format, &options->metadata, &options->max_shard_bytes, &atomic,
+                          &durable, &follow_link, &replace_set, &options->pickle, &pickle_bytes,
+                          &snapshot, &options->budget_bytes, &spare, &options->spare_bytes,
+                          &spare_memory, &spare_stream, &spare_owner, &compress, &overwrite,
+                          &may_copy, &options->module_versions, &options->storage_options, &renew,
+                          &options->guard_name, &options->guard_version, &(Py_ssize_t){0}))
         return false;
     options->on_expired = renew == Py_None ? NULL : renew_credentials;
     options->user = renew;

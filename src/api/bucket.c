@@ -115,16 +115,6 @@ duct_status duct_bucket_version(duct_bucket *bucket, const char *name,
     return leave(&access, status);
 }
 
-static struct bucket_version version_from(const char *text) {
-    if (!text || !*text)
-        return (struct bucket_version){.state = text ? VERSION_ABSENT : VERSION_UNKNOWN};
-    struct bucket_version version = {.state = VERSION_PRESENT};
-    const char *slash = strchr(text, '/');
-    snprintf(version.writer, sizeof version.writer, "%.*s", slash ? (int)(slash - text) : 0, text);
-    snprintf(version.tag, sizeof version.tag, "%s", slash && slash[1] ? slash + 1 : "");
-    return version;
-}
-
 duct_status duct_bucket_read(duct_bucket *bucket, const char *name, uint64_t offset, void *data,
                              size_t nbytes, uint64_t *object_bytes, duct_error *error) {
     struct access access;
@@ -168,7 +158,7 @@ static duct_status send_part(void *context, size_t number, duct_error *error) {
 
 static duct_status write_object(const struct access *access, struct writing writing,
                                 const char *version, duct_error *error) {
-    struct bucket_commit commit = {.condition = version_from(version)};
+    struct bucket_commit commit = {.condition = bucket_version_from(version)};
     /* Google takes no condition for an upload in parts. */
     struct bucket_upload_options options = {.most_bytes = writing.size,
                                             .part_bytes = version ? writing.size : PART_BYTES,

@@ -76,11 +76,12 @@ static bool looks_like_hub_name(const char *path) {
 /* Also retries a missing file a few times: a save may have removed it between the listing and the
  * open, and nothing else would show that. */
 duct_status format_open(const char *path, struct catalog *catalog, duct_error *error) {
-    enum { TRIES_IF_REPLACED = 100, TRIES_IF_MISSING = 4 };
+    enum { TRIES_IF_REPLACED = 100, TRIES_IF_MISSING = 4, TRIES_IF_URL_IS_MISSING = 2 };
+    int most_misses = store_is_url(path) ? TRIES_IF_URL_IS_MISSING : TRIES_IF_MISSING;
     duct_error failure;
     for (int tries = 1, misses = 0; open_once(path, catalog, &failure); tries++) {
-        bool is_missing = failure.status == DUCT_ERROR_NO_FILE && !store_is_url(path);
-        bool tries_again = is_missing ? ++misses < TRIES_IF_MISSING
+        bool is_missing = failure.status == DUCT_ERROR_NO_FILE && !store_is_hub(path);
+        bool tries_again = is_missing ? ++misses < most_misses
                                       : failure.system_error == ESTALE && tries < TRIES_IF_REPLACED;
         if (tries_again && !thread_should_stop())
             continue;

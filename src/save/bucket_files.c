@@ -77,6 +77,21 @@ static duct_status check_unchanged(const struct save *save, const struct bucket_
                    : DUCT_OK;
 }
 
+/* Comes after the old versions are noted, so whoever changes the guard later and then saves here
+ * makes the commit's condition fail. */
+static duct_status check_guard(const struct save *save, duct_error *error) {
+    char *path = store_path_inside(save->destination.folder, save->guard_name);
+    struct bucket_version now = {0}, expected = bucket_version_from(save->guard_version);
+    duct_status status = path ? buckets.stat(save->destination.remote, path, &now, error)
+                              : FAIL_MEMORY(error, save->destination.path);
+    if (!status && !now.state)
+        status = FAIL(error, DUCT_ERROR_PERMISSION, "%s: the server refuses to show it", path);
+    if (!status && !bucket_versions_agree(&now, &expected))
+        status = FAIL_REPLACED(error, "%s: another writer has changed it meanwhile", path);
+    free(path);
+    return status;
+}
+
 static duct_status commit_entry(struct save *save, const struct bucket_old_entry *entry,
                                 duct_error *error) {
     save->commit.condition = entry->version;
@@ -97,6 +112,8 @@ static duct_status publish(struct save *save, duct_error *error) {
     duct_status status = bucket_old_examine(save, true, &old, error);
     if (!status)
         status = check_unchanged(save, &old, error);
+    if (!status && save->guard_name)
+        status = check_guard(save, error);
     if (!status)
         status = commit_entry(save, &old.entries[old.own], error);
     save->has_committed = !status;

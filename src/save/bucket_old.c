@@ -114,7 +114,9 @@ static duct_status remove_entry(const struct save *save, const struct bucket_old
                                 duct_error *error) {
     struct bucket_version now;
     duct_status status = buckets.stat(save->destination.remote, entry->path, &now, error);
-    if (status || now.state != VERSION_PRESENT)
+    if (!now.state) /* without permission to read, only removing it makes sure */
+        now = entry->version;
+    if (status || now.state == VERSION_ABSENT)
         return status;
     return bucket_versions_agree(&entry->version, &now)
                ? buckets.remove(save->destination.remote, entry->path, &now, error)
@@ -122,15 +124,23 @@ static duct_status remove_entry(const struct save *save, const struct bucket_old
 }
 
 /* In an order that never uncovers an older checkpoint. */
-duct_status bucket_old_remove(struct save *save, const struct bucket_old *old, duct_error *error) {
+duct_status bucket_old_remove(struct save *save, struct bucket_old *old, duct_error *error) {
     duct_status status = DUCT_OK;
+    duct_error failure;
     for (size_t index = 0; !status && index < old->count; index++) {
         const struct bucket_old_entry *entry = &old->entries[index];
         bool is_old = entry->version.state == VERSION_PRESENT;
         if (index != old->own && (is_old || index > old->own) &&
             !(entry->is_index && old->leaves_set))
-            status = remove_entry(save, entry, error);
+            status = remove_entry(save, entry, &failure);
+        /* Readers take ours before the other writer's, so this save has not lost. */
+        if (status && failure.system_error == ESTALE && index < old->own) {
+            old->leaves_set = true;
+            status = DUCT_OK;
+        }
     }
+    if (status)
+        return fail_with(error, &failure);
     for (size_t index = 0; !status && index < old->count; index++)
         status =
             uploads_remove_all(save, save->destination.folder, &old->entries[index].shards, error);

@@ -34,7 +34,7 @@ duct_status bucket_old_examine(const struct save *save, bool is_thorough, struct
 
 /* After the commit, removes the other entries and the old shards. It fails if readers will not take
  * the new checkpoint. */
-duct_status bucket_old_remove(struct save *save, const struct bucket_old *old, duct_error *error);
+duct_status bucket_old_remove(struct save *save, struct bucket_old *old, duct_error *error);
 
 /* After that, removes what dead saves have left, as far as it can. Their writers, if they live,
  * can no longer commit: `old` was listed before our commit, which has changed a version that they

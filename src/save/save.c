@@ -145,6 +145,16 @@ static duct_status check_options(const duct_save_options *options, duct_error *e
     return status;
 }
 
+static duct_status take_guard(struct save *save, duct_error *error) {
+    const char *name = save->options.guard_name, *version = save->options.guard_version;
+    if (save->output != &bucket_files_output || !version || !*name || strchr(name, '/'))
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "a guard needs a plain name and a version, and is only for files in a bucket");
+    save->guard_name = arena_copy_text(&save->arena, name, strlen(name));
+    save->guard_version = arena_copy_text(&save->arena, version, strlen(version));
+    return save->guard_name && save->guard_version ? DUCT_OK : fail_memory(error);
+}
+
 static duct_status take_arguments(struct save *save, size_t capacity, duct_error *error) {
     const duct_save_options *options = &save->options;
     if (capacity > LIMIT_TENSORS)
@@ -163,6 +173,8 @@ static duct_status take_arguments(struct save *save, size_t capacity, duct_error
     if (versions &&
         !(save->module_versions = arena_copy_text(&save->arena, versions, strlen(versions))))
         return fail_memory(error);
+    if (options->guard_name && (status = take_guard(save, error)))
+        return status;
     if (options->pickle)
         bytes_add(&save->pickle, options->pickle, options->pickle_bytes);
     save->tensors = calloc(capacity + 1, sizeof *save->tensors);

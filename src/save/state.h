@@ -72,6 +72,7 @@ struct save {
     /* In a bucket. */
     struct bucket_version old_versions[4]; /* at the start, of the entries in bucket_old.h */
     struct bucket_commit commit;
-    unsigned edition; /* of the shards' names */
+    const char *guard_name, *guard_version; /* the options', or NULL */
+    unsigned edition;                       /* of the shards' names */
     bool has_committed;
 };

@@ -7,6 +7,7 @@
 #include "store/fetch.h"
 #include "store/part_stream.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,6 +18,7 @@ enum { WRITER_ID_BYTES = 33 };
 struct bucket_version {
     enum { VERSION_UNKNOWN, VERSION_ABSENT, VERSION_PRESENT } state;
     uint64_t size;
+    uint64_t mark;                /* a hash of the ETag, however it is quoted; 0 without one */
     char tag[MOST_TAG_BYTES];     /* the ETag, or Google's generation */
     char writer[WRITER_ID_BYTES]; /* the random id of the write that made it, if that was ours */
 };
@@ -61,9 +63,11 @@ struct bucket_upload_options {
 
 struct bucket_store {
     /* Adds a text that is the same for two URLs only if they mean one object of one server. Fails
-     * for a URL that cannot be written, but still adds the text of a web URL. */
+     * for a URL that cannot be written, or whose key has an empty, "." or ".." segment, but still
+     * adds the text of one that can be read. */
     duct_status (*locate)(struct remote *remote, const char *path, struct bytes *location,
                           duct_error *error);
+    /* Also for a web URL. */
     duct_status (*stat)(struct remote *remote, const char *path, struct bucket_version *version,
                         duct_error *error);
     /* All whose URLs start with `prefix`. Free the listing also after a failure. */
@@ -90,6 +94,17 @@ static inline void bucket_listing_free(struct bucket_listing *listing) {
     free(listing->entries);
     arena_free(&listing->arena);
     *listing = (struct bucket_listing){0};
+}
+
+/* From the text of duct_bucket_version(). NULL is unknown. */
+static inline struct bucket_version bucket_version_from(const char *text) {
+    if (!text || !*text)
+        return (struct bucket_version){.state = text ? VERSION_ABSENT : VERSION_UNKNOWN};
+    struct bucket_version version = {.state = VERSION_PRESENT};
+    const char *slash = strchr(text, '/');
+    snprintf(version.writer, sizeof version.writer, "%.*s", slash ? (int)(slash - text) : 0, text);
+    snprintf(version.tag, sizeof version.tag, "%s", slash && slash[1] ? slash + 1 : "");
+    return version;
 }
 
 /* True if either is unknown. Some servers keep no writer. */

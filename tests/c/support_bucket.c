@@ -106,7 +106,7 @@ static bool read_body(int line, const char *request, size_t length, struct bytes
 }
 
 static bool change(int line, const char *request, const char *key, struct bytes *body) {
-    static const char started[] = "<Result><UploadId>1</UploadId></Result>";
+    static const char started[] = "<Result><UploadId>1</UploadId><ETag>0</ETag></Result>";
     size_t length = strcspn(key, "? ");
     const char *query = key + length;
     bool is_of_upload = strncmp(query, "?uploadId=", strlen("?uploadId=")) == 0;

@@ -1,7 +1,8 @@
 """A run's folder in a bucket, which has neither renaming nor locks.
 
 A killed job cannot give a lock back, and its successor must not wait. So the newest writer takes
-the folder, by writing a token of its own, and the older one stops when it finds that.
+the folder, by writing a token of its own, and the older one stops when it finds that. It looks
+just before each commit.
 
 A sharded checkpoint is abandoned by renaming only its metadata, to `abandoned-step.metadata`,
 since its data files have names that no later save uses.
@@ -17,6 +18,7 @@ from .._dcp._bucket_files import metadata_among, named_by, unfinished_uploads, w
 from .._dcp._names import METADATA, REMOVED_METADATA, is_ours
 from .._errors import Error, MissingFileError
 from .._loading.bucket import Bucket, Listed
+from .._saving.sources import Guarded
 from .folder import Entry, Folder, abandoned_names
 
 _WRITER = ".tensorduct-writer"
@@ -56,11 +58,14 @@ class BucketFolder(Folder):
 
     @property
     def storage_options(self) -> Any:
-        return self._bucket.storage_options
+        options, guard = self._bucket.storage_options, self._bucket.guard
+        return Guarded(options, guard) if guard else options
 
     def lock(self) -> None:
         self._token = secrets.token_hex().encode()
         self._bucket.write(_WRITER, self._token)
+        version = self._bucket.version(_WRITER)  # ours, if the token still is after that
+        self._bucket.guard = _WRITER, version if self.is_locked() else b"/taken"
 
     def is_locked(self) -> bool:
         with suppress(MissingFileError):

@@ -1,5 +1,6 @@
 """`Checkpointer`."""
 
+import errno
 import functools
 import importlib
 import operator
@@ -9,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from .._engine.paths import Path, path_text
-from .._errors import ArgumentError, MissingFileError, TensorChangedError
+from .._errors import ArgumentError, MissingFileError, StorageError, TensorChangedError
 from .._loading.bucket import Bucket, is_url
 from .._loading.remote_options import StorageOptions
 from .._saving import overlap
@@ -127,10 +128,15 @@ class Checkpointer:
         if not ranks or ranks.is_first:
             self._folder.clear_leftovers(entry)  # now, since the save may need the room
             exports = self._folder.exports_in(entry)
-        wait()
-        if not _once(ranks, lambda: self._folder.make_latest(entry, self._keep)):
+        try:
+            wait()
+        except StorageError as error:
+            if error.errno != errno.ESTALE or _once(ranks, self._folder.is_locked):
+                raise
             self._is_taken_over = True
-            raise self._taken_over()
+            raise self._taken_over() from error
+        # A save that is committed has succeeded, even if the folder has been taken since.
+        self._is_taken_over = not _once(ranks, lambda: self._folder.make_latest(entry, self._keep))
         if exports:
             path = f"{self._folder.path}/{entry.name}"
             message = f"{path}: {', '.join(exports)} is older than this save, and tensorduct.load"

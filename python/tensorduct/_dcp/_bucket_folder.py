@@ -96,7 +96,7 @@ class BucketFolder(Folder):
         old, kept = named_by(bucket, [name]), files | named_by(bucket, others)
         is_whole = files <= {each.name for each in listing if not each.upload}
         # The version is compared here too, since some servers ignore conditions.
-        if not is_whole or bucket.version(name) != self._version:
+        if not is_whole or bucket.version(name) != self._version or not bucket.is_guard_unchanged():
             raise self._lost(files)
         self._write_metadata(name, metadata, files)
         if not self._version and withdraw_if_broken(bucket, name):

@@ -50,6 +50,8 @@ class Bucket:
         self._is_web = url.lower().startswith("http")  # only those URLs are percent-encoded
         self._root, self._query, self._prefix = root.rstrip("/"), mark + query, ""
         self._opened: list[tuple[_native.BucketHandle, Any]] = []  # shared with the folders inside
+        self.guard: tuple[str, bytes] | None = None
+        """An object at the top and its version. Once it has another, no save may commit."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": []}
@@ -104,6 +106,11 @@ class Bucket:
     def version(self, name: str) -> bytes:
         """Empty if there is no such object."""
         return _native.bucket_version(self._handle(), self._key(name))
+
+    def is_guard_unchanged(self) -> bool:
+        if not self.guard:
+            return True
+        return _native.bucket_version(self._handle(), os.fsencode(self.guard[0])) == self.guard[1]
 
     def read_range(self, name: str, offset: int, nbytes: int) -> tuple[bytes, int]:
         """As much as there is of the range, and the object's size."""

@@ -46,6 +46,14 @@ class Options(NamedTuple):
     module_versions: str | None = None
     remote: tuple[str | None, Callable[[], bytes | str] | None] = (None, None)
     """From `remote_options.arguments`."""
+    guard: tuple[str | None, bytes | None] = (None, None)
+
+
+class Guarded(NamedTuple):
+    """In place of storage options, with the name and the version of a save's guard."""
+
+    access: Any
+    guard: tuple[str, bytes]
 
 
 class _Url(str):
@@ -60,7 +68,11 @@ def target(path: str) -> str:
     return _Url(path) if has_secrets else path
 
 
-def with_access(path: str, options: Options, access: remote_options.StorageOptions) -> Options:
+def with_access(
+    path: str, options: Options, access: remote_options.StorageOptions | Guarded
+) -> Options:
+    if isinstance(access, Guarded):
+        return with_access(path, options._replace(guard=access.guard), access.access)
     return options._replace(remote=remote_options.arguments([path], access))
 
 

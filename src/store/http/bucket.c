@@ -16,6 +16,26 @@ static const struct upload_dialect *dialect_of(const char *path) {
     return service_of(&url)->upload;
 }
 
+/* Servers and proxies may drop such segments from an object's URL, but not from a listing's prefix.
+ * A folder's URL may end with one slash. */
+static duct_status check_key(const char *path, duct_error *error) {
+    struct url url = url_split(path);
+    struct bytes key = {0};
+    if (url_is_web(&url))
+        url_decode(&key, url.path.text, (size_t)url.path.length);
+    else
+        bytes_add(&key, url.path.text, (size_t)url.path.length);
+    if (!url_part_ends_with(url.path, "/"))
+        bytes_add_text(&key, "/");
+    duct_status status = bytes_text(&key) ? DUCT_OK : fail_memory(error);
+    if (!status && (strstr(key.data, "//") || strstr(key.data, "/./") || strstr(key.data, "/../")))
+        status = FAIL(error, DUCT_ERROR_ARGUMENT,
+                      "the key has a doubled slash, or a '.' or '..' segment, which servers may "
+                      "store under one name and list under another");
+    bytes_free(&key);
+    return status;
+}
+
 static duct_status locate(struct remote *remote, const char *path, struct bytes *location,
                           duct_error *error) {
     size_t shared;
@@ -28,6 +48,8 @@ static duct_status locate(struct remote *remote, const char *path, struct bytes 
         return store_refuse_url(
             path, "a URL can only be read, unless it is of S3, Google Cloud Storage or Azure",
             error);
+    if (!status)
+        status = check_key(path, error);
     return WITH_PREFIX(status, error, "%s", path);
 }
 
@@ -35,6 +57,7 @@ static struct bucket_version version_in(const struct response *response, const c
     struct bucket_version version = {.size = response->status == 206 ? response->total
                                                                      : response->length};
     const struct upload_dialect *dialect = dialect_of(path);
+    version.mark = response->tag;
     if (dialect)
         snprintf(version.tag, sizeof version.tag, "%s",
                  dialect->has_generations ? response->generation : response->tag_text);
@@ -116,6 +139,7 @@ duct_status object_write_commit(const struct object_write *write, struct call *c
         has_condition ? DUCT_OK : check_by_looking(write, &commit->condition, error);
     if (status)
         return status;
+    call->expects_tag = true;
     status = run_on_condition(write->remote, write->path, call, headers,
                               has_condition ? &commit->condition : NULL, error);
     bytes_free(&call->text);
@@ -142,7 +166,7 @@ duct_status object_write_begin(struct object_write *write, duct_error *error) {
         return fail_errno(error, errno, "cannot get random numbers", NULL);
     snprintf(write->id, sizeof write->id, "%016" PRIx64 "%016" PRIx64, numbers[0], numbers[1]);
     write->dialect = dialect_of(write->path);
-    return DUCT_OK;
+    return check_key(write->path, error);
 }
 
 static bool md5_of(struct part_body body, unsigned char *digest, unsigned *length) {
@@ -211,6 +235,10 @@ static duct_status remove_object(struct remote *remote, const char *path,
         status = !find_version(remote, path, &now, NULL) && now.state == VERSION_ABSENT
                      ? DUCT_OK
                      : fail_overtaken(error);
+    /* The services answer 202 or 204, so a 200 may be from something in between. */
+    if (!status && call.response.status == 200 &&
+        !(status = find_version(remote, path, &now, error)) && now.state != VERSION_ABSENT)
+        status = FAIL(error, DUCT_ERROR_IO, "the server's answer does not confirm it");
     status = status == DUCT_ERROR_NO_FILE ? DUCT_OK : status;
     return WITH_PREFIX(status, error, "%s: cannot remove it", path);
 }

@@ -13,6 +13,7 @@ static duct_status begin(struct receiver *base, const struct response *response,
                          duct_error *error) {
     (void)error;
     ((struct call *)base)->text.length = 0;
+    ((struct call *)base)->answer = response;
     base->has_enough = *base->range && response->status != 206;
     return DUCT_OK;
 }
@@ -25,20 +26,31 @@ static duct_status take(struct receiver *base, const char *data, size_t length, 
                : FAIL(error, DUCT_ERROR_LIMIT, "the server's answer is too long");
 }
 
-static void note_error(void *is_error, struct xml_element element) {
-    *(bool *)is_error = strcmp(element.root, "Error") == 0;
+struct findings {
+    bool is_error, has_tag;
+};
+
+static void note_element(void *context, struct xml_element element) {
+    struct findings *found = context;
+    found->is_error = strcmp(element.root, "Error") == 0;
+    found->has_tag |= strcmp(element.name, "ETag") == 0 && *element.text;
 }
 
-/* An error inside a 200 is given the status that it would have had. */
+/* Any write may be answered by a 200 with an error inside, which is given the status that it would
+ * have had. An answer that does not confirm the write counts as cut short. */
 static duct_status end(struct receiver *base, duct_error *error) {
     struct call *call = (struct call *)base;
-    bool is_error = false;
+    const struct response *response = call->answer;
+    bool is_write = call->operation.method && strcmp(call->operation.method, "HEAD") != 0;
+    struct findings found = {.has_tag = !call->expects_xml && response->tag};
     enum xml_outcome outcome = !bytes_text(&call->text) ? XML_LACKS_MEMORY
-                               : call->expects_xml
-                                   ? xml_read(call->text.data, note_error, &is_error)
+                               : call->expects_xml || (is_write && call->text.length)
+                                   ? xml_read(call->text.data, note_element, &found)
                                    : XML_IS_WHOLE;
-    base->late_error = is_error ? call->text.data : NULL;
-    base->wants_more = outcome == XML_IS_BROKEN;
+    base->late_error = found.is_error ? call->text.data : NULL;
+    base->wants_more = (call->expects_xml && outcome == XML_IS_BROKEN) ||
+                       (call->expects_tag && !found.has_tag) ||
+                       (is_write && response->status != 200 && !response->is_accepted);
     return outcome == XML_LACKS_MEMORY ? fail_memory(error) : DUCT_OK;
 }
 

@@ -6,10 +6,12 @@
 struct call {
     struct receiver base;
     struct operation operation; /* the caller's to fill in; zero all else */
-    bool expects_xml;           /* likewise. Such an answer may be a 200 with an error inside */
+    bool expects_xml;           /* likewise */
+    bool expects_tag;           /* likewise: the ETag of the object that it makes */
 
-    struct response response; /* the last, also after a failure */
-    struct bytes text;        /* its body, terminated */
+    const struct response *answer; /* only while it is being received */
+    struct response response;      /* the last, also after a failure */
+    struct bytes text;             /* its body, terminated */
 };
 
 /* Free the call's text also after a failure. */

@@ -182,7 +182,10 @@ static duct_status try_once(struct attempt *attempt, duct_error *error) {
         return status ? status : explain_status(attempt, error);
     attempt->is_worth_retrying = true;
     return request->receiver->wants_more
-               ? FAIL(error, DUCT_ERROR_IO, "the server's answer was cut short")
+               ? FAIL(error, DUCT_ERROR_IO, "the server's answer was cut short%s",
+                      request->operation && request->operation->body.count
+                          ? ", or does not confirm the write"
+                          : "")
                : DUCT_OK;
 }
 

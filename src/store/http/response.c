@@ -162,6 +162,7 @@ static unsigned status_of(const char *code) {
 
 void response_take_error_body(struct response *response, const char *text) {
     xml_read(text, take_of_error, response);
-    if (response->status == 200)
+    if (response_is_success(response))
         response->status = status_of(response->code);
+    response->is_accepted = false;
 }

@@ -36,5 +36,5 @@ bool response_is_success(const struct response *response);
 /* Takes a status line or a header, which is not terminated. */
 void response_take_line(struct response *response, const char *line, size_t length);
 
-/* Takes the start of an error's body. One that came with a 200 changes the status too. */
+/* Takes the start of an error's body. One that came with a success changes the status too. */
 void response_take_error_body(struct response *response, const char *text);

@@ -341,7 +341,18 @@ def test_a_newer_checkpointer_takes_the_folder_over(bucket, group):
                 older.save(3, state_of(3))
         older.close()
         newer.save(6, state_of(6))
-    assert (newer.steps, ".tensorduct-writer" in bucket.names()) == ([1, 2, 5, 6], False)
+    assert (newer.steps, ".tensorduct-writer" in bucket.names()) == ([1, 5, 6], False)
+
+
+@buckets.on("azure")
+def test_an_older_checkpointer_never_replaces_the_newer_ones_step(bucket, group):
+    with checkpointer(bucket, group, keep=1) as older:
+        older.save(1, state_of(1)).result()
+        save_steps(bucket, group, [2], keep=1)
+        before = bucket.names()
+        with pytest.raises(tensorduct.ArgumentError, match="another Checkpointer has begun"):
+            older.save(2, state_of(20)).result()
+    assert (step_in(older.load()), bucket.names()) == (2, before)
 
 
 @buckets.on("google")
