@@ -72,7 +72,7 @@ static struct bucket_version version_in(const struct response *response, const c
 /* A refused HEAD would not say why, so it is only for an empty object, which has no first byte. */
 static duct_status find_version(struct remote *remote, const char *path,
                                 struct bucket_version *version, duct_error *error) {
-    struct call call = {.base.range = "0-0"};
+    struct call call = {.base.range = "0-0", .expects_tag = dialect_of(path) != NULL};
     duct_status status = call_run(remote, path, &call, error);
     if (!status && call.response.status == 416) {
         *call.base.range = '\0';

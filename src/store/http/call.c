@@ -49,7 +49,7 @@ static duct_status end(struct receiver *base, duct_error *error) {
                                    : XML_IS_WHOLE;
     base->late_error = found.is_error ? call->text.data : NULL;
     base->wants_more = (call->expects_xml && outcome == XML_IS_BROKEN) ||
-                       (call->expects_tag && !found.has_tag) ||
+                       (call->expects_tag && !found.has_tag && response->status < 206) ||
                        (is_write && response->status != 200 && !response->is_accepted);
     return outcome == XML_LACKS_MEMORY ? fail_memory(error) : DUCT_OK;
 }

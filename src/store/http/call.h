@@ -7,7 +7,7 @@ struct call {
     struct receiver base;
     struct operation operation; /* the caller's to fill in; zero all else */
     bool expects_xml;           /* likewise */
-    bool expects_tag;           /* likewise: the ETag of the object that it makes */
+    bool expects_tag;           /* likewise: the object's ETag */
 
     const struct response *answer; /* only while it is being received */
     struct response response;      /* the last, also after a failure */

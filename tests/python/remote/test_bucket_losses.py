@@ -83,6 +83,21 @@ def test_an_answer_that_does_not_confirm_a_write_is_no_success(bucket, write):
         assert_same(load(bucket, "a.pt"), OLD)
 
 
+@buckets.on("azure")
+def test_an_error_inside_a_200_is_not_taken_for_another_writers_file(bucket):
+    has_committed, answers = [], [error(200, "InternalError")]
+
+    def answer(request, send):
+        if is_commit(request):
+            has_committed.append(True)
+        return answers.pop() if has_committed and answers and request.method == "GET" else send()
+
+    with bucket.relay(answer) as relayed:
+        save(relayed, NEW, "a.pt", **SHARDS)
+    assert not answers
+    assert_same(load(bucket, "a.pt"), NEW)
+
+
 @buckets.on("minio")
 @pytest.mark.parametrize("may_delete", [True, False])
 def test_shards_replace_a_file_that_cannot_be_read_or_fail(bucket, may_delete):
