@@ -256,6 +256,7 @@ static void listings(void **state) {
     assert_false(
         listing_take_page("<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>",
                           &(struct store_listing){0}, &token));
+    bytes_free(&token);
 }
 
 int main(void) {

@@ -322,7 +322,6 @@ static duct_status use_objects(const struct trial *trial, duct_engine *runner) {
         !(status = duct_bucket_read(bucket, "in/copy", 1, text, sizeof text, &size, &last_error))) {
         assert_string_equal(text, "hole");
         assert_true(size == 5 && count == 1 && count_entries("bucket") == 3); /* with . and .. */
-        ;
     }
     duct_bucket_close(bucket);
     return status;
