@@ -31,10 +31,12 @@ enum { WRITING_THREADS = 16, REMOVALS_PER_CLAIM = 1024 };
 static const char *const documents[] = {ROOT, ".zgroup", ".zarray", ".zmetadata", ".zattrs"};
 enum { NODE_DOCUMENTS = 3 };
 
+/* Empty, which no request takes, if it is far too long for any service. */
 static struct file_path path_of(const struct save *save, const char *name) {
     struct file_path path;
-    snprintf(path.text, sizeof path.text, "%s%s/%s", save->destination.folder,
-             save->destination.name, name);
+    if (snprintf(path.text, sizeof path.text, "%s%s/%s", save->destination.folder,
+                 save->destination.name, name) >= (int)sizeof path.text)
+        *path.text = '\0';
     return path;
 }
 
