@@ -1,12 +1,14 @@
 """A model in MinIO on loopback, also behind a relay that makes it seem far away."""
 
+import contextlib
 import functools
 import importlib
 import io
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ import numpy
 import torch
 from bucket import BUCKET, delaying, has_minio, minio
 from contenders import MIB, Pairs
-from harness import Bench, Contender, Rows, case, in_group
+from harness import Bench, Contender, Rows, Samples, case, in_group, now
 from workloads import Checkpoint, model
 
 from .loads import load_rates
@@ -156,24 +158,51 @@ STREAMER = Contender("Run:ai Model Streamer", "runai_model_streamer", _streamer)
 RIVALS = BOTO3, OBSTORE, CONNECTOR, STREAMER
 
 
-@case(
-    "minio", "4 GB of safetensors from MinIO on loopback, later calls", {f"tensorduct, {FAR}": 0.95}
-)
-def from_minio(bench: Bench) -> Rows:
+@contextlib.contextmanager
+def _serving(bench: Bench, source: Checkpoint) -> Iterator[str]:
     import servers  # the tests'
+
+    with minio(bench) as url:
+        client = servers.s3_client(url)
+        for file in source.path.iterdir():
+            client.upload_file(str(file), BUCKET, file.name)
+        os.sync()
+        yield url
+
+
+@case("minio", "4 GB of safetensors from MinIO on loopback, later calls")
+def from_minio(bench: Bench) -> Rows:
+    if not has_minio():
+        return []
+    source, rows = model(bench, 4), []
+    with _serving(bench, source) as near, delaying(near, 0.03) as far:
+        trial = partial(load_rates, bench, source, later=True)
+        for place, url in {"": near, FAR: far}.items():
+            ours, *rivals = (each.at(place, AWS_ENDPOINT_URL=url) for each in (OURS, *RIVALS))
+            rows += in_group(place, bench.compare([ours], rivals, trial, once=True))
+    return rows
+
+
+@case("minio-delay", "the same through one relay, in turns", {f"tensorduct, {FAR}": 0.95})
+def delay(bench: Bench) -> Rows:
+    """The relay costs CPU time, so the delay is judged against the same relay without one. The
+    loads alternate in one process, because the machine drifts by more than they differ."""
+
+    def measure(module: Any) -> Samples:
+        rates: dict[str, list[float]] = {name: [] for name in urls}
+        for name in [*urls] * (1 + 2 * bench.calls):
+            start = now()
+            options = {"endpoint_url": urls[name]}
+            tensors = module.load(f"s3://{BUCKET}/", bench.device, storage_options=options)
+            rates[name].append(source.nbytes / (now() - start) / 1e9)
+            source.check(tensors, bench.device)
+            del tensors
+        return {name: each[1:] for name, each in rates.items()}
 
     if not has_minio():
         return []
     source = model(bench, 4)
-    with minio(bench) as near, delaying(near, 0) as relayed, delaying(near, 0.03) as far:
-        client = servers.s3_client(near)
-        for file in source.path.iterdir():
-            client.upload_file(str(file), BUCKET, file.name)
-        os.sync()
-        trial = partial(load_rates, bench, source, later=True)
-        ours, *rivals = (each.at("", AWS_ENDPOINT_URL=near) for each in (OURS, *RIVALS))
-        rows = bench.compare([ours], rivals, trial, once=True)
-        # The relay costs CPU time, so the delay is judged against the same relay without one.
-        undelayed = OURS.at("relayed without delay", AWS_ENDPOINT_URL=relayed)
-        delayed = [each.at(FAR, AWS_ENDPOINT_URL=far) for each in (OURS, *RIVALS)]
-        return rows + in_group("relayed", bench.compare([undelayed], delayed, trial, once=True))
+    with _serving(bench, source) as near, delaying(near, 0) as at_once, delaying(near, 0.03) as far:
+        urls = {", no delay": at_once, f", {FAR}": far}
+        rows = bench.compare([], [replace(OURS, run=measure)], once=True)
+    return [row | {"is_baseline": row is rows[0]} for row in rows]
