@@ -5,6 +5,8 @@
 #include "format/zarr/validate.h"
 #include "transform/box.h"
 
+#include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 /* The state while a list of codecs is read: the coding so far, and the chunk's form at this
@@ -19,6 +21,8 @@ struct chain {
     struct coded_size size;
     struct coding *coding;
     struct stage stages[LIMIT_CODECS];
+    struct stage *roundings; /* in the arena, or NULL */
+    size_t rounding_count;
     duct_error *error;
 };
 
@@ -61,13 +65,64 @@ static duct_status add_swap(struct chain *chain, struct zarr_type type) {
     return add_stage(chain, (struct stage){.codec = &swap_codec, .width = width}, chain->size);
 }
 
+static int setting_or(json_object *settings, const char *key, int otherwise) {
+    json_object *stated = zarr_field(settings, key);
+    return stated ? (int)json_object_get_int64(stated) : otherwise;
+}
+
+/* Version 3 names the shuffles, and numcodecs numbers them, with -1 to choose by the width. */
+static void read_blosc_settings(const struct chain *chain, json_object *settings,
+                                struct stage *stage) {
+    static const char *const shuffles[] = {"noshuffle", "shuffle", "bitshuffle"};
+    json_object *shuffle = zarr_field(settings, "shuffle");
+    const char *name = zarr_text(zarr_field(settings, "cname"));
+    int width = setting_or(settings, "typesize", 0), block = setting_or(settings, "blocksize", 0);
+    snprintf(stage->compressor, sizeof stage->compressor, "%s", name ? name : "lz4");
+    stage->level = setting_or(settings, "clevel", 5);
+    stage->width = width > 0 ? (size_t)width : duct_dtype_size(chain->dtype);
+    stage->block_bytes = block > 0 ? (size_t)block : 0;
+    stage->variant = setting_or(settings, "shuffle", 1);
+    for (size_t index = 0; index < COUNT_OF(shuffles); index++)
+        stage->variant = zarr_text_is(shuffle, shuffles[index]) ? (int)index : stage->variant;
+    if (stage->variant == -1)
+        stage->variant = stage->width == 1 ? 2 : 1;
+}
+
+/* The numbers are those of Python's lzma module. A chain of filters gets no container, and so no
+ * encoder. */
+static void read_lzma_settings(json_object *settings, struct stage *stage) {
+    enum { XZ = 1, DEFAULT_PRESET = 6, CRC64 = 4 };
+    int check = setting_or(settings, "check", -1);
+    stage->level = setting_or(settings, "preset", DEFAULT_PRESET);
+    stage->variant = check < 0 ? CRC64 : check;
+    if (!zarr_field(settings, "filters"))
+        snprintf(stage->compressor, sizeof stage->compressor, "%s",
+                 setting_or(settings, "format", XZ) == XZ ? "xz" : "alone");
+}
+
+/* Settings that only encoding needs are never refused here, since the array can still be read. */
+static struct stage compressor_stage(const struct chain *chain, const struct codec *codec,
+                                     json_object *settings) {
+    struct stage stage = {.codec = codec,
+                          .level =
+                              setting_or(settings, codec == &lz4_codec ? "acceleration" : "level",
+                                         codec != &zstd_codec),
+                          .variant = json_object_get_boolean(zarr_field(settings, "checksum"))};
+    if (codec == &blosc_codec)
+        read_blosc_settings(chain, settings, &stage);
+    if (codec == &lzma_codec)
+        read_lzma_settings(settings, &stage);
+    return stage;
+}
+
 /* Incompressible data grows by far less than this bound, with any of the compressors. */
 static duct_status add_compressor(struct chain *chain, const struct codec *codec,
                                   json_object *settings) {
     if (codec == &lzma_codec && json_object_get_int(zarr_field(settings, "format")) == 3)
         return FAIL(chain->error, DUCT_ERROR_UNSUPPORTED, "its lzma streams are raw");
     uint64_t most = chain->size.nbytes + chain->size.nbytes / 8 + 4 * KIB;
-    return add_stage(chain, (struct stage){.codec = codec}, (struct coded_size){most, false});
+    return add_stage(chain, compressor_stage(chain, codec, settings),
+                     (struct coded_size){most, false});
 }
 
 static duct_status add_checksum(struct chain *chain, const struct codec *codec,
@@ -92,11 +147,42 @@ static duct_status add_shuffle(struct chain *chain, const struct codec *codec,
                                   chain->size);
 }
 
-/* Rounding filters need no decoding. */
-static duct_status add_nothing(struct chain *chain, const struct codec *codec,
-                               json_object *settings) {
-    (void)chain, (void)codec, (void)settings;
+/* Rounding filters need no decoding, so they are kept apart from the stages. */
+static duct_status add_rounding(struct chain *chain, struct stage stage) {
+    if (chain->rounding_count == LIMIT_CODECS)
+        return FAIL(chain->error, DUCT_ERROR_LIMIT, "it has more codecs than the limit of %d",
+                    LIMIT_CODECS);
+    struct stage *all =
+        arena_allocate(chain->form.arena, (chain->rounding_count + 1) * sizeof stage);
+    if (!all)
+        return fail_memory(chain->error);
+    if (chain->rounding_count)
+        memcpy(all, chain->roundings, chain->rounding_count * sizeof stage);
+    stage.place = chain->coding->stage_count;
+    stage.stored_type = stage.plain_type;
+    all[chain->rounding_count++] = stage;
+    chain->roundings = all;
     return DUCT_OK;
+}
+
+/* It gets a type only where its input is little-endian floats, and otherwise cannot encode. */
+static duct_status add_bitround(struct chain *chain, const struct codec *codec,
+                                json_object *settings) {
+    struct stage stage = {.codec = codec, .level = setting_or(settings, "keepbits", -1)};
+    size_t count = chain->coding->stage_count;
+    if (chain->size.is_exact && chain->size.nbytes % duct_dtype_size(chain->dtype) == 0 &&
+        (!count || chain->stages[count - 1].codec != &swap_codec))
+        number_type_of(chain->dtype, &stage.plain_type);
+    return add_rounding(chain, stage);
+}
+
+/* It rounds to the largest power of two that is no coarser than its decimal digits. */
+static duct_status add_quantizing(struct chain *chain, json_object *settings,
+                                  struct number_type type) {
+    json_object *digits = zarr_field(settings, "digits");
+    double scale = digits ? exp2(ceil(json_object_get_double(digits) * log2(10))) : 0;
+    return add_rounding(
+        chain, (struct stage){.codec = &quantize_codec, .plain_type = type, .scale = scale});
 }
 
 static duct_status add_packbits(struct chain *chain, const struct codec *codec,
@@ -125,7 +211,7 @@ static duct_status read_filter_type(const struct chain *chain, json_object *sett
 static duct_status add_filter(struct chain *chain, const struct codec *codec,
                               json_object *settings) {
     json_object *scale = zarr_field(settings, "scale"), *offset = zarr_field(settings, "offset");
-    struct stage stage = {.codec = codec,
+    struct stage stage = {.codec = codec == &quantize_codec ? &astype_codec : codec,
                           .scale = json_object_get_double(scale),
                           .offset = json_object_get_double(offset)};
     struct zarr_type plain = {.dtype = chain->dtype};
@@ -146,7 +232,9 @@ static duct_status add_filter(struct chain *chain, const struct codec *codec,
     plain.is_big_endian &= !chain->is_v3;
     stored.is_big_endian &= !chain->is_v3;
     status = add_swap(chain, plain);
-    if (!status && (codec != &astype_codec || plain.dtype != stored.dtype))
+    if (!status && codec == &quantize_codec)
+        status = add_quantizing(chain, settings, stage.plain_type);
+    if (!status && (stage.codec != &astype_codec || plain.dtype != stored.dtype))
         status = add_stage(chain, stage, (struct coded_size){nbytes, true});
     chain->dtype = stored.dtype;
     return status ? status : add_swap(chain, stored);
@@ -224,10 +312,10 @@ static const struct known_codec {
     {"crc32c", &crc32c_codec, add_checksum},
     {"fletcher32", &fletcher32_codec, add_checksum},
     {"astype", &astype_codec, add_filter},
-    {"quantize", &astype_codec, add_filter},
+    {"quantize", &quantize_codec, add_filter},
     {"delta", &delta_codec, add_filter},
     {"fixedscaleoffset", &scale_offset_codec, add_filter},
-    {"bitround", NULL, add_nothing},
+    {"bitround", &bitround_codec, add_bitround},
     {"packbits", &packbits_codec, add_packbits},
     {"shuffle", &shuffle_codec, add_shuffle},
 };
@@ -287,6 +375,8 @@ static duct_status end(struct chain *chain, const struct coding **coding) {
         return fail_memory(chain->error);
     chain->coding->stages = memcpy(stages, chain->stages, nbytes);
     chain->coding->stored = chain->size;
+    chain->coding->roundings = chain->roundings;
+    chain->coding->rounding_count = chain->rounding_count;
     *coding = chain->coding;
     return DUCT_OK;
 }
@@ -349,6 +439,7 @@ static duct_status add_shard(struct chain *chain, const struct codec *codec,
     part.depth++;
     part.form.shape = shape;
     duct_status status = make_v3(&part, zarr_field(settings, "codecs"), &stage.inner);
+    chain->rounding_count = 0; /* the inner chunks have taken them over */
     part = *chain;
     part.depth = LIMIT_SHARD_DEPTH;
     part.form = (struct chunk_form){

@@ -3,6 +3,8 @@
 #include "base/arithmetic.h"
 #include "base/bytes.h"
 
+#include <string.h>
+
 codec_problem checked_strip(const struct stage *stage, struct decoding *decoding,
                             checksum_function *sum) {
     if (decoding->input_bytes < CHECKSUM_BYTES)
@@ -13,6 +15,16 @@ codec_problem checked_strip(const struct stage *stage, struct decoding *decoding
         number_at(stage->is_at_start ? decoding->input : data + length, CHECKSUM_BYTES);
     decoding->output = (unsigned char *)data;
     return sum(data, length) == stated ? NULL : "checksum does not match";
+}
+
+bool checked_add_sum(const struct stage *stage, struct decoding *work, checksum_function *sum) {
+    uint32_t found = sum(work->input, work->input_bytes);
+    if (work->output != work->input)
+        memcpy(work->output + (stage->is_at_start ? CHECKSUM_BYTES : 0), work->input,
+               work->input_bytes);
+    memcpy(work->output + (stage->is_at_start ? 0 : work->input_bytes), &found, CHECKSUM_BYTES);
+    work->output_bytes = work->input_bytes + CHECKSUM_BYTES;
+    return true;
 }
 
 /* In one's complement, as HDF5 has it: only a sum of zeros is 0. */
@@ -37,5 +49,11 @@ static codec_problem check_fletcher32(const struct stage *stage, struct decoding
     return checked_strip(stage, decoding, fletcher32_of);
 }
 
-const struct codec fletcher32_codec = {
-    .name = "fletcher32", .decode = check_fletcher32, .only_checks = true};
+static bool add_fletcher32(const struct stage *stage, struct decoding *work) {
+    return checked_add_sum(stage, work, fletcher32_of);
+}
+
+const struct codec fletcher32_codec = {.name = "fletcher32",
+                                       .decode = check_fletcher32,
+                                       .encode = add_fletcher32,
+                                       .only_checks = true};

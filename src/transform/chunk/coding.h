@@ -2,11 +2,12 @@
  * in the list in format/zarr/codecs.c. */
 #pragma once
 
+#include "base/buffer_pool.h"
 #include "transform/chunk/numbers.h"
 
 struct stage;
 
-/* One stage's work. */
+/* One stage's work, in either direction. */
 struct decoding {
     const unsigned char *input;
     size_t input_bytes;
@@ -26,6 +27,9 @@ struct codec {
     /* In place of `decode`, for a shard, whose inner codings give their own errors. */
     duct_status (*decode_nested)(const struct stage *stage, struct decoding *decoding,
                                  duct_error *error);
+    /* It has room for the stage's bound on its output, and fails only for want of memory. */
+    bool (*encode)(const struct stage *stage, struct decoding *work);
+    bool (*can_encode)(const struct stage *stage); /* with these settings; NULL if it always can */
     bool only_checks;            /* it gets no room, and points `output` into the input */
     const char *missing_package; /* in a build without its library; it has no `decode` then */
 };
@@ -35,6 +39,7 @@ extern const struct codec gzip_codec, zlib_codec;
 extern const struct codec adler32_codec, crc32_codec, crc32c_codec, fletcher32_codec;
 extern const struct codec astype_codec, delta_codec, packbits_codec, scale_offset_codec;
 extern const struct codec shuffle_codec, swap_codec, transpose_codec, shard_codec;
+extern const struct codec bitround_codec, quantize_codec; /* these need no decoding */
 
 enum { CHECKSUM_BYTES = 4 };
 
@@ -54,6 +59,12 @@ struct stage {
     double scale, offset;
     const struct box *transposition;
     const struct coding *outer, *inner, *index; /* of a shard */
+    /* Only encoding needs these. */
+    int level;           /* also lz4's acceleration, and the bits that bitround keeps */
+    int variant;         /* blosc's shuffle, zstd's checksum, or lzma's check */
+    char compressor[12]; /* within blosc; or lzma's container */
+    size_t block_bytes;  /* of blosc */
+    size_t place;        /* of a rounding: the number of stages before it */
 };
 
 enum { MOST_ELEMENT_BYTES = 16 };
@@ -69,7 +80,14 @@ struct coding {
     const struct stage *stages; /* in the order of encoding */
     size_t stage_count;
     struct coded_size stored;
+    const struct stage *roundings; /* lossy filters, which decoding passes over */
+    size_t rounding_count;
 };
+
+/* Whether it is a shard and nothing else, so that its inner chunks can be reached one by one. */
+static inline bool coding_is_shard(const struct coding *coding) {
+    return coding->stage_count == 1 && coding->stages[0].codec == &shard_codec;
+}
 
 /* These messages name no file. */
 duct_status coding_check_size(const struct coding *coding, uint64_t stored_bytes,
@@ -78,6 +96,17 @@ duct_status coding_check_size(const struct coding *coding, uint64_t stored_bytes
 /* Fills the `nbytes` at `to`, and whatever the input claims, nothing else. */
 duct_status coding_decode(const struct coding *coding, const unsigned char *stored,
                           size_t stored_bytes, unsigned char *to, duct_error *error);
+
+/* Fails with DUCT_ERROR_UNSUPPORTED unless every stage, at any depth, can encode. */
+duct_status coding_check_encoders(const struct coding *coding, duct_error *error);
+
+/* Encodes a decoded chunk into `stored`, which must be empty, and which the caller returns to the
+ * pool. Check the encoders first. False when out of memory. */
+bool coding_encode(const struct coding *coding, const unsigned char *chunk,
+                   struct pooled_buffer *stored, size_t *stored_bytes);
+
+/* Whether each element of a decoded chunk has the bits of the fill value. */
+bool coding_is_fill(const struct coding *coding, const unsigned char *chunk);
 
 /* Fails in a build that lacks the codec's library. */
 duct_status codec_check_presence(const struct codec *codec, duct_error *error);

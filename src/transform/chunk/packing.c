@@ -123,15 +123,16 @@ DEFINE_TAKE_LOW_BYTES(take_low_of_2, uint16_t)
 DEFINE_TAKE_LOW_BYTES(take_low_of_4, uint32_t)
 DEFINE_TAKE_LOW_BYTES(take_low_of_8, uint64_t)
 
-/* Copies every `width`th byte. The last element is left to the plain loop, because `from` may point
- * into the middle of the first. */
-static void take_plane(unsigned char *to, const unsigned char *from, size_t count, size_t width) {
+/* The last element is left to the plain loop, because `from` may point into the middle of the
+ * first. */
+void packing_take_plane(unsigned char *to, const unsigned char *from, size_t count, size_t width) {
     if (width == 1) {
         memcpy(to, from, count);
         return;
     }
     size_t index = 0;
-    for (; width <= 8 && index + VECTOR_ITEMS < count; index += VECTOR_ITEMS) {
+    for (; (width == 2 || width == 4 || width == 8) && index + VECTOR_ITEMS < count;
+         index += VECTOR_ITEMS) {
         if (width == 2)
             take_low_of_2(to + index, from + 2 * index);
         else if (width == 4)
@@ -148,7 +149,7 @@ static bool add_block(struct frame *frame, const unsigned char *from, size_t nby
     size_t width = frame->item_bytes, count = nbytes / width;
     for (size_t byte = 0; byte < width; byte++) {
         unsigned char *plane = frame->end + sizeof(uint32_t) + (is_split ? 0 : byte * count);
-        take_plane(plane, from + byte, count, width);
+        packing_take_plane(plane, from + byte, count, width);
         if (is_split && !end_stream(frame, count))
             return false;
     }

@@ -1,5 +1,5 @@
-/* The one compression that we write: a frame of c-blosc 1, with its byte shuffle and zstd. We build
- * the frame ourselves, so that a GPU finds many small pieces of work in it. */
+/* The compression of the arrays that we create: a frame of c-blosc 1, with its byte shuffle and
+ * zstd. We build the frame ourselves, so that a GPU finds many small pieces of work in it. */
 #pragma once
 
 #include <stdbool.h>
@@ -21,6 +21,9 @@ size_t packing_compress(void *to, const void *from, size_t nbytes, size_t item_b
  * The header must have been checked against both buffers. False for any other frame, damaged ones
  * included, and `to` then holds anything. */
 bool packing_try_decompress(void *to, const void *frame);
+
+/* Copies every `width`th byte, `count` times. */
+void packing_take_plane(unsigned char *to, const unsigned char *from, size_t count, size_t width);
 
 enum zstd_style {
     ZSTD_WITH_MATCHES,

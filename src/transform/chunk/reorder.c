@@ -1,6 +1,7 @@
 /* Codecs that only move bytes about. */
 #include "transform/box.h"
 #include "transform/chunk/coding.h"
+#include "transform/chunk/packing.h"
 
 #include <string.h>
 
@@ -52,6 +53,30 @@ static codec_problem transpose(const struct stage *stage, struct decoding *decod
     return NULL;
 }
 
-const struct codec shuffle_codec = {.name = "shuffle", .decode = unshuffle};
-const struct codec swap_codec = {.name = "big-endian", .decode = swap};
-const struct codec transpose_codec = {.name = "transpose", .decode = transpose};
+static bool shuffle(const struct stage *stage, struct decoding *work) {
+    size_t length = work->output_bytes = work->input_bytes, count = length / stage->width;
+    size_t whole = count * stage->width;
+    for (size_t byte = 0; count && byte < stage->width; byte++)
+        packing_take_plane(work->output + byte * count, work->input + byte, count, stage->width);
+    memcpy(work->output + whole, work->input + whole, length - whole);
+    return true;
+}
+
+static bool swap_forwards(const struct stage *stage, struct decoding *work) {
+    return !swap(stage, work);
+}
+
+static bool transpose_forwards(const struct stage *stage, struct decoding *work) {
+    const struct box *back = stage->transposition;
+    struct box box;
+    box.rank = 0;
+    for (uint32_t axis = 0; axis < back->rank; axis++)
+        box_add_axis(&box, back->shape[axis], back->to_strides[axis], back->from_strides[axis]);
+    box_copy(&box, stage->width, work->output, work->input);
+    return true;
+}
+
+const struct codec shuffle_codec = {.name = "shuffle", .decode = unshuffle, .encode = shuffle};
+const struct codec swap_codec = {.name = "big-endian", .decode = swap, .encode = swap_forwards};
+const struct codec transpose_codec = {
+    .name = "transpose", .decode = transpose, .encode = transpose_forwards};

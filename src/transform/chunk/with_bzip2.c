@@ -23,4 +23,17 @@ static codec_problem decode(const struct stage *stage, struct decoding *decoding
     return result == BZ_OK && !stream.avail_out && stream.avail_in ? CODEC_TOO_LONG : CODEC_DAMAGED;
 }
 
-const struct codec bzip2_codec = {.name = "bz2", .decode = decode};
+static bool can_encode(const struct stage *stage) {
+    return stage->level >= 1 && stage->level <= 9;
+}
+
+static bool encode(const struct stage *stage, struct decoding *work) {
+    unsigned length = (unsigned)work->output_bytes;
+    int result = BZ2_bzBuffToBuffCompress((char *)work->output, &length, (char *)work->input,
+                                          (unsigned)work->input_bytes, stage->level, 0, 0);
+    work->output_bytes = length;
+    return result == BZ_OK;
+}
+
+const struct codec bzip2_codec = {
+    .name = "bz2", .decode = decode, .encode = encode, .can_encode = can_encode};

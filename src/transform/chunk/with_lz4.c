@@ -3,6 +3,7 @@
 #include "transform/chunk/coding.h"
 
 #include <lz4.h>
+#include <string.h>
 
 enum { SIZE_BYTES = 4 };
 
@@ -20,4 +21,13 @@ static codec_problem decode(const struct stage *stage, struct decoding *decoding
     return count == (int)stated ? NULL : CODEC_DAMAGED;
 }
 
-const struct codec lz4_codec = {.name = "lz4", .decode = decode};
+static bool encode(const struct stage *stage, struct decoding *work) {
+    int nbytes = (int)work->input_bytes;
+    memcpy(work->output, &nbytes, SIZE_BYTES);
+    int length = LZ4_compress_fast((const char *)work->input, (char *)work->output + SIZE_BYTES,
+                                   nbytes, LZ4_compressBound(nbytes), stage->level);
+    work->output_bytes = SIZE_BYTES + (size_t)length;
+    return length > 0;
+}
+
+const struct codec lz4_codec = {.name = "lz4", .decode = decode, .encode = encode};

@@ -57,22 +57,41 @@ static codec_problem decode(const struct stage *stage, struct decoding *decoding
                                                                     : CODEC_DAMAGED;
 }
 
-const struct codec zstd_codec = {.name = "zstd", .decode = decode};
+/* NULL when out of memory. */
+static ZSTD_CCtx *own_encoder(void) {
+    struct contexts *own = own_contexts();
+    if (own && !own->encoder)
+        own->encoder = ZSTD_createCCtx();
+    return own ? own->encoder : NULL;
+}
+
+static bool encode(const struct stage *stage, struct decoding *work) {
+    ZSTD_CCtx *encoder = own_encoder();
+    if (!encoder)
+        return false;
+    ZSTD_CCtx_reset(encoder, ZSTD_reset_session_and_parameters);
+    ZSTD_CCtx_setParameter(encoder, ZSTD_c_compressionLevel, stage->level);
+    ZSTD_CCtx_setParameter(encoder, ZSTD_c_checksumFlag, stage->variant);
+    work->output_bytes =
+        ZSTD_compress2(encoder, work->output, work->output_bytes, work->input, work->input_bytes);
+    return !ZSTD_isError(work->output_bytes);
+}
+
+const struct codec zstd_codec = {.name = "zstd", .decode = decode, .encode = encode};
 
 size_t zstd_compress(void *to, const void *from, size_t nbytes, enum zstd_style style) {
-    struct contexts *own = own_contexts();
-    if (!own || (!own->encoder && !(own->encoder = ZSTD_createCCtx())))
+    ZSTD_CCtx *encoder = own_encoder();
+    if (!encoder)
         return 0;
     size_t room = zstd_room(nbytes), length;
     if (style == ZSTD_WITH_MATCHES) {
-        length = ZSTD_compressCCtx(own->encoder, to, room, from, nbytes, PACKING_LEVEL);
+        length = ZSTD_compressCCtx(encoder, to, room, from, nbytes, PACKING_LEVEL);
     } else {
         /* No setting of the stable interface turns matches off. An empty list of them does. */
-        ZSTD_CCtx_reset(own->encoder, ZSTD_reset_session_and_parameters);
-        ZSTD_CCtx_setParameter(own->encoder, ZSTD_c_compressionLevel, PACKING_LEVEL);
-        ZSTD_CCtx_setParameter(own->encoder, ZSTD_c_windowLog, LITERALS_WINDOW_LOG);
-        length =
-            ZSTD_compressSequences(own->encoder, to, room, &(ZSTD_Sequence){0}, 0, from, nbytes);
+        ZSTD_CCtx_reset(encoder, ZSTD_reset_session_and_parameters);
+        ZSTD_CCtx_setParameter(encoder, ZSTD_c_compressionLevel, PACKING_LEVEL);
+        ZSTD_CCtx_setParameter(encoder, ZSTD_c_windowLog, LITERALS_WINDOW_LOG);
+        length = ZSTD_compressSequences(encoder, to, room, &(ZSTD_Sequence){0}, 0, from, nbytes);
     }
     return ZSTD_isError(length) ? 0 : length;
 }
