@@ -160,7 +160,7 @@ duct_status command_load(const struct invocation *invocation, duct_error *error)
     duct_status status =
         duct_checkpoint_open(invocation->path, &invocation->open, &load.checkpoint, error);
     double opening_seconds = seconds_now() - start;
-    if (!status) {
+    if (!status && !(status = duct_checkpoint_check_complete(load.checkpoint, error))) {
         warn_of_omitted(load.checkpoint);
         status = choose_device(&load, error);
     }

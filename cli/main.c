@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 enum { EXIT_WRONG_CALL = 2, KEEP_GOING = -1 };
 
@@ -168,6 +169,27 @@ static int take_flag(int flag, const char *value, struct invocation *invocation)
     return take_diagnosis_flag(flag, value, invocation);
 }
 
+/* Turns a file:// URL of this machine into its path, in place. */
+static char *without_file_scheme(char *word) {
+    size_t skipped = !strncasecmp(word, "file:///", strlen("file:///")) ? strlen("file://")
+                     : !strncasecmp(word, "file://localhost/", strlen("file://localhost/"))
+                         ? strlen("file://localhost")
+                         : 0;
+    if (!skipped)
+        return word;
+    char *to = word;
+    for (const char *from = word + skipped; *from; to++) {
+        long code =
+            *from == '%' && isxdigit((unsigned char)from[1]) && isxdigit((unsigned char)from[2])
+                ? strtol((char[]){from[1], from[2], '\0'}, NULL, 16)
+                : 0;
+        *to = (char)(code ? code : *from);
+        from += code ? strlen("%00") : 1;
+    }
+    *to = '\0';
+    return word;
+}
+
 static int parse(const struct command *command, int count, char **words,
                  struct invocation *invocation) {
     struct option options[FLAG_COUNT + 1] = {0}, *next = options;
@@ -189,8 +211,10 @@ static int parse(const struct command *command, int count, char **words,
     }
     if (count - optind < command->least_operands || count - optind > command->most_operands)
         return wrong_call("%s takes %s", command->name, command->operands);
-    invocation->path = count > optind ? words[optind] : ".";
+    invocation->path = count > optind ? without_file_scheme(words[optind]) : ".";
     invocation->name = count > optind + 1 ? words[optind + 1] : NULL;
+    if (command->run == command_convert)
+        invocation->name = without_file_scheme(words[optind + 1]);
     return KEEP_GOING;
 }
 

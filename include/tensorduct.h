@@ -313,7 +313,14 @@ typedef struct duct_node {
     const char *name;       /* "" for the root */
     const char *attributes; /* as a tensor's */
     const char *problem;    /* why the array cannot be read; NULL for a group */
+    bool is_damaged;        /* the problem is in its metadata, so it may also have been a group */
 } duct_node;
+
+/* A Zarr node's metadata, as it was when the store was opened. */
+typedef struct duct_document {
+    const char *key;  /* such as "t2m/zarr.json" or "t2m/.zattrs", even if it was consolidated */
+    const char *text; /* JSON, unless the node is damaged */
+} duct_document;
 
 /* Runs when a server refuses the credentials, and shortly before the time in their option
  * "expires", on a thread that makes a request, one call at a time. It writes a complete new set of
@@ -418,8 +425,21 @@ const duct_tensor *duct_checkpoint_tensor(const duct_checkpoint *checkpoint, siz
 /* NULL past the last. */
 const duct_node *duct_checkpoint_node(const duct_checkpoint *checkpoint, size_t index);
 
-/* Fails with DUCT_ERROR_NO_TENSOR if there is no tensor of that name, or with
- * DUCT_ERROR_UNSUPPORTED if it names an array that cannot be read. */
+/* Fails with DUCT_ERROR_FORMAT, and the cause, if a node is damaged. Opening succeeds without such
+ * a node, so call this before you take the listed tensors for all that there are. */
+duct_status duct_checkpoint_check_complete(const duct_checkpoint *checkpoint, duct_error *error);
+
+/* These two let another Zarr reader take the arrays that cannot be read, from the same store and
+ * with the same credentials. Keys are paths within the store, whatever part was opened. The first
+ * returns NULL past the last document. The second reads as much as there is of a range of an object
+ * into host memory, and gives the object's size, or fails with DUCT_ERROR_NO_FILE. */
+const duct_document *duct_checkpoint_document(const duct_checkpoint *checkpoint, size_t index);
+duct_status duct_checkpoint_read_key(const duct_checkpoint *checkpoint, const char *key,
+                                     uint64_t offset, void *data, size_t nbytes,
+                                     uint64_t *object_bytes, duct_error *error);
+
+/* Fails with DUCT_ERROR_NO_TENSOR if there is no tensor of that name, with DUCT_ERROR_UNSUPPORTED
+ * if it names an array that cannot be read, or with DUCT_ERROR_FORMAT if that is damaged. */
 duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *name,
                                  const duct_tensor **tensor, duct_error *error);
 

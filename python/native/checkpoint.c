@@ -144,6 +144,44 @@ static PyObject *nodes(PyObject *Py_UNUSED(module), PyObject *capsule) {
     return list;
 }
 
+static PyObject *check_complete(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    duct_checkpoint *checkpoint = checkpoint_of(capsule);
+    duct_error error;
+    if (!checkpoint)
+        return NULL;
+    return duct_checkpoint_check_complete(checkpoint, &error) ? raise_error(&error)
+                                                              : Py_BuildValue("");
+}
+
+static PyObject *documents(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    duct_checkpoint *checkpoint = checkpoint_of(capsule);
+    PyObject *table = checkpoint ? PyDict_New() : NULL;
+    const duct_document *document;
+    for (size_t index = 0; table && (document = duct_checkpoint_document(checkpoint, index));
+         index++) {
+        PyObject *text = PyBytes_FromString(document->text);
+        if (!text || PyDict_SetItemString(table, document->key, text) != 0)
+            Py_CLEAR(table);
+        Py_XDECREF(text);
+    }
+    return table;
+}
+
+static PyObject *read_key(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule;
+    const char *key;
+    unsigned long long offset, address, nbytes;
+    duct_checkpoint *checkpoint;
+    if (!PyArg_ParseTuple(arguments, "OsKKK", &capsule, &key, &offset, &address, &nbytes) ||
+        !(checkpoint = checkpoint_of(capsule)))
+        return NULL;
+    uint64_t size = 0;
+    duct_error error;
+    duct_status status = WITHOUT_GIL(duct_checkpoint_read_key(
+        checkpoint, key, offset, (void *)(uintptr_t)address, nbytes, &size, &error));
+    return status ? raise_error(&error) : PyLong_FromUnsignedLongLong(size);
+}
+
 static PyObject *dimension_names_of(const duct_tensor *tensor) {
     PyObject *names = tensor->dimension_names ? PyTuple_New(tensor->rank) : Py_NewRef(Py_None);
     for (uint32_t axis = 0; names && tensor->dimension_names && axis < tensor->rank; axis++) {
@@ -199,6 +237,9 @@ PyMethodDef checkpoint_functions[] = {
     {"checksum_count", checksum_count, METH_O, NULL},
     {"entries", entries, METH_O, NULL},
     {"nodes", nodes, METH_O, NULL},
+    {"check_complete", check_complete, METH_O, NULL},
+    {"documents", documents, METH_O, NULL},
+    {"read_key", read_key, METH_VARARGS, NULL},
     {"storage", storage, METH_VARARGS, NULL},
     {"no_cast_reason", no_cast_reason, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

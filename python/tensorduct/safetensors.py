@@ -11,6 +11,7 @@ from typing import Any
 from ._engine.paths import Path
 from ._errors import ArgumentError, Error, UnsupportedError
 from ._frameworks.ties import tied_names, unfilled_names
+from ._integration.file_lists import complete
 from ._integration.read_ahead import ReadAhead
 from ._loading import load
 from ._loading.checkpoint import Checkpoint, catalog_of
@@ -115,8 +116,8 @@ class safe_open:
         if on_host:  # where the original leaves JAX to choose
             device = None if framework == "jax" else "cpu"
         self._path = os.fsdecode(filename)
-        self._open: Checkpoint | None = Checkpoint(
-            filename, device, framework=framework, storage_options=storage_options
+        self._open: Checkpoint | None = complete(
+            Checkpoint(filename, device, framework=framework, storage_options=storage_options)
         )
         self._mappings = None
         if framework == "torch" and on_host and backend == "mmap":

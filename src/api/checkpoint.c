@@ -1,6 +1,7 @@
 #include "api/checkpoint.h"
 
 #include "api/sized.h"
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/thread.h"
 #include "engine/engine.h"
@@ -226,11 +227,41 @@ const duct_node *duct_checkpoint_node(const duct_checkpoint *checkpoint, size_t 
     return index < checkpoint->catalog.node_count ? &checkpoint->catalog.nodes[index] : NULL;
 }
 
+duct_status duct_checkpoint_check_complete(const duct_checkpoint *checkpoint, duct_error *error) {
+    return catalog_check_damage(&checkpoint->catalog, NULL, error);
+}
+
+const duct_document *duct_checkpoint_document(const duct_checkpoint *checkpoint, size_t index) {
+    const struct catalog *catalog = &checkpoint->catalog;
+    return index < catalog->document_count ? &catalog->documents[index] : NULL;
+}
+
+duct_status duct_checkpoint_read_key(const duct_checkpoint *checkpoint, const char *key,
+                                     uint64_t offset, void *data, size_t nbytes,
+                                     uint64_t *object_bytes, duct_error *error) {
+    struct store_folder *folder = checkpoint->catalog.folder;
+    if (!checkpoint->catalog.document_count || !key || !*key || store_name_leaves_folder(key) ||
+        !data || !nbytes || offset > INT64_MAX)
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "%s: reading a key needs a Zarr store, a path within it, and room for a byte",
+                    checkpoint->path);
+    struct store_fetch fetch = {
+        .key = key, .offset = offset, .length = nbytes, .data = data, .since = clock_now()};
+    duct_status status = store_fetch(folder, &fetch, error);
+    /* A folder that has been replaced lacks its objects too. */
+    duct_status replaced =
+        status == DUCT_ERROR_NO_FILE ? store_check_folder(folder, error) : DUCT_OK;
+    *object_bytes = fetch.version.size;
+    return replaced ? replaced : status;
+}
+
 duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *name,
                                  const duct_tensor **tensor, duct_error *error) {
     if (!name)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: a tensor's name is NULL", checkpoint->path);
     const struct catalog_tensor *found = catalog_find(&checkpoint->catalog, name);
+    if (!found && catalog_check_damage(&checkpoint->catalog, name, error))
+        return DUCT_ERROR_FORMAT;
     const duct_node *node;
     for (size_t index = 0; !found && (node = duct_checkpoint_node(checkpoint, index)); index++)
         if (node->problem && strcmp(node->name, name) == 0)

@@ -110,7 +110,7 @@ duct_status duct_convert_async(duct_checkpoint *checkpoint, const char *path,
     duct_status status = import_save_options(path, options, &ours, error);
     if (!status && (status = cast_make(DUCT_FLOAT32, ours.dtype, &(struct cast){0}, error)))
         error_prefix(error, "%s", checkpoint->path);
-    if (status)
+    if (status || (status = duct_checkpoint_check_complete(checkpoint, error)))
         return status;
     ours.snapshot = DUCT_OFF;
     ours.pickle = NULL;

@@ -271,7 +271,8 @@ static duct_status verify(duct_checkpoint *checkpoint, const struct share *share
 
 duct_status duct_verify_async(duct_checkpoint *checkpoint, const duct_load_options *options,
                               duct_future **future, duct_error *error) {
-    return verify(checkpoint, NULL, options, future, error);
+    duct_status status = duct_checkpoint_check_complete(checkpoint, error);
+    return status ? status : verify(checkpoint, NULL, options, future, error);
 }
 
 duct_status duct_verify_share_async(duct_checkpoint *checkpoint, const char *const *names,

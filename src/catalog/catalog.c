@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/array.h"
+#include "base/error.h"
 #include "transform/crc_check.h"
 
 bool catalog_add(struct catalog *catalog, const struct catalog_tensor *tensor) {
@@ -32,6 +33,14 @@ bool catalog_add_node(struct catalog *catalog, const duct_node *node) {
                        sizeof *node))
         return false;
     catalog->nodes[catalog->node_count++] = *node;
+    return true;
+}
+
+bool catalog_add_document(struct catalog *catalog, const duct_document *document) {
+    if (!array_reserve(&catalog->documents, &catalog->document_capacity,
+                       catalog->document_count + 1, sizeof *document))
+        return false;
+    catalog->documents[catalog->document_count++] = *document;
     return true;
 }
 
@@ -149,6 +158,18 @@ const struct catalog_tensor *catalog_find(const struct catalog *catalog, const c
     return position ? *position : NULL;
 }
 
+duct_status catalog_check_damage(const struct catalog *catalog, const char *name,
+                                 duct_error *error) {
+    for (size_t index = 0; index < catalog->node_count; index++) {
+        const duct_node *node = &catalog->nodes[index];
+        size_t length = strlen(node->name);
+        if (node->is_damaged && (!name || (!strncmp(name, node->name, length) &&
+                                           (!name[length] || name[length] == '/'))))
+            return FAIL(error, DUCT_ERROR_FORMAT, "%s", node->problem);
+    }
+    return DUCT_OK;
+}
+
 duct_status catalog_check_crcs(const struct catalog *catalog, duct_error *error) {
     duct_status status = DUCT_OK;
     for (size_t index = 0; !status && index < catalog->extent_count; index++)
@@ -168,6 +189,7 @@ void catalog_free(struct catalog *catalog) {
     free(catalog->extents);
     free(catalog->shardings);
     free(catalog->nodes);
+    free(catalog->documents);
     arena_free(&catalog->arena);
     *catalog = (struct catalog){
         .remote = catalog->remote, .caches = catalog->caches, .part = catalog->part};

@@ -63,6 +63,8 @@ struct catalog {
     struct store_folder *folder; /* of the chunks; closed with the objects */
     duct_node *nodes;
     size_t node_count, node_capacity;
+    duct_document *documents; /* of Zarr's nodes; their strings are in the arena */
+    size_t document_count, document_capacity;
     struct zarr_verbatim *verbatim; /* the last node with a problem that can be copied */
     /* What the source holds beyond flat named tensors and string metadata, which a conversion
      * would drop: a phrase that can follow "holds", or NULL. Static, or in the arena. */
@@ -76,6 +78,7 @@ bool catalog_add(struct catalog *catalog, const struct catalog_tensor *tensor);
 bool catalog_add_object(struct catalog *catalog, struct store_object *object);
 bool catalog_add_extent(struct catalog *catalog, const struct catalog_extent *extent);
 bool catalog_add_node(struct catalog *catalog, const duct_node *node);
+bool catalog_add_document(struct catalog *catalog, const duct_document *document);
 bool catalog_add_sharding(struct catalog *catalog, struct sharding *sharding);
 
 /* Moves the tensors, objects, extents, shardings and nodes of `shard` to the end of `catalog`. */
@@ -91,6 +94,10 @@ bool catalog_index(struct catalog *catalog);
 const struct catalog_tensor *const *catalog_find_duplicates(const struct catalog *catalog);
 
 const struct catalog_tensor *catalog_find(const struct catalog *catalog, const char *name);
+
+/* Fails if a damaged node has this name or lies above it. With NULL, any damaged node counts. */
+duct_status catalog_check_damage(const struct catalog *catalog, const char *name,
+                                 duct_error *error);
 
 /* Fails if what has been read so far, as in opening, did not match its CRC. */
 duct_status catalog_check_crcs(const struct catalog *catalog, duct_error *error);

@@ -9,7 +9,7 @@ static struct caches default_caches;
 
 static void after_fork(struct monitor *monitor) {
     struct caches *caches = (struct caches *)monitor;
-    caches->quota_bytes = 0;
+    caches->quota_bytes = caches->inflated_bytes = 0;
     chunk_cache_after_fork(&caches->chunks);
 }
 
@@ -30,17 +30,17 @@ struct caches *caches_or_default(struct caches *caches) {
     return caches ? caches : &default_caches;
 }
 
-bool quota_has_room(const struct caches *caches, uint64_t nbytes) {
-    return !caches->quota_bytes || caches->quota_bytes + nbytes <= QUOTA_BYTES;
+bool quota_has_room(uint64_t taken, uint64_t nbytes) {
+    return !taken || taken + nbytes <= QUOTA_BYTES;
 }
 
 duct_status quota_take(struct caches *caches, uint64_t nbytes, duct_error *error) {
     if (!nbytes)
         return DUCT_OK;
     monitor_lock(&caches->monitor);
-    while (!quota_has_room(caches, nbytes) && monitor_wait(&caches->monitor))
+    while (!quota_has_room(caches->quota_bytes, nbytes) && monitor_wait(&caches->monitor))
         continue;
-    bool is_taken = quota_has_room(caches, nbytes);
+    bool is_taken = quota_has_room(caches->quota_bytes, nbytes);
     caches->quota_bytes += is_taken ? nbytes : 0;
     monitor_unlock(&caches->monitor);
     return is_taken ? DUCT_OK : FAIL(error, DUCT_ERROR_CANCELLED, "the read was cancelled");

@@ -9,6 +9,7 @@ struct caches {
     struct chunk_cache chunks;
     struct scratch *newest_scratch; /* those with data, the most recently used first */
     uint64_t quota_bytes;           /* taken by large things that are being decoded */
+    uint64_t inflated_bytes;        /* a second quota, for the zip members that hold such things */
 };
 
 /* For zeroed memory. */
@@ -23,5 +24,5 @@ struct caches *caches_or_default(struct caches *caches);
 duct_status quota_take(struct caches *caches, uint64_t nbytes, duct_error *error);
 void quota_give_back(struct caches *caches, uint64_t nbytes);
 
-/* Needs the monitor's lock. */
-bool quota_has_room(const struct caches *caches, uint64_t nbytes);
+/* For either quota, of which `taken` bytes are in use. */
+bool quota_has_room(uint64_t taken, uint64_t nbytes);

@@ -116,6 +116,7 @@ duct_status chunk_file_fetch(struct chunk_file *file, struct store_fetch *fetch,
     fetch->key = file->key;
     fetch->version = file->version;
     fetch->since = file->since;
+    fetch->skips_checksums = file->skips_checksums;
     duct_status status = fetch_by_any_key(file, fetch, error);
     if (status != DUCT_ERROR_NO_FILE || file->version.is_known)
         return note_fetch(file, fetch, status);

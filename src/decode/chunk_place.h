@@ -25,6 +25,7 @@ struct chunk_file {
     struct shard_entry shard;
     struct cache_entry *indexes[MOST_GRID_LEVELS]; /* of each level that has been entered */
     bool has_waited, has_bypassed;                 /* in any fetch */
+    bool skips_checksums; /* as in a store_fetch; it is kept when the file begins anew */
 };
 
 /* Names the file of this chunk, for a read that began at `start`. Reads nothing. */

@@ -425,6 +425,7 @@ void chunk_read_begin(struct chunk_read *read, const struct chunk_request *reque
     read->count = read->undecoded_count = read->part_use = 0;
     read->quota_bytes = read->part_bytes = read->attempt = 0;
     read->stored = (struct pooled_buffer){0};
+    read->file.skips_checksums = request->skips_checksums;
     chunk_file_begin(&read->file, request->array, request->uses->number, request->start);
 }
 

@@ -44,7 +44,7 @@ struct chunk_request {
     void *context;
 
     bool should_bypass; /* the page cache */
-    bool is_likely_cold;
+    bool is_likely_cold, skips_checksums;
     bool is_read_once; /* so no chunk is worth caching */
     bool may_wait;  /* for a chunk that another read is fetching; otherwise it is fetched again */
     bool may_queue; /* as in a store_fetch */

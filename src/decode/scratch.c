@@ -132,11 +132,16 @@ static duct_status fill(const struct scratch *scratch, unsigned char **result, d
     return status;
 }
 
+static uint64_t *quota_of(const struct scratch *scratch) {
+    struct caches *caches = scratch->caches;
+    return scratch->is_for_chunks ? &caches->inflated_bytes : &caches->quota_bytes;
+}
+
 /* The thread that was filling one does not survive a fork. */
 static bool must_wait(const struct scratch *scratch) {
     if (scratch->is_filling)
         return scratch->generation == process_generation();
-    return !scratch->data && !quota_has_room(scratch->caches, scratch->nbytes);
+    return !scratch->data && !quota_has_room(*quota_of(scratch), scratch->nbytes);
 }
 
 duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data,
@@ -152,7 +157,7 @@ duct_status scratch_acquire(struct scratch *scratch, const unsigned char **data,
     if (scratch->generation != process_generation())
         scratch->users = 0, scratch->is_filling = false;
     scratch->generation = process_generation();
-    caches->quota_bytes += scratch->users++ ? 0 : scratch->nbytes;
+    *quota_of(scratch) += scratch->users++ ? 0 : scratch->nbytes;
     duct_status status = DUCT_OK;
     if (scratch->data) {
         unlist(scratch);
@@ -179,7 +184,7 @@ void scratch_release(struct scratch *scratch) {
     struct caches *caches = scratch->caches;
     monitor_lock(&caches->monitor);
     if (!--scratch->users) {
-        caches->quota_bytes -= scratch->nbytes;
+        *quota_of(scratch) -= scratch->nbytes;
         monitor_wake(&caches->monitor);
     }
     monitor_unlock(&caches->monitor);

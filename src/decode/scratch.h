@@ -13,6 +13,7 @@ struct scratch {
     uint64_t offset, stored_bytes;
     uint64_t nbytes;
     bool is_deflated;
+    bool is_for_chunks;      /* whose readers may hold a share of the quota, so it has another */
     const char *name;        /* of what was deflated, for messages */
     struct crc_check *check; /* or NULL. Is given the bytes; asking for its verdict is the user's */
 

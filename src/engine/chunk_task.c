@@ -164,6 +164,7 @@ bool chunk_task_begin(struct task *task) {
         .context = &chunks->delivery,
         .should_bypass = bypasses,
         .is_likely_cold = job->has_met_disk && job->warm_fetches < CONVINCING_FETCHES,
+        .skips_checksums = job->settings->checksums == DUCT_OFF && job->options.kind != JOB_VERIFY,
         .is_read_once = job->options.is_read_once,
         .may_wait = may_wait,
         .may_queue = may_wait && bypasses && !is_large && io_queues_uring(task->io),

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "format/numpy/numpy.h"
 #include "format/torch/torch.h"
+#include "format/zarr/zipped.h"
 
 #include <string.h>
 
@@ -17,8 +18,11 @@ static duct_status read_archive(struct store_object *object, struct catalog *cat
                     object->path);
     struct zip zip;
     struct chunk whole = {object, 0, object->size};
-    duct_status status = zip_open(whole, catalog, &zip, error);
-    if (status)
+    bool is_zarr = false;
+    duct_status status = zip_list(whole, catalog, &zip, error);
+    if (!status && !torch_wrote_zip(&zip))
+        status = zarr_read_zip(&zip, catalog, &is_zarr, error);
+    if (status || is_zarr || (status = zip_prepare(&zip, catalog, error)))
         return status;
     if (torch_wrote_zip(&zip))
         return torch_read_zip(whole, &zip, catalog, error);
@@ -27,7 +31,7 @@ static duct_status read_archive(struct store_object *object, struct catalog *cat
         return status;
     return FAIL(error, DUCT_ERROR_FORMAT,
                 "%s: this zip archive has no data.pkl and no NumPy array, so neither torch.save "
-                "nor numpy.savez wrote it; it holds '%s'",
+                "nor numpy.savez wrote it, and no Zarr metadata; it holds '%s'",
                 object->path, zip.members[0].name);
 }
 

@@ -1,5 +1,5 @@
-/* A zip file from torch.save or numpy.savez. Only its central directory shows which of them wrote
- * it. */
+/* A zip file from torch.save or numpy.savez, or a zipped Zarr store. Only its central directory
+ * shows which it is. */
 #pragma once
 
 #include "format/format.h"

@@ -9,6 +9,7 @@
 #include "format/safetensors/safetensors.h"
 #include "format/shard_set.h"
 #include "format/torch/torch.h"
+#include "store/fetch.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -120,6 +121,10 @@ static duct_status read_named_file(void *context, size_t index, struct catalog *
     free(path);
     if (status == DUCT_ERROR_NO_FILE)
         error_prefix(error, "%s: a shard is missing", files->neighbour);
+    if (!status && shard->folder)
+        return FAIL(error, DUCT_ERROR_FORMAT,
+                    "%s: a zipped Zarr store cannot be one of a set of shards",
+                    shard->folder->path);
     return status;
 }
 

@@ -45,7 +45,8 @@ static duct_status open_folder(const char *path, struct catalog *catalog, bool *
 /* A URL does not say whether it is a folder, so both are tried. A server may give any answer to the
  * wrong guess, so the first guess's error is kept unless the second guess finds something. */
 static duct_status open_url(const char *url, struct catalog *catalog, duct_error *error) {
-    bool is_found = false, is_likely_folder = strcasestr(url, ".zarr");
+    bool is_found = false,
+         is_likely_folder = strcasestr(url, ".zarr") && fnmatch("*.zip", url, FNM_CASEFOLD) != 0;
     duct_status status = is_likely_folder ? open_folder(url, catalog, &is_found, error)
                                           : open_file_or_its_index(url, catalog, error);
     if (is_found || (status != DUCT_ERROR_NO_FILE && status != DUCT_ERROR_PERMISSION &&

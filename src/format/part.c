@@ -118,8 +118,13 @@ duct_status format_take_part(struct catalog *catalog, const char *part, const ch
     bool is_found = false;
     for (size_t index = 0; !is_found && index < catalog->count; index++)
         is_found = part_inner_name(part, catalog->tensors[index].info.name);
+    for (size_t index = 0; !is_found && index < catalog->node_count; index++)
+        is_found =
+            catalog->nodes[index].is_damaged && part_inner_name(part, catalog->nodes[index].name);
     if (!is_found)
-        return fail_no_part(catalog, part, path, error);
+        return catalog_check_damage(catalog, part, error)
+                   ? DUCT_ERROR_FORMAT
+                   : fail_no_part(catalog, part, path, error);
     /* Nothing says which part those extras belong to. */
     catalog->has_other_parts = catalog->not_carried;
     catalog->not_carried = NULL;

@@ -39,7 +39,8 @@ struct store_fetch {
     /* Then `data` is aligned to a page and has the slack, and is moved to the first byte. */
     bool should_bypass;
     bool is_likely_cold;
-    double since; /* by clock_now(): a copy that the store keeps must be no older */
+    bool skips_checksums; /* that the store itself keeps, as a zip archive does */
+    double since;         /* by clock_now(): a copy that the store keeps must be no older */
     /* Filled in. If it is known already and the object's differs, the fetch fails. */
     struct store_version version;
 
@@ -108,7 +109,7 @@ duct_status store_check_document(struct store_folder *folder, const char *key, d
 duct_status store_check_folder(struct store_folder *folder, duct_error *error);
 duct_status store_fail_replaced(const struct store_folder *folder, duct_error *error);
 
-/* The absolute path of a local folder; NULL for a URL. */
+/* The absolute path of a local folder; NULL for any other kind. */
 const char *store_folder_location(const struct store_folder *folder);
 
 /* Puts "folder/key: " before the message. */

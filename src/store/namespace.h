@@ -40,6 +40,9 @@ struct store_namespace {
     duct_status (*is_current)(struct store_folder *folder, const char *key,
                               const struct store_version *version, bool *is_current,
                               duct_error *error);
+    /* Lists the folders at a path within one that `list` cannot reach. Otherwise NULL. */
+    duct_status (*list_inside)(struct store_folder *folder, const char *inner,
+                               struct store_listing *listing, duct_error *error);
     /* Tells the folder that holds `key` from any that takes its place. NULL if it cannot. */
     uint64_t (*identify_parent)(struct store_folder *folder, const char *key);
     bool (*is_in_place)(struct store_folder *folder); /* NULL if that cannot be told */

@@ -52,35 +52,84 @@ static void add_deflated(struct bytes *to, const struct bytes *plain) {
     }
 }
 
+struct archive {
+    struct bytes file, directory;
+    size_t count;
+};
+
+/* Frees `plain`. */
+static void add_member(struct archive *zip, const char *name, const char *ending,
+                       struct bytes *plain, bool is_deflated) {
+    struct bytes stored = {0}, common = {0};
+    if (is_deflated)
+        add_deflated(&stored, plain);
+    else
+        bytes_add(&stored, plain->data, plain->length);
+    bytes_add_number(&common, (uint64_t)(is_deflated ? ZIP_DEFLATED : ZIP_STORED) << 32 | 20, 8);
+    bytes_add_number(&common, (uint64_t)crc32_of(plain->data, plain->length) << 16, 6);
+    bytes_add_number(&common, plain->length << 32 | stored.length, 8);
+    bytes_add_number(&common, strlen(name) + strlen(ending), 4);
+    bytes_add_number(&zip->directory, ZIP_CENTRAL_SIGNATURE, 6);
+    bytes_add(&zip->directory, common.data, common.length);
+    bytes_add_repeated(&zip->directory, 0, 10);
+    bytes_add_number(&zip->directory, zip->file.length, 4);
+    bytes_print(&zip->directory, "%s%s", name, ending);
+    bytes_add_number(&zip->file, ZIP_LOCAL_SIGNATURE, 4);
+    bytes_add(&zip->file, common.data, common.length);
+    bytes_print(&zip->file, "%s%s", name, ending);
+    bytes_add(&zip->file, stored.data, stored.length);
+    bytes_free(plain), bytes_free(&stored), bytes_free(&common);
+    zip->count++;
+}
+
+static void write_archive(const char *path, struct archive *zip) {
+    size_t start = zip->file.length;
+    bytes_add(&zip->file, zip->directory.data, zip->directory.length);
+    bytes_add_number(&zip->file, ZIP_END_SIGNATURE, 8);
+    bytes_add_number(&zip->file, zip->count << 16 | zip->count, 4);
+    bytes_add_number(&zip->file, zip->directory.length, 4);
+    bytes_add_number(&zip->file, start, 6);
+    bytes_free(&zip->directory);
+    write_bytes(path, &zip->file);
+}
+
 static void write_npz(const struct format_sample *sample, const unsigned char *data) {
-    struct bytes file = {0}, directory = {0};
+    struct archive zip = {0};
     for (size_t index = 0; index < MOST_TENSORS; index++) {
-        struct bytes plain = {0}, stored = {0}, common = {0};
+        struct bytes plain = {0};
         add_npy(&plain, data, index);
-        add_deflated(&stored, &plain);
-        bytes_add_number(&common, (uint64_t)ZIP_DEFLATED << 32 | 20, 8);
-        bytes_add_number(&common, (uint64_t)crc32_of(plain.data, plain.length) << 16, 6);
-        bytes_add_number(&common, plain.length << 32 | stored.length, 8);
-        bytes_add_number(&common, strlen(names[index]) + strlen(".npy"), 4);
-        bytes_add_number(&directory, ZIP_CENTRAL_SIGNATURE, 6);
-        bytes_add(&directory, common.data, common.length);
-        bytes_add_repeated(&directory, 0, 10);
-        bytes_add_number(&directory, file.length, 4);
-        bytes_print(&directory, "%s.npy", names[index]);
-        bytes_add_number(&file, ZIP_LOCAL_SIGNATURE, 4);
-        bytes_add(&file, common.data, common.length);
-        bytes_print(&file, "%s.npy", names[index]);
-        bytes_add(&file, stored.data, stored.length);
-        bytes_free(&plain), bytes_free(&stored), bytes_free(&common);
+        add_member(&zip, names[index], ".npy", &plain, true);
     }
-    size_t start = file.length;
-    bytes_add(&file, directory.data, directory.length);
-    bytes_add_number(&file, ZIP_END_SIGNATURE, 8);
-    bytes_add_number(&file, MOST_TENSORS << 16 | MOST_TENSORS, 4);
-    bytes_add_number(&file, directory.length, 4);
-    bytes_add_number(&file, start, 6);
-    bytes_free(&directory);
-    write_bytes(sample->path, &file);
+    write_archive(sample->path, &zip);
+}
+
+#define PLAIN_CODECS "[{\"name\":\"bytes\",\"configuration\":{\"endian\":\"little\"}}]"
+
+/* Each array is one shard of two chunks. The second array is deflated. */
+static void write_zipped_zarr(const struct format_sample *sample, const unsigned char *data) {
+    static const char *const groups[] = {"top", "top/g"}, *const arrays[] = {"top\\a", "top/g/b"};
+    enum { HALF = FORMAT_SAMPLE_BYTES / 2 };
+    struct archive zip = {0};
+    struct bytes plain = {0};
+    for (size_t index = 0; index < MOST_TENSORS; index++) {
+        bytes_add_text(&plain, "{\"zarr_format\":3,\"node_type\":\"group\"}");
+        add_member(&zip, groups[index], "/zarr.json", &plain, index);
+        bytes_print(
+            &plain,
+            "{\"zarr_format\":3,\"node_type\":\"array\",\"shape\":[%d,%d],\"fill_value\":0,"
+            "\"data_type\":\"int16\",\"chunk_key_encoding\":\"v2\",\"chunk_grid\":{\"name\":"
+            "\"regular\",\"configuration\":{\"chunk_shape\":[%d,%d]}},\"codecs\":[{\"name\":"
+            "\"sharding_indexed\",\"configuration\":{\"chunk_shape\":[%d,%d],"
+            "\"codecs\":%s,\"index_codecs\":%s}}]}",
+            ROWS, COLUMNS, ROWS, COLUMNS, ROWS / 2, COLUMNS, PLAIN_CODECS, PLAIN_CODECS);
+        add_member(&zip, arrays[index], "/zarr.json", &plain, index);
+        bytes_add_text(&plain, "replaced by the next member");
+        add_member(&zip, arrays[index], "/0.0", &plain, index);
+        bytes_add(&plain, data, FORMAT_SAMPLE_BYTES);
+        bytes_add(&plain, (uint64_t[]){0, HALF, HALF, HALF}, 4 * sizeof(uint64_t));
+        add_member(&zip, arrays[index], "/0.0", &plain, index);
+    }
+    write_archive(sample->path, &zip);
 }
 
 /* Writes a set of two parts. The second is big-endian. */
@@ -201,6 +250,7 @@ const struct format_sample format_samples[] = {
     {"deflated.npz", 2, write_npz, .needs_isal = true},
     {"m-00001-of-00002.gguf", 2, .write = write_gguf},
     {"halves/.metadata", 2, write_dcp, .needs_isal = true},
+    {"zarr.zip", 2, write_zipped_zarr, .needs_isal = true},
     {0},
 };
 

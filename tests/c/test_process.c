@@ -13,7 +13,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { THREADS = 16, ROUNDS = 9 };
+enum { THREADS = 16, ROUNDS = 10 };
 
 static unsigned char *data;
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import urllib.parse
 from collections.abc import Sequence
 
 from .._errors import ArgumentError
@@ -21,4 +22,6 @@ def names_url(path: str) -> bool:
 
 def path_text(path: Path) -> str:
     text = os.fsdecode(path)
+    if local := re.fullmatch(r"file://(?:localhost)?(/.*)", text, re.IGNORECASE | re.DOTALL):
+        return os.fsdecode(urllib.parse.unquote_to_bytes(os.fsencode(local[1])))
     return text if names_url(text) else os.path.expanduser(text)

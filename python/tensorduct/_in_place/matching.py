@@ -47,6 +47,7 @@ def state_of(target: Any) -> Mapping[str, Any]:
 
 def renamed(catalog: Catalog, rename: Rename) -> dict[str, str]:
     """The stored names, by their new ones."""
+    catalog.check_complete()
     stored_as: dict[str, str] = {}
     for stored in catalog.entries:
         name = rename(stored) if callable(rename) else (rename or {}).get(stored, stored)

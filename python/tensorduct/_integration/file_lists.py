@@ -9,9 +9,15 @@ from .._loading import hub_urls
 from .._loading.checkpoint import Checkpoint, catalog_of
 
 
+def complete(checkpoint: Checkpoint) -> Checkpoint:
+    """Raises if an array is damaged, which other libraries would take for an unsaved one."""
+    catalog_of(checkpoint).check_complete()
+    return checkpoint
+
+
 def open_at(path: Path, commits: dict[str, str]) -> Checkpoint:
     """Files of the hub that are opened with the same `commits` are of one commit."""
-    checkpoint = Checkpoint(hub_urls.pinned(os.fsdecode(path), commits))
+    checkpoint = complete(Checkpoint(hub_urls.pinned(os.fsdecode(path), commits)))
     commits.update(catalog_of(checkpoint).commits)
     return checkpoint
 
@@ -19,7 +25,7 @@ def open_at(path: Path, commits: dict[str, str]) -> Checkpoint:
 def open_files(paths: Sequence[Path], gds: str | None = None) -> list[Checkpoint]:
     """As one checkpoint unless names repeat, so that caching is decided by the total size."""
     try:
-        checkpoints = [Checkpoint(paths)] if paths else []
+        checkpoints = [complete(Checkpoint(paths))] if paths else []
     except FormatError:
         commits: dict[str, str] = {}
         checkpoints = [open_at(path, commits) for path in paths]

@@ -6,7 +6,7 @@ import errno
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from .. import _native
@@ -115,7 +115,12 @@ class Catalog:
     def omitted(self) -> dict[str, str]:
         return {name: why.decode(errors="replace") for name, _, why in self.nodes if why}
 
+    def check_complete(self) -> None:
+        """For calls that take every tensor: raises if an array is missing because it is damaged."""
+        _native.check_complete(self.handle())
+
     def warn_of_omitted(self) -> None:
+        self.check_complete()
         omitted = list(self.omitted.items())
         # A distributed checkpoint has an entry for every number in the state.
         shown = omitted[:3] if self.format == "dcp" else omitted
@@ -127,6 +132,9 @@ class Catalog:
     def entry(self, name: str) -> Entry:
         if entry := self.entries.get(name):
             return entry
+        if self.format == "zarr" and isinstance(name, str) and name.isprintable():
+            with suppress(MissingTensorError, UnsupportedError):
+                _native.storage(self.handle(), name)  # raises if it is damaged, or its group is
         if why := self.omitted.get(name):
             raise UnsupportedError(f"{self.path}: the array {name!r} cannot be read: {why}")
         raise MissingTensorError(f"{self.path}: there is no tensor {name!r}")

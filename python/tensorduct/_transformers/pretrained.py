@@ -20,7 +20,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.models.auto import auto_factory
 
 from .._errors import ArgumentError, FormatError, UnsupportedError
-from .._integration.file_lists import has_zarr_weights, open_files
+from .._integration.file_lists import complete, has_zarr_weights, open_files
 from .._integration.substitution import Overlay, with_attributes, with_names
 from .._loading.bucket import Bucket
 from .._loading.checkpoint import Checkpoint, catalog_of
@@ -118,7 +118,7 @@ class PretrainedCall:
             return options
         if not all(_STREAMED_FILE.search(each.file) for each in checkpoint.values()):
             return options
-        self._streamed = checkpoint
+        self._streamed = complete(checkpoint)
         (commit,) = catalog_of(checkpoint).commits.values()
         return options | {"revision": commit}
 
@@ -129,7 +129,7 @@ class PretrainedCall:
         checkpoint = Checkpoint(bucket.url_of(""), storage_options=bucket.storage_options)
         if not all(_STREAMED_FILE.search(each.file) for each in checkpoint.values()):
             raise cannot_stream(bucket, "its weights are neither model.safetensors nor model.zarr")
-        self._bucket, self._streamed = bucket, checkpoint
+        self._bucket, self._streamed = bucket, complete(checkpoint)
 
     def _warn(self, reason: str) -> None:
         offloading.refuse_if_active(self._name, reason)

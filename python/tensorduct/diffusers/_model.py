@@ -9,7 +9,7 @@ from diffusers.models import model_loading_utils, modeling_utils
 
 from .._errors import ArgumentError, Error
 from .._frameworks.torch_adapter import torch_dtype
-from .._integration.file_lists import has_zarr_weights
+from .._integration.file_lists import complete, has_zarr_weights
 from .._integration.substitution import Overlay, with_names
 from .._loading.checkpoint import Checkpoint, catalog_of
 from .._offloading import pretrained as offloading
@@ -143,7 +143,7 @@ class _Call:
         self._reason = "it is quantised" if config.get("quantization_config") else None
         if self._reason is None:
             try:
-                checkpoint = Checkpoint(self._files[0] if self._is_zarr else self._files)
+                checkpoint = complete(Checkpoint(self._files[0] if self._is_zarr else self._files))
             except Error as error:  # if the files are at fault, the stock code raises its own
                 self._reason = error
             else:

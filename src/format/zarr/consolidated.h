@@ -3,12 +3,13 @@
 
 #include "format/zarr/node.h"
 
-/* Each adds all the nodes that the metadata names. The first takes .zmetadata, which includes the
- * root. The second takes the "metadata" member of the root's "consolidated_metadata". */
-duct_status zarr_add_consolidated_v2(struct json_span text, struct catalog *catalog,
-                                     duct_error *error);
-duct_status zarr_add_consolidated_v3(struct json_span nodes, struct catalog *catalog,
-                                     duct_error *error);
+/* Adds the nodes that a .zmetadata or a group's zarr.json lists, and sets `is_found` if it
+ * describes the catalog's folder. The folder's own .zmetadata includes the root. A `key` that
+ * starts with
+ * "../" is of a group above the folder, and gives only the nodes that lie under the folder. */
+duct_status zarr_add_consolidated(const char *key, struct json_span text, struct catalog *catalog,
+                                  bool *is_found, duct_error *error);
 
-/* Checks that `path` is a valid path for a node. The message names no file. */
-duct_status zarr_check_path(const char *path, const struct catalog *catalog, duct_error *error);
+/* Looks for such metadata in the groups above a folder on a web server, and adds its members. */
+duct_status zarr_add_from_above(bool is_v3, struct catalog *catalog, bool *is_found,
+                                duct_error *error);

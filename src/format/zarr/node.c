@@ -203,8 +203,9 @@ static duct_status add_array(struct reading *reading) {
 }
 
 static duct_status add_other(struct reading *reading, const char *problem) {
-    duct_node node = {keep(reading, reading->node->name), reading->attribute_text,
-                      keep(reading, problem)};
+    duct_node node = {.name = keep(reading, reading->node->name),
+                      .attributes = reading->attribute_text,
+                      .problem = keep(reading, problem)};
     return !reading->lacks_memory && catalog_add_node(reading->catalog, &node)
                ? DUCT_OK
                : fail_memory(reading->error);

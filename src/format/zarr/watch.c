@@ -49,14 +49,7 @@ static duct_status add_own(const struct metadata_watch *watch, struct json_span 
 
 static duct_status add_consolidated(const struct metadata_watch *watch, struct json_span text,
                                     struct catalog *catalog, duct_error *error) {
-    if (strcmp(watch->key, ".zmetadata") == 0)
-        return zarr_add_consolidated_v2(text, catalog, error);
-    duct_status status = zarr_find_member(text, "consolidated_metadata", &text, error);
-    if (!status && text.start)
-        status = zarr_find_member(text, "metadata", &text, error);
-    if (status)
-        store_name_key(watch->folder, watch->key, error);
-    return status || !text.start ? status : zarr_add_consolidated_v3(text, catalog, error);
+    return zarr_add_consolidated(watch->key, text, catalog, &(bool){false}, error);
 }
 
 static duct_status reread(const struct metadata_watch *watch, const char *text, size_t length,

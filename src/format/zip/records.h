@@ -25,5 +25,6 @@ enum {
     ZIP_IS_PATCH = 1 << 5,
     ZIP_IS_STRONGLY_ENCRYPTED = 1 << 6,
     ZIP_NEWEST_VERSION = 63,
+    ZIP_MADE_ON_UNIX = 3,
     ZIP_NAME_IS_UTF8 = 1 << 11,
 };

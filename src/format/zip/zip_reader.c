@@ -14,6 +14,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 enum {
     MOST_DEFLATE_RATIO = 1032,
@@ -166,10 +167,8 @@ static duct_status check_method(struct reader *reader, const char *entry,
     if (method == ZIP_STORED)
         return DUCT_OK;
     duct_status status = isal_check("a deflated member", reader->error);
-    if (status)
-        return WITH_PREFIX(status, reader->error, "%s", path);
-    member->deflated = arena_allocate(&reader->catalog->arena, sizeof *member->deflated);
-    return member->deflated ? DUCT_OK : FAIL_MEMORY(reader->error, path);
+    member->is_deflated = true;
+    return WITH_PREFIX(status, reader->error, "%s", path);
 }
 
 /* Leaves the offset of its local header in the member. */
@@ -190,6 +189,7 @@ static duct_status read_entry(struct reader *reader, const char *directory, size
         .stored_bytes = number_at(entry + 20, 4),
         .nbytes = number_at(entry + 24, 4),
         .crc32 = (uint32_t)number_at(entry + 16, 4),
+        .is_link = number_at(entry + 5, 1) == ZIP_MADE_ON_UNIX && S_ISLNK(number_at(entry + 40, 2)),
     };
     if (!member->name)
         return FAIL_MEMORY(reader->error, reader->archive.object->path);
@@ -219,26 +219,37 @@ static duct_status read_directory(struct reader *reader) {
 
 /* Only the local header says where the data starts. No CRC covers a name, but it is stored twice.
  */
-static duct_status locate(void *context, size_t index, duct_error *error) {
-    const struct reader *reader = context;
-    struct zip_member *member = &reader->zip->members[index];
-    char header[ZIP_LOCAL_BYTES + MOST_COMPARED_NAME_BYTES];
+duct_status zip_locate(const struct zip *zip, const struct zip_member *member, const char *header,
+                       uint64_t end, uint64_t *start, duct_error *error) {
+    const struct reader *reader = &(struct reader){.archive = zip->archive};
+    char own[ZIP_LOCAL_BYTES + MOST_COMPARED_NAME_BYTES];
     size_t name_bytes = strlen(member->name),
            compared = smaller(name_bytes, MOST_COMPARED_NAME_BYTES);
-    duct_status status = read_at(reader, member->offset, header, ZIP_LOCAL_BYTES + compared, error);
+    if (header && end - member->offset < ZIP_LOCAL_BYTES + compared)
+        return fail_damaged(reader, "does not fit", member->name, error);
+    duct_status status =
+        header ? DUCT_OK : read_at(reader, member->offset, own, ZIP_LOCAL_BYTES + compared, error);
     if (status)
         return status;
+    header = header ? header : own;
     if (number_at(header, 4) != ZIP_LOCAL_SIGNATURE)
         return fail_damaged(reader, "has no header", member->name, error);
     if (number_at(header + 26, 2) != name_bytes ||
         memcmp(header + ZIP_LOCAL_BYTES, member->name, compared) != 0)
         return fail_damaged(reader, "has another name in its header", member->name, error);
-    uint64_t start =
-        member->offset + ZIP_LOCAL_BYTES + number_at(header + 26, 2) + number_at(header + 28, 2);
-    if (start > reader->directory_offset || member->stored_bytes > reader->directory_offset - start)
-        return fail_damaged(reader, "does not fit", member->name, error);
-    member->offset = reader->archive.offset + start;
-    return DUCT_OK;
+    *start = member->offset + ZIP_LOCAL_BYTES + name_bytes + number_at(header + 28, 2);
+    return *start > end || member->stored_bytes > end - *start
+               ? fail_damaged(reader, "does not fit", member->name, error)
+               : DUCT_OK;
+}
+
+static duct_status locate(void *context, size_t index, duct_error *error) {
+    const struct zip *zip = context;
+    struct zip_member *member = &zip->members[index];
+    uint64_t start = 0;
+    duct_status status = zip_locate(zip, member, NULL, zip->directory_offset, &start, error);
+    member->offset = zip->archive.offset + start;
+    return status;
 }
 
 static bool prepare_check(struct arena *arena, struct zip_member *member) {
@@ -261,7 +272,9 @@ static bool prepare_check(struct arena *arena, struct zip_member *member) {
 static bool enter_in_catalog(const struct reader *reader, struct zip_member *member) {
     struct catalog *catalog = reader->catalog;
     member->contents = (struct chunk){reader->archive.object, member->offset, member->nbytes};
-    if (member->deflated) {
+    if (member->is_deflated) {
+        if (!(member->deflated = arena_allocate(&catalog->arena, sizeof *member->deflated)))
+            return false;
         *member->deflated = (struct scratch){.caches = caches_or_default(catalog->caches),
                                              .object = reader->archive.object,
                                              .offset = member->offset,
@@ -316,16 +329,29 @@ unsigned zip_reading_threads(const struct store_object *file, size_t members) {
     return (unsigned)(members / (file->kind == STORE_REMOTE ? 1 : MEMBERS_PER_THREAD) + 1);
 }
 
-duct_status zip_open(struct chunk archive, struct catalog *catalog, struct zip *zip,
+duct_status zip_list(struct chunk archive, struct catalog *catalog, struct zip *zip,
                      duct_error *error) {
     struct reader reader = {.archive = archive, .catalog = catalog, .zip = zip, .error = error};
     duct_status status = find_directory(&reader);
-    if (!status)
-        status = read_directory(&reader);
-    if (!status)
-        status = thread_for_each(zip->count, zip_reading_threads(archive.object, zip->count),
-                                 locate, &reader, error);
+    *zip = (struct zip){.archive = archive, .directory_offset = reader.directory_offset};
+    return status ? status : read_directory(&reader);
+}
+
+duct_status zip_prepare(struct zip *zip, struct catalog *catalog, duct_error *error) {
+    struct reader reader = {.archive = zip->archive,
+                            .catalog = catalog,
+                            .zip = zip,
+                            .count = zip->count,
+                            .error = error};
+    duct_status status = thread_for_each(
+        zip->count, zip_reading_threads(zip->archive.object, zip->count), locate, zip, error);
     return status ? status : arrange(&reader);
+}
+
+duct_status zip_open(struct chunk archive, struct catalog *catalog, struct zip *zip,
+                     duct_error *error) {
+    duct_status status = zip_list(archive, catalog, zip, error);
+    return status ? status : zip_prepare(zip, catalog, error);
 }
 
 duct_status zip_read_text(const struct zip_member *member, char **text, duct_error *error) {

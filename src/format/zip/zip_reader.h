@@ -6,9 +6,11 @@
 
 struct zip_member {
     const char *name;
-    uint64_t offset; /* of its stored bytes, in the file */
+    uint64_t offset; /* of its stored bytes, in the file; until it is located, of its header */
     uint64_t stored_bytes, nbytes;
     uint32_t crc32;
+    bool is_deflated, is_link;
+    /* zip_prepare sets the rest. */
     struct scratch *deflated; /* or NULL */
     struct chunk contents;    /* decoded */
     /* Both are NULL if the CRC is 0. Reading `checked_object` reads the contents and adds them to
@@ -18,8 +20,11 @@ struct zip_member {
 };
 
 struct zip {
-    struct zip_member *members; /* by name */
+    struct zip_member
+        *members; /* by name once prepared, and until then as the directory has them */
     size_t count;
+    struct chunk archive;
+    uint64_t directory_offset; /* from the archive's start */
 };
 
 /* Whether these are the first bytes of an archive, which may be empty. */
@@ -28,10 +33,22 @@ bool zip_starts_with(const char *bytes, size_t length);
 /* The number of threads that is worth starting for one small read of each member. */
 unsigned zip_reading_threads(const struct store_object *file, size_t members);
 
-/* Records each member's byte range in the catalog. The members are allocated in the catalog's
- * arena. */
+/* Reads only the directory. The members are allocated in the catalog's arena. */
+duct_status zip_list(struct chunk archive, struct catalog *catalog, struct zip *zip,
+                     duct_error *error);
+
+/* Locates every member of a listed archive, and records its byte range in the catalog. */
+duct_status zip_prepare(struct zip *zip, struct catalog *catalog, duct_error *error);
+
+/* Does both. */
 duct_status zip_open(struct chunk archive, struct catalog *catalog, struct zip *zip,
                      duct_error *error);
+
+/* Finds where the stored bytes of a listed member start, by its local header. They must end by
+ * `end`. Both count from the archive's start. `header` is NULL, or has the bytes from the header
+ * to `end`, which are then not read again. */
+duct_status zip_locate(const struct zip *zip, const struct zip_member *member, const char *header,
+                       uint64_t end, uint64_t *start, duct_error *error);
 
 /* Reads a whole member and appends a NUL. The caller frees the text. A CRC mismatch does not fail
  * here: catalog_check_crcs reports it later. */

@@ -77,7 +77,9 @@ bool local_is_in_place(struct store_folder *base) {
 }
 
 const char *store_folder_location(const struct store_folder *folder) {
-    return folder->is_remote ? NULL : ((const struct local_folder *)folder)->absolute_path;
+    return folder->names->close_folder != local_close_folder
+               ? NULL
+               : ((const struct local_folder *)folder)->absolute_path;
 }
 
 /* A link that leads nowhere, as git-annex leaves them, stands for data that is not here. */

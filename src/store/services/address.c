@@ -43,13 +43,29 @@ static void add_listing(const struct target *target, const struct listing_dialec
     bytes_free(&prefix);
 }
 
+/* Resolves each "/../" from `start` on, since not every web server does. */
+static void go_up(struct bytes *key, size_t start) {
+    for (char *dots; bytes_text(key) && (dots = strstr(key->data + start, "/../"));) {
+        const char *rest = dots + strlen("/..");
+        while (dots > key->data && dots[-1] == '/')
+            dots--;
+        char *parent = memrchr(key->data, '/', (size_t)(dots - key->data));
+        start = parent ? (size_t)(parent - key->data) : 0;
+        key->length = start + strlen(rest);
+        memmove(key->data + start, rest, strlen(rest) + 1);
+    }
+}
+
 /* Encoded, and with a slash before it unless it is empty. */
 static void make_key(const struct target *target, const char *path, size_t shared,
                      struct bytes *key) {
     const char *typed = path + (target->url.path.text - target->given->path);
     url_encode(key, typed, (size_t)(path + shared - typed),
                url_is_web(&target->url) ? ENCODED_URL_LETTERS : "/");
+    size_t typed_length = key->length;
     url_encode(key, path + shared, strlen(path + shared), "/");
+    if (url_is_web(&target->url))
+        go_up(key, typed_length - (typed_length > 0));
 }
 
 static duct_status add_url(const struct target *target, size_t shared, const char *path,

@@ -134,3 +134,11 @@ def test_convert_writes_nothing_outside_its_destination(tmp_path_factory, names)
     tensorduct.convert(source, out, durable=False)
     assert all(each.is_relative_to(out) for each in set(root.rglob("*")) - before)
     assert_loads(out, contents_of(arrays))
+
+
+def test_a_file_url_is_a_path(tmp_path):
+    source, target = tmp_path / "a b%.safetensors", tmp_path / "é.zarr"
+    tensorduct.save({"w": numpy.arange(3, dtype="u1")}, source.as_uri())
+    program("convert", source.as_uri(), target.as_uri().replace("://", "://localhost"))
+    assert sorted(tmp_path.iterdir()) == [source, target]
+    assert tensorduct.load(target.as_uri(), framework="numpy")["w"].tolist() == [0, 1, 2]

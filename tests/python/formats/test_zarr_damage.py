@@ -246,3 +246,34 @@ def test_consolidated_names_do_not_lead_outside(tmp_path):
     (tmp_path / "group").mkdir()
     (tmp_path / "group/.zmetadata").write_text(json.dumps({"metadata": nodes}))
     refused(tmp_path / "group", "'../secret' .* leads outside")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_damaged_array_stops_only_what_needs_it(tmp_path, version):
+    path, expected = tmp_path / "a.zarr", values(4, "f4")
+    root = zarr.open_group(path, mode="w", zarr_format=version)
+    for name in "good/x", "mixed/x", "mixed/bad", "lost/x":
+        root.create_array(name, data=expected)
+    (path / "mixed/bad" / (".zarray" if version == 2 else "zarr.json")).write_text('{"shape": [')
+    (path / "lost" / (".zattrs" if version == 2 else "zarr.json")).write_text("[")
+    store = tensorduct.open(path, framework="numpy")
+    assert (set(store), set(store.omitted)) == ({"good/x", "mixed/x"}, {"mixed/bad", "lost"})
+    assert_same(store["mixed/x"][...], expected)
+    assert_same(tensorduct.load(path, names="good/x", framework="numpy")["good/x"], expected)
+    assert_same(tensorduct.load(path, part="good", framework="numpy")["x"], expected)
+    for call, cause in [
+        (lambda: store["mixed/bad"], "mixed/bad"),
+        (lambda: store["lost/x"], "lost"),
+        (lambda: tensorduct.load(path, part="mixed"), "mixed/bad"),
+        (lambda: tensorduct.open(path, part="lost"), "lost"),
+        (lambda: tensorduct.load(store), "lost"),
+        (lambda: list(store.stream()), "lost"),
+        (lambda: tensorduct.load_into(path, {}, strict=False), "lost"),
+        (lambda: tensorduct.convert(path, tmp_path / "b.zarr"), "lost"),
+    ]:
+        with pytest.raises(tensorduct.FormatError, match=f"^{path}/{cause}/"):
+            call()
+    for command in "load", "verify":
+        assert f"{path}/lost/".encode() in program(command, path, status=1).stderr
+    assert program("cat", path, "good/x").stdout == expected.tobytes()
+    assert not (tmp_path / "b.zarr").exists()
