@@ -306,6 +306,10 @@ typedef struct duct_tensor {
     /* Why a cast of all tensors must skip this one, for example because it belongs to a quantised
      * weight. NULL if such a cast may change it, or if its dtype cannot be cast anyway. */
     const char *no_cast_reason;
+
+    /* The dtypes of the attributes that were stored with one, as in HDF5, or NULL. It is the text
+     * of a JSON object, such as {"scale_factor":"float32"}. */
+    const char *attribute_types;
 } duct_tensor;
 
 /* What a checkpoint holds besides tensors: Zarr's groups, and any arrays that cannot be read. */
@@ -314,6 +318,7 @@ typedef struct duct_node {
     const char *attributes; /* as a tensor's */
     const char *problem;    /* why the array cannot be read; NULL for a group */
     bool is_damaged;        /* the problem is in its metadata, so it may also have been a group */
+    const char *attribute_types; /* as a tensor's */
 } duct_node;
 
 /* A Zarr node's metadata, as it was when the store was opened. */
@@ -396,7 +401,7 @@ const char *duct_checkpoint_path(const duct_checkpoint *checkpoint);
  * its revision; otherwise NULL. Another process that opens this gets the same bytes. */
 const char *duct_checkpoint_pinned_path(const duct_checkpoint *checkpoint, size_t index);
 
-/* "safetensors", "torch", "dcp", "zarr", "gguf", "npy" or "npz". */
+/* "safetensors", "torch", "dcp", "zarr", "gguf", "npy" or "npz"; or the name given to a table. */
 const char *duct_checkpoint_format(const duct_checkpoint *checkpoint);
 
 /* The text of a JSON object, or NULL if none is stored. */
@@ -447,6 +452,90 @@ duct_status duct_checkpoint_find(const duct_checkpoint *checkpoint, const char *
  * dtype has a `no_cast_reason`. */
 duct_status duct_checkpoint_check_cast(const duct_checkpoint *checkpoint, duct_dtype dtype,
                                        duct_error *error);
+
+/* ---- Chunk tables ---------------------------------------------------------------------------- */
+
+/* A table says in which file, and where in it, each chunk of some arrays lies. It opens as a
+ * checkpoint that is read as a Zarr store is. Python reads HDF5, NetCDF-4 and kerchunk's references
+ * in this way. Create it, add its files and nodes on one thread, and then open it.
+ *
+ * Offsets belong to one version of a file. A read that finds another fails, with ESTALE as the
+ * system error. The version of file 0, and of any local file, is the one at the call that names it.
+ * That of another URL is the one at its first read. */
+typedef struct duct_table duct_table;
+
+/* Opens the file that the table is made from, by its path or URL. It becomes file 0. */
+duct_status duct_table_create(const char *path, const duct_open_options *options,
+                              duct_table **table, duct_error *error);
+
+/* A checkpoint that was opened from the table stays open. */
+void duct_table_close(duct_table *table);
+
+/* Of file 0. The path is as duct_checkpoint_path() gives it. */
+const char *duct_table_path(const duct_table *table);
+uint64_t duct_table_size(const duct_table *table);
+
+/* Reads from file 0. Find its chunks by this call, so that their offsets are of the table's
+ * version. The options' `should_stop` runs here too. */
+duct_status duct_table_read(duct_table *table, uint64_t offset, void *data, uint64_t nbytes,
+                            duct_error *error);
+
+/* Adds more files, which take the next numbers. They hold no descriptors, and a missing one fails
+ * only the reads that need it. A relative path starts in the folder of file 0, and is reached as
+ * that file is. A URL gets only the `storage_options`, `on_expired` and `user` of these options,
+ * and never those of file 0 or of TENSORDUCT_STORAGE_OPTIONS. If file 0 is a URL, a path that is
+ * absolute or has a ".." fails with DUCT_ERROR_PERMISSION. */
+duct_status duct_table_add_files(duct_table *table, const char *const *paths, size_t count,
+                                 const duct_open_options *options, duct_error *error);
+
+/* An array or a group. */
+typedef struct duct_table_node {
+    size_t size;
+    const char *name; /* its path, such as "surface/t2m"; "" for the root */
+    /* The text of its zarr.json, .zarray or .zgroup. The codec "hdf5_lz4" is HDF5's filter 32004.
+     * An array with an unsupported dtype or codec is omitted, as in a Zarr store. */
+    const char *metadata;
+    const char *attributes;      /* the text of its .zattrs; or NULL, as for a zarr.json */
+    const char *attribute_types; /* as in duct_tensor */
+    const char *problem;         /* in place of `metadata`: why this array is omitted */
+    bool is_contiguous;          /* its chunks are only a means of reading it, so report none */
+} duct_table_node;
+
+#define DUCT_TABLE_NODE_INIT DUCT_INIT(duct_table_node)
+
+/* Nodes are numbered from 0, in the order of these calls. After a failure here or in
+ * duct_table_add_files(), the table cannot be opened. */
+duct_status duct_table_add_node(duct_table *table, const duct_table_node *node, duct_error *error);
+
+#define DUCT_INLINE UINT32_MAX
+#define DUCT_WHOLE_FILE UINT64_MAX
+
+/* This struct cannot grow. */
+typedef struct duct_chunk {
+    uint64_t index; /* its place in the array's grid of chunks, in C order */
+    uint64_t offset;
+    uint64_t nbytes;  /* not 0; with an offset of 0, it may be DUCT_WHOLE_FILE */
+    uint32_t file;    /* a file's number, or DUCT_INLINE if the offset is within `data` */
+    uint32_t skipped; /* bit N: entry N of a zarr.json's "codecs" was not applied to this chunk */
+} duct_chunk;
+
+/* Lists an array's stored chunks, in any order. The rest read as the fill value. An array keeps the
+ * first list that it gets, and an omitted one takes none. If an array is one chunk without codecs,
+ * and that is listed before the table is opened, it is read as a plain range, as safetensors is. */
+duct_status duct_table_set_chunks(duct_table *table, size_t node, const duct_chunk *chunks,
+                                  size_t count, const void *data, size_t data_bytes,
+                                  duct_error *error);
+
+/* Runs when a call first needs an array whose chunks have not been listed, perhaps on several
+ * threads at once. It calls duct_table_set_chunks(), or fills `error` and returns false. `table` is
+ * valid even if you have closed it. Must not wait for the engine. */
+typedef bool duct_chunks_callback(void *user, duct_table *table, size_t node, duct_error *error);
+
+/* A table opens once. `format` is for duct_checkpoint_format(); NULL means "table". `on_chunks` may
+ * be NULL, and may run until the checkpoint is closed and its loads have ended. */
+duct_status duct_checkpoint_open_table(duct_table *table, const char *format,
+                                       duct_chunks_callback *on_chunks, void *user,
+                                       duct_checkpoint **checkpoint, duct_error *error);
 
 /* ---- Futures --------------------------------------------------------------------------------- */
 

@@ -8,19 +8,19 @@ duct_checkpoint *checkpoint_of(PyObject *capsule) {
     return PyCapsule_GetPointer(capsule, capsule_name);
 }
 
-/* Its context is the function that renews its credentials. Jobs hold the capsule for that. */
+/* Its context keeps its callbacks alive. Jobs hold the capsule for that. */
 static void close_checkpoint(PyObject *capsule) {
     duct_checkpoint_close(checkpoint_of(capsule));
     Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
 }
 
-static PyObject *wrap(duct_status status, duct_checkpoint *checkpoint, PyObject *renew,
-                      const duct_error *error) {
+PyObject *wrap_checkpoint(duct_status status, duct_checkpoint *checkpoint, PyObject *owner,
+                          const duct_error *error) {
     PyObject *capsule = PyErr_Occurred() ? NULL
                         : status ? raise_error(error)
                                  : PyCapsule_New(checkpoint, capsule_name, close_checkpoint);
     if (capsule)
-        PyCapsule_SetContext(capsule, Py_NewRef(renew));
+        PyCapsule_SetContext(capsule, Py_NewRef(owner));
     else
         duct_checkpoint_close(checkpoint);
     return capsule;
@@ -47,7 +47,7 @@ static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *argument
     duct_status status = WITHOUT_GIL(
         parsed ? duct_checkpoint_open_files(paths, count, &options, &checkpoint, &error) : DUCT_OK);
     PyMem_Free(paths);
-    return parsed ? wrap(status, checkpoint, renew, &error) : NULL;
+    return parsed ? wrap_checkpoint(status, checkpoint, renew, &error) : NULL;
 }
 
 static PyObject *open_parts(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -75,7 +75,7 @@ static PyObject *open_parts(PyObject *Py_UNUSED(module), PyObject *arguments) {
         parsed ? duct_checkpoint_open_parts(parts, (size_t)count, &options, &checkpoint, &error)
                : DUCT_OK);
     PyMem_Free(parts);
-    return parsed ? wrap(status, checkpoint, renew, &error) : NULL;
+    return parsed ? wrap_checkpoint(status, checkpoint, renew, &error) : NULL;
 }
 
 static PyObject *summary(PyObject *Py_UNUSED(module), PyObject *capsule) {
@@ -227,7 +227,26 @@ static PyObject *no_cast_reason(PyObject *Py_UNUSED(module), PyObject *arguments
     return tensor ? Py_BuildValue("z", tensor->no_cast_reason) : NULL;
 }
 
+/* Of a tensor, a group or an omitted array. */
+static PyObject *attribute_types(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule;
+    const char *name;
+    duct_checkpoint *checkpoint;
+    if (!PyArg_ParseTuple(arguments, "Os", &capsule, &name) ||
+        !(checkpoint = checkpoint_of(capsule)))
+        return NULL;
+    const duct_tensor *tensor;
+    if (!duct_checkpoint_find(checkpoint, name, &tensor, NULL))
+        return Py_BuildValue("z", tensor->attribute_types);
+    const duct_node *node;
+    for (size_t index = 0; (node = duct_checkpoint_node(checkpoint, index)); index++)
+        if (strcmp(node->name, name) == 0)
+            return Py_BuildValue("z", node->attribute_types);
+    Py_RETURN_NONE;
+}
+
 PyMethodDef checkpoint_functions[] = {
+    {"attribute_types", attribute_types, METH_VARARGS, NULL},
     {"open", open_checkpoint, METH_VARARGS, NULL},
     {"open_parts", open_parts, METH_VARARGS, NULL},
     {"summary", summary, METH_O, NULL},

@@ -28,6 +28,10 @@ PyObject *tuple_of_numbers(const uint64_t *numbers, size_t count);
 duct_checkpoint *checkpoint_of(PyObject *capsule);
 duct_future *future_of(PyObject *job);
 
+/* The outcome of opening: a capsule that keeps `owner` alive, or an exception. */
+PyObject *wrap_checkpoint(duct_status status, duct_checkpoint *checkpoint, PyObject *owner,
+                          const duct_error *error);
+
 /* Takes the future, also if it fails, and keeps `owners` until nothing is in flight. */
 PyObject *job_of_future(duct_future *future, PyObject *owners);
 
@@ -56,4 +60,4 @@ bool parse_range(PyObject *row, duct_range *range);
 
 extern PyMethodDef bucket_functions[], checkpoint_functions[], credentials_functions[],
     file_functions[], job_functions[], notice_functions[], memory_functions[], queue_functions[],
-    save_functions[], stream_functions[];
+    save_functions[], stream_functions[], table_functions[];

@@ -100,6 +100,12 @@ def from_status(status: int, number: int, message: bytes) -> Error:
     return kind(number, text) if issubclass(kind, OSError) else kind(text)
 
 
+def to_status(error: Error) -> tuple[int, int, bytes]:
+    """The fields of a duct_error, for a callback that has failed."""
+    status = next((number for number, kind in _CLASSES.items() if type(error) is kind), 5)
+    return status, getattr(error, "errno", None) or 0, str(error).encode(errors="replace")
+
+
 def named(name: str, message: str) -> Error:
     """Another rank's error, by the name of its class."""
     kind: type[Error] = globals()[name]

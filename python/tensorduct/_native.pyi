@@ -18,6 +18,9 @@ class QueueHandle: ...
 @final
 class StreamHandle: ...
 
+@final
+class TableHandle: ...
+
 def check_route(route: str | None, cache: str | None, /) -> None: ...
 
 # Staging, block, threads, depth, route, cache, io_uring, log, gds, its threshold, local ranks,
@@ -71,6 +74,38 @@ def documents(checkpoint: CheckpointHandle, /) -> dict[str, bytes]: ...
 def read_key(
     checkpoint: CheckpointHandle, key: str, offset: int, address: int, nbytes: int, /
 ) -> int: ...
+def table_create(
+    path: bytes,
+    part: str | None,
+    storage_options: str | None,
+    renew: Callable[[], bytes | str] | None,
+    /,
+) -> tuple[TableHandle, str, int]:
+    """Also gives the path without secrets, and the file's size."""
+
+def table_read(table: TableHandle, offset: int, nbytes: int, /) -> bytes: ...
+def table_add_files(
+    table: TableHandle,
+    paths: tuple[bytes, ...],
+    storage_options: str | None,
+    renew: Callable[[], bytes | str] | None,
+    /,
+) -> None: ...
+def table_add_node(
+    table: TableHandle,
+    name: str,
+    metadata: str | None,
+    attributes: str | None,
+    attribute_types: str | None,
+    problem: str | None,
+    is_contiguous: bool,
+    /,
+) -> None: ...
+def table_set_chunks(table: TableHandle, node: int, chunks: bytes, data: bytes, /) -> None: ...
+def open_table(
+    table: TableHandle, format: str, on_chunks: Callable[[int], tuple[int, int, bytes] | None], /
+) -> CheckpointHandle: ...
+def attribute_types(checkpoint: CheckpointHandle, name: str, /) -> str | None: ...
 def check_in_place(checkpoint: CheckpointHandle, /) -> None: ...
 
 # Path without secrets, format, metadata as JSON.

@@ -8,6 +8,7 @@
 #include "format/open.h"
 #include "format/part.h"
 #include "format/quantised.h"
+#include "format/table/table.h"
 #include "format/torch/parts.h"
 #include "store/fetch.h"
 #include "store/remote.h"
@@ -201,6 +202,8 @@ static duct_status check_in_place(void *catalog, size_t index, duct_error *error
 duct_status duct_checkpoint_check_in_place(const duct_checkpoint *checkpoint, duct_error *error) {
     enum { REMOTE_THREADS = 16 };
     const struct catalog *catalog = &checkpoint->catalog;
+    if (catalog->table)
+        return table_check_in_place(catalog->table, error);
     return catalog->folder
                ? store_check_folder(catalog->folder, error)
                : thread_for_each(catalog->object_count, catalog->remote ? REMOTE_THREADS : 1,

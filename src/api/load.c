@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/settings.h"
 #include "base/thread.h"
+#include "catalog/chunk_table.h"
 #include "decode/remainders.h"
 #include "engine/batch_builder.h"
 #include "engine/engine.h"
@@ -27,6 +28,7 @@ struct duct_loader {
     struct job *job;
     size_t request_count;
     struct read_plan *plan; /* of the batch being added */
+    bool plans_chunks;
 };
 
 static void end_load(void *context) {
@@ -110,11 +112,16 @@ static duct_status add_request(duct_loader *loader, struct batch_builder *builde
         status = duct_checkpoint_find(loader->checkpoint, request.name, &tensor, error);
     if (status)
         return status;
+    const struct catalog_tensor *stored = (const struct catalog_tensor *)tensor;
+    if (stored->as_range)
+        stored = stored->as_range;
+    if (loader->plans_chunks != (stored->grid != NULL))
+        return DUCT_OK;
     struct channel *channel = NULL;
-    if (request.nbytes)
+    status = stored->grid ? chunk_table_fill(stored->grid->table, error) : DUCT_OK;
+    if (!status && request.nbytes)
         status = batch_add_memory(builder, request.data, request.memory, request.stream, &channel,
                                   error);
-    const struct catalog_tensor *stored = (const struct catalog_tensor *)tensor;
     uint64_t planned = loader->plan->base.nbytes;
     if (!status)
         status = loader->plan->add(loader->plan, stored, &request, index, channel, error);
@@ -139,8 +146,7 @@ static duct_status open_shards(const duct_loader *loader, duct_error *error) {
 
 static duct_status fill_batch(duct_loader *loader, struct batch_builder *builder,
                               const duct_request *requests, size_t count, duct_error *error) {
-    loader->plan =
-        loader->checkpoint->catalog.folder ? chunk_plan_create(count) : range_plan_create(count);
+    loader->plan = loader->plans_chunks ? chunk_plan_create(count) : range_plan_create(count);
     if (!loader->plan)
         return FAIL_MEMORY(error, loader->checkpoint->path);
     loader->plan->on_tensor = loader->options.on_tensor;
@@ -155,20 +161,34 @@ static duct_status fill_batch(duct_loader *loader, struct batch_builder *builder
     return status ? status : open_shards(loader, error);
 }
 
+/* A table may have both plain ranges and chunks, and each kind gets a batch. Returns how many. */
+static size_t fill_batches(duct_loader *loader, struct batch_builder builders[2],
+                           const duct_request *requests, size_t count, duct_status *status,
+                           duct_error *error) {
+    const struct catalog *catalog = &loader->checkpoint->catalog;
+    size_t filled = 0;
+    for (; !*status && filled < (catalog->table ? 2 : 1); filled++) {
+        loader->plans_chunks = catalog->folder && !filled;
+        *status = fill_batch(loader, &builders[filled], requests, count, error);
+    }
+    return filled;
+}
+
 duct_status duct_loader_add(duct_loader *loader, const duct_request *requests, size_t count,
                             duct_error *error) {
     if (count && !requests)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: the requests are NULL",
                     loader->checkpoint->path);
-    struct batch_builder builder = {0};
+    struct batch_builder builders[2] = {0};
     duct_status status = future_failure(loader->job->future, error);
-    if (!status)
-        status = fill_batch(loader, &builder, requests, count, error);
-    if (!status) {
-        loader->request_count += count;
-        loader->plan->seal(loader->plan);
+    size_t filled = fill_batches(loader, builders, requests, count, &status, error);
+    loader->request_count += status ? 0 : count;
+    for (struct batch_builder *builder = builders; builder < builders + filled; builder++) {
+        struct read_plan *plan = status ? NULL : (struct read_plan *)builder->batch->plan;
+        if (plan)
+            plan->seal(plan);
+        batch_submit(builder, status);
     }
-    batch_submit(&builder, status);
     return status;
 }
 

@@ -4,6 +4,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/settings.h"
+#include "catalog/chunk_table.h"
 #include "engine/batch_builder.h"
 #include "engine/engine.h"
 #include "format/dcp/archives.h"
@@ -228,8 +229,9 @@ static duct_status plan_chunks(struct batch_builder *builder, const struct catal
     duct_status status = batch_begin(builder, builder->job, (struct plan *)plan, error);
     for (size_t index = 0; !status && index < catalog->count; index++) {
         const struct catalog_tensor *tensor = &catalog->tensors[index];
-        status = plan->add(plan, tensor, &(duct_request){.nbytes = tensor->info.nbytes}, index,
-                           host, error);
+        if (!(status = chunk_table_fill(tensor->grid->table, error)))
+            status = plan->add(plan, tensor, &(duct_request){.nbytes = tensor->info.nbytes}, index,
+                               host, error);
     }
     if (!status)
         plan->seal(plan);

@@ -13,6 +13,7 @@ struct remote;
 struct sharding;
 struct store_folder;
 struct store_object;
+struct table;
 struct zarr_verbatim;
 
 /* Stored elements: a byte range of a file, or of a view that decodes one. */
@@ -22,10 +23,11 @@ struct chunk {
 };
 
 struct catalog_tensor {
-    duct_tensor info;                /* first, so that a public pointer leads back here */
-    struct chunk chunk;              /* all of its elements, raw, in C order */
-    const struct grid *grid;         /* if it is stored in chunks, as all of its catalog then are */
-    const struct sharding *sharding; /* if it is stored in shards, which `chunk` then joins */
+    duct_tensor info;        /* first, so that a public pointer leads back here */
+    struct chunk chunk;      /* all of its elements, raw, in C order */
+    const struct grid *grid; /* if it is stored in chunks, as all of its catalog then are */
+    const struct catalog_tensor *as_range; /* for loads, if its one chunk is a plain range */
+    const struct sharding *sharding;       /* if it is stored in shards, which `chunk` then joins */
     /* If its stored bytes are under a CRC: that, and `chunk.object` with reads that check it. */
     struct crc_check *check;
     struct store_object *checked_object;
@@ -61,6 +63,7 @@ struct catalog {
     struct sharding **shardings; /* in the arena; their shards have extents of their own */
     size_t sharding_count, sharding_capacity;
     struct store_folder *folder; /* of the chunks; closed with the objects */
+    struct table *table;         /* if one lists the chunks; then the folder has no objects */
     duct_node *nodes;
     size_t node_count, node_capacity;
     duct_document *documents; /* of Zarr's nodes; their strings are in the arena */

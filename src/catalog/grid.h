@@ -15,6 +15,7 @@ struct grid {
     uint64_t chunks_in_cell[MOST_GRID_LEVELS]; /* set by grid_count */
     size_t item_bytes;
     uint64_t chunk_bytes;
+    struct chunk_table *table; /* or NULL. With one, there is one level */
 };
 
 /* False if the chunks cannot be numbered in 63 bits. */

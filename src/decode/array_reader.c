@@ -49,7 +49,9 @@ static duct_status read_elements(struct chunked_array *array, uint64_t first, ui
     struct grid_span spans[LIMIT_RANK];
     uint64_t places[LIMIT_RANK * MOST_GRID_LEVELS];
     double start = array->conversion_start;
-    duct_status status = metadata_watch_check(array, SINCE_OPENING, start, error);
+    duct_status status = chunk_table_fill(array->grid.table, error);
+    if (!status)
+        status = metadata_watch_check(array, SINCE_OPENING, start, error);
     while (!status && count) {
         struct grid_selection selection = {.grid = &array->grid, .spans = spans, .data = to};
         struct grid_cursor cursor = {.places = places};
@@ -132,6 +134,7 @@ duct_status chunked_array_finish(struct chunked_array *array, const char *path, 
 
 void chunked_array_begin_conversion(struct chunked_array *array) {
     array->conversion_start = clock_now();
+    chunk_table_fill(array->grid.table, NULL); /* once for all threads; a read meets any failure */
 }
 
 uint64_t chunked_array_row_bytes(const struct chunked_array *array) {

@@ -1,6 +1,7 @@
 #include "decode/chunk_place.h"
 
 #include "base/error.h"
+#include "decode/table_file.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -13,15 +14,38 @@ static unsigned name_file(struct chunk_file *file, unsigned candidate) {
     return array->locator->write_key(array->locator, &array->grid, origin, candidate, file->key);
 }
 
+static void look_in_table(struct chunk_file *file) {
+    const struct chunk_table *table = file->array->grid.table;
+    file->listed = table->list ? chunk_table_find(table, file->number) : NULL;
+    file->is_absent = !file->listed;
+    file->has_ranges = !file->listed || file->listed->length != DUCT_WHOLE_FILE;
+    if (file->listed)
+        file->coding = file->listed->coding;
+}
+
 void chunk_file_begin(struct chunk_file *file, struct chunked_array *array, uint64_t number,
                       double start) {
     file->array = array;
     file->number = number;
-    file->candidate_count = name_file(file, 0);
+    file->coding = chunked_array_coding(array);
+    file->listed = NULL;
+    file->has_ranges = array->grid.level_count > 1;
     file->since = array->folder->is_immutable ? 0 : start;
     file->version = file->asked = (struct store_version){0};
     file->is_confirmed = file->is_absent = file->has_waited = file->has_bypassed = false;
     memset(file->indexes, 0, sizeof file->indexes);
+    if (array->grid.table)
+        look_in_table(file);
+    else
+        file->candidate_count = name_file(file, 0);
+}
+
+static duct_status confirm_listed(struct chunk_file *file, duct_error *error) {
+    struct table_file *holder =
+        file->listed && file->listed->file ? file->listed->file : file->array->grid.table->source;
+    duct_status status = holder ? table_file_confirm(holder, file->since, error) : DUCT_OK;
+    file->is_confirmed = !status;
+    return status;
 }
 
 static duct_status ask_store(struct chunk_file *file, const struct store_version *version,
@@ -40,6 +64,10 @@ static duct_status ask_store(struct chunk_file *file, const struct store_version
 duct_status chunk_file_check_entry(struct chunk_file *file, struct cache_entry *entry,
                                    bool *is_current, duct_error *error) {
     *is_current = entry->checked >= file->since;
+    if (file->array->grid.table) { /* whose files have one version, or fail */
+        *is_current = true;
+        return confirm_listed(file, error);
+    }
     if (*is_current || !entry->version.is_settled)
         return DUCT_OK;
     duct_status status = ask_store(file, &entry->version, error);
@@ -56,6 +84,8 @@ static void note_confirmed(struct chunk_file *file) {
 }
 
 duct_status chunk_file_confirm(struct chunk_file *file, duct_error *error) {
+    if (file->array->grid.table)
+        return confirm_listed(file, error);
     if (file->is_confirmed || !file->version.is_known)
         return DUCT_OK;
     duct_status status = ask_store(file, &file->version, error);
@@ -73,8 +103,8 @@ duct_status chunk_file_confirm(struct chunk_file *file, duct_error *error) {
 duct_status chunk_file_blame(const struct chunk_file *file, uint64_t number, duct_status status,
                              duct_error *error) {
     const struct grid *grid = &file->array->grid;
-    if (status && grid->level_count > 1 && file->indexes[grid->level_count - 2] &&
-        file->indexes[grid->level_count - 2]->is_ready) {
+    if (status && (grid->table || (grid->level_count > 1 && file->indexes[grid->level_count - 2] &&
+                                   file->indexes[grid->level_count - 2]->is_ready))) {
         uint64_t origin[LIMIT_RANK];
         char place[22 * LIMIT_RANK + 1] = "", *end = place;
         grid_origin(grid, number, origin);
@@ -82,7 +112,12 @@ duct_status chunk_file_blame(const struct chunk_file *file, uint64_t number, duc
             end += sprintf(end, "%s%" PRIu64, axis ? ", " : "", origin[axis]);
         error_prefix(error, "at element [%s]", place);
     }
-    if (status)
+    if (status && grid->table)
+        error_prefix(error, "%s: the array '%s'",
+                     file->listed && file->listed->file ? file->listed->file->path
+                                                        : file->array->folder->path,
+                     file->array->name);
+    else if (status)
         store_name_key(file->array->folder, file->key, error);
     return status;
 }
@@ -111,8 +146,32 @@ static duct_status note_fetch(struct chunk_file *file, const struct store_fetch 
     return status;
 }
 
+/* A store gives as much of a range as there is. */
+static duct_status fetch_listed(struct chunk_file *file, struct store_fetch *fetch,
+                                duct_error *error) {
+    fetch->since = file->since;
+    if (!file->listed->file) {
+        const struct chunk_list *list = file->array->grid.table->list;
+        if (fetch->data)
+            memcpy(fetch->data, list->inline_data + fetch->offset, fetch->length);
+        file->version.is_settled = true;
+        return confirm_listed(file, error);
+    }
+    duct_status status =
+        note_fetch(file, fetch, table_file_fetch(file->listed->file, fetch, error));
+    uint64_t end = fetch->offset + fetch->length;
+    if (status || !file->has_ranges || end <= file->version.size)
+        return status;
+    return FAIL(error, DUCT_ERROR_FORMAT,
+                "%s: the file is truncated, or is not the one that the table was made from: it has "
+                "%" PRIu64 " bytes, but a chunk of '%s' ends at %" PRIu64,
+                file->listed->file->path, file->version.size, file->array->name, end);
+}
+
 duct_status chunk_file_fetch(struct chunk_file *file, struct store_fetch *fetch,
                              duct_error *error) {
+    if (file->listed)
+        return fetch_listed(file, fetch, error);
     fetch->key = file->key;
     fetch->version = file->version;
     fetch->since = file->since;
@@ -126,9 +185,11 @@ duct_status chunk_file_fetch(struct chunk_file *file, struct store_fetch *fetch,
 
 duct_status chunk_file_finish_fetch(struct chunk_file *file, struct store_fetch *fetch,
                                     duct_error *error) {
-    return fetch->direct.is_pending
-               ? note_fetch(file, fetch, store_finish_fetch(file->array->folder, fetch, error))
-               : DUCT_OK;
+    if (!fetch->direct.is_pending)
+        return DUCT_OK;
+    return note_fetch(file, fetch,
+                      file->listed ? table_file_finish_fetch(file->listed->file, fetch, error)
+                                   : store_finish_fetch(file->array->folder, fetch, error));
 }
 
 /* Only the outermost shard's size is not known before it is read. */
@@ -203,6 +264,9 @@ static duct_status look_up(const struct chunk_file *file, uint32_t level, uint64
 }
 
 duct_status chunk_file_enter(struct chunk_file *file, uint64_t number, duct_error *error) {
+    if (file->array->grid.table && !file->array->grid.table->list)
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: its chunks have not been listed",
+                    file->array->object.path);
     duct_status status = DUCT_OK;
     for (uint32_t level = 0;
          !status && !file->is_absent && level + 1 < file->array->grid.level_count; level++) {
@@ -223,12 +287,16 @@ duct_status chunk_file_locate(const struct chunk_file *file, uint64_t number,
     *entry = (struct shard_entry){SHARD_ABSENT, SHARD_ABSENT};
     if (file->is_absent)
         return DUCT_OK;
-    duct_status status = look_up(file, file->array->grid.level_count - 2, number, entry, error);
+    const struct grid *grid = &file->array->grid;
+    const struct table_entry *listed = grid->table ? chunk_table_find(grid->table, number) : NULL;
+    if (listed)
+        *entry = (struct shard_entry){listed->offset, listed->length};
+    duct_status status =
+        grid->table ? DUCT_OK : look_up(file, grid->level_count - 2, number, entry, error);
     if (status || entry->offset == SHARD_ABSENT)
         return status;
-    return chunk_file_blame(
-        file, number, coding_check_size(chunked_array_coding(file->array), entry->length, error),
-        error);
+    return chunk_file_blame(file, number, coding_check_size(file->coding, entry->length, error),
+                            error);
 }
 
 void chunk_file_end(struct chunk_file *file, bool has_failed) {

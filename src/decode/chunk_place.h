@@ -1,6 +1,8 @@
-/* Finding where a chunk is stored: its file, and within that, through the shards' indexes. */
+/* Finding where a chunk is stored: its file, and within that, through the shards' indexes or a
+ * table. */
 #pragma once
 
+#include "catalog/chunk_table.h"
 #include "decode/chunk_cache.h"
 #include "decode/chunked_array.h"
 #include "transform/chunk/shard.h"
@@ -13,6 +15,9 @@
 /* A file, and the innermost shard there that holds the chunks being read. */
 struct chunk_file {
     struct chunked_array *array;
+    const struct coding *coding;      /* of the chunks being read */
+    const struct table_entry *listed; /* of a table's stored chunks: the first of those */
+    bool has_ranges;                  /* a chunk is a range of the file, and not all of it */
     char key[PATH_MAX];
     uint64_t number;          /* of a chunk in it */
     unsigned candidate_count; /* for its key */

@@ -208,10 +208,6 @@ static bool is_raw(const struct chunk_read *read) {
     return !read->coding->stage_count;
 }
 
-static bool is_in_shard(const struct chunk_read *read) {
-    return read->request.array->grid.level_count > 1;
-}
-
 static uint64_t most_part_bytes(const struct chunk_read *read) {
     return read->request.array->folder->is_remote ? LARGE_CHUNK_BYTES : LOCAL_PART_BYTES;
 }
@@ -264,7 +260,7 @@ static duct_status fetch_lone(struct chunk_read *read) {
         return fetch_part(read);
     if (is_raw(read))
         place = (struct shard_entry){place.offset + read->need.start, read->need.length};
-    else if (!is_in_shard(read))
+    else if (!read->file.has_ranges)
         return start_fetch(
             read, (struct store_fetch){.part = FETCH_WHOLE, .length = read->coding->stored.nbytes});
     return start_fetch(read, (struct store_fetch){.offset = place.offset, .length = place.length});
@@ -272,7 +268,7 @@ static duct_status fetch_lone(struct chunk_read *read) {
 
 static duct_status decode_lone(struct chunk_read *read) {
     struct wanted_chunk *wanted = read->wanted;
-    uint64_t length = is_in_shard(read) ? wanted->place.length : read->file.version.size;
+    uint64_t length = read->file.has_ranges ? wanted->place.length : read->file.version.size;
     duct_status status = blame(read, wanted, coding_check_size(read->coding, length, read->error));
     if (status || is_read_in_parts(read))
         return status ? status : deliver_part(read);
@@ -331,7 +327,7 @@ static duct_status locate(struct chunk_read *read) {
     read->next = read->wanted;
     status = chunk_file_enter(&read->file, read->next->uses->number, read->error);
     for (struct wanted_chunk *each = read->wanted;
-         !status && is_in_shard(read) && each < read->wanted + read->count; each++)
+         !status && read->file.has_ranges && each < read->wanted + read->count; each++)
         status = chunk_file_locate(&read->file, each->uses->number, &each->place, read->error);
     qsort(read->wanted, read->count, sizeof *read->wanted, compare_places);
     return status;
@@ -418,7 +414,6 @@ static bool start_over(struct chunk_read *read) {
 /* Its lists are too long to be cleared for each small chunk. */
 void chunk_read_begin(struct chunk_read *read, const struct chunk_request *request) {
     read->request = *request;
-    read->coding = chunked_array_coding(request->array);
     read->cache = &request->array->caches->chunks;
     read->phase = CHUNKS_UNSEEN;
     read->is_done = read->has_fetched = read->has_filled = read->fetch.direct.is_pending = false;
@@ -427,6 +422,7 @@ void chunk_read_begin(struct chunk_read *read, const struct chunk_request *reque
     read->stored = (struct pooled_buffer){0};
     read->file.skips_checksums = request->skips_checksums;
     chunk_file_begin(&read->file, request->array, request->uses->number, request->start);
+    read->coding = read->file.coding;
 }
 
 duct_status chunk_read_fetch(struct chunk_read *read, duct_error *error) {

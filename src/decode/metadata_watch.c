@@ -111,7 +111,7 @@ static duct_status refresh_since(const struct chunked_array *array, double since
 
 duct_status metadata_watch_check(const struct chunked_array *array, double start, double since,
                                  duct_error *error) {
-    if (array->folder->is_immutable)
+    if (array->folder->is_immutable || array->grid.table)
         return DUCT_OK;
     duct_status status = refresh_since(array, since, error);
     if (!status && array->is_outdated)

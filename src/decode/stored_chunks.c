@@ -37,13 +37,12 @@ static void pack(struct stored_chunks *chunks) {
 duct_status stored_chunks_locate(struct stored_chunks *chunks, struct chunk_file *file,
                                  const struct chunk_use *uses, size_t use_count,
                                  duct_error *error) {
-    const struct coding *coding = chunked_array_coding(file->array);
-    bool is_in_shard = file->array->grid.level_count > 1;
+    const struct coding *coding = file->coding;
     size_t count = chunks->count = 0;
     duct_status status = chunk_file_enter(file, uses->number, error);
     for (const struct chunk_use *use = uses; !status && use < uses + use_count; count++) {
         struct shard_entry place = {0, coding->stored.nbytes};
-        if (is_in_shard)
+        if (file->has_ranges)
             status = chunk_file_locate(file, use->number, &place, error);
         if (status || place.offset == SHARD_ABSENT)
             return status;
@@ -57,13 +56,13 @@ duct_status stored_chunks_locate(struct stored_chunks *chunks, struct chunk_file
             return DUCT_OK;
     }
     chunks->count = count;
-    chunks->is_unsized = !is_in_shard;
+    chunks->is_unsized = !file->has_ranges;
     pack(chunks);
     return status;
 }
 
 bool stored_chunks_confirm(struct stored_chunks *chunks, const struct chunk_file *file) {
-    const struct coding *coding = chunked_array_coding(file->array);
+    const struct coding *coding = file->coding;
     uint64_t size = file->version.size;
     if (file->is_absent || !chunks->is_unsized)
         return !file->is_absent;

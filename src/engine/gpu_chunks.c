@@ -38,7 +38,7 @@ struct gpu_chunks {
 };
 
 static const struct coding *coding_of(const struct task *task) {
-    return chunked_array_coding(task_array(task));
+    return task->chunks->read.coding;
 }
 
 /* False if a move has too many axes. */

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "format/archive.h"
 #include "format/dcp/dcp.h"
+#include "format/foreign.h"
 #include "format/gguf/gguf.h"
 #include "format/numpy/numpy.h"
 #include "format/safetensors/safetensors.h"
@@ -68,20 +69,30 @@ static duct_status fail_unrecognised(const struct store_object *object,
                 object->path, (int)smaller(head->length, 40), head->bytes);
 }
 
+static duct_status read_by_head(struct store_object *object, const struct file_head *head,
+                                const struct format *fallback, struct catalog *catalog,
+                                duct_error *error) {
+    for (size_t index = 0; index < COUNT_OF(formats); index++)
+        if (formats[index]->recognises(head)) {
+            catalog->format = formats[index]->name;
+            return formats[index]->read(object, catalog, error);
+        }
+    duct_status status = foreign_check_head(object->path, head, error);
+    if (status || !fallback || !fallback->recognises(head))
+        return status ? status : fail_unrecognised(object, head, error);
+    catalog->format = fallback->name;
+    return fallback->read(object, catalog, error);
+}
+
 static duct_status read_object(struct store_object *object, const struct format *fallback,
                                struct catalog *catalog, duct_error *error) {
     struct file_head head = {.length = smaller(object->size, sizeof head.bytes)};
     duct_status status = store_read(object, 0, head.bytes, head.length, error);
-    if (status)
-        return status;
-    for (size_t index = 0; index <= COUNT_OF(formats); index++) {
-        const struct format *format = index < COUNT_OF(formats) ? formats[index] : fallback;
-        if (format && format->recognises(&head)) {
-            catalog->format = format->name;
-            return format->read(object, catalog, error);
-        }
-    }
-    return fail_unrecognised(object, &head, error);
+    if (!status)
+        status = read_by_head(object, &head, fallback, catalog, error);
+    bool is_no_checkpoint = status == DUCT_ERROR_FORMAT || status == DUCT_ERROR_LIMIT;
+    duct_status other = is_no_checkpoint ? foreign_check_user_block(object, error) : DUCT_OK;
+    return other ? other : status;
 }
 
 duct_status format_read_object(struct store_object *object, const struct format *fallback,

@@ -6,6 +6,7 @@
 #include "format/dcp/dcp.h"
 #include "format/detect.h"
 #include "format/folder_rules.h"
+#include "format/foreign.h"
 #include "format/index.h"
 #include "format/zarr/zarr.h"
 #include "store/remote.h"
@@ -148,7 +149,9 @@ static duct_status open_choice(const char *folder, const struct store_listing *e
                     "%s: this is a diffusers pipeline; name the folder of one of its parts",
                     folder);
     if (!files->count)
-        return fail_without_choice(folder, entries, error);
+        return foreign_check_folder(folder, entries, error)
+                   ? DUCT_ERROR_FORMAT
+                   : fail_without_choice(folder, entries, error);
     if (choice->takes == DISTRIBUTED)
         return dcp_open_folder(folder, entries, files, catalog, error);
     if (choice->takes == ONE_FILE || choice->takes == ZARR_FOLDER)

@@ -1,6 +1,7 @@
 #include "plan/chunk_plan.h"
 
 #include "base/error.h"
+#include "catalog/chunk_table.h"
 #include "catalog/grid.h"
 #include "plan/selection.h"
 
@@ -66,6 +67,9 @@ static bool can_extend(const struct chunk_plan *plan, const struct transfer *tra
         return false;
     if (item->cursor.number == last)
         return true;
+    if (grid->table)
+        return *room > 1 && chunk_table_are_neighbours(grid->table, last, item->cursor.number) &&
+               (*room)--;
     uint64_t in_shard = grid->level_count > 1 ? grid->chunks_in_cell[grid->level_count - 2] : 1;
     return item->cursor.number / in_shard == last / in_shard && (*room)-- > 1;
 }

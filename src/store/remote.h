@@ -4,6 +4,10 @@
 
 #include "store/namespace.h"
 
+/* The request that finds an object's size also brings this much, which holds most headers. Later
+ * reads within it make no request. */
+enum { REMOTE_HEAD_BYTES = 65536 };
+
 extern const struct store_namespace remote_namespace, hub_namespace;
 
 /* Takes any paths, and gives NULL if none is a URL. */

@@ -14,7 +14,7 @@ from .._engine.job import Job, Request, Result
 from .._engine.paths import Paths, path_text
 from .._errors import ArgumentError, Error, MissingTensorError, StorageError, UnsupportedError
 from .._frameworks.base import Shape
-from . import hub_urls, remote_options
+from . import hub_urls, remote_options, tables
 from .options import LoadOptions
 from .remote_options import StorageOptions
 
@@ -37,6 +37,8 @@ class Catalog:
 
     gds: str | None = None
     """A stand-in's preferred DMA driver."""
+    table: Any = None
+    """Of an HDF5 file: the `Hdf5File`, through which h5py can read what is omitted."""
     is_as_opened = False
     """Whether its loads fail once a Zarr array has been replaced, and so give one version."""
 
@@ -64,7 +66,19 @@ class Catalog:
     def _open(self) -> _native.CheckpointHandle:
         paths = tuple(os.fsencode(hub_urls.pinned(each, self.commits)) for each in self._paths)
         remote = remote_options.arguments(self._paths, self._storage_options)
-        return _native.open(paths, self.part, *remote)
+        try:
+            return _native.open(paths, self.part, *remote)
+        except UnsupportedError as refusal:
+            if not (format := tables.format_named_by(refusal)):
+                raise
+        if len(paths) > 1:
+            raise ArgumentError(
+                f"{format} files cannot be opened together with other paths; open each alone, or "
+                "join them in one kerchunk references file"
+            )
+        path = os.fsdecode(paths[0])
+        handle, self.table = tables.open(path, format, self.part, self._storage_options, remote)
+        return handle
 
     def _attach(self) -> None:
         handle = self._open()
@@ -82,7 +96,7 @@ class Catalog:
 
     def __getstate__(self) -> dict[str, Any]:
         self.handle()
-        read_anew = "_handle", "metadata_json", "nodes", "entries"
+        read_anew = "_handle", "metadata_json", "nodes", "entries", "table"
         return {name: value for name, value in vars(self).items() if name not in read_anew}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -96,7 +110,7 @@ class Catalog:
         self.close()
 
     def close(self) -> None:
-        self._handle = None
+        self._handle = self.table = None
 
     def handle(self) -> _native.CheckpointHandle:
         handle = self._handle

@@ -11,8 +11,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The request that finds an object's size also brings this much, which holds most headers. */
-#define HEAD_BYTES (64 * KIB)
 /* One connection to a cloud carries under 100 MB/s, so a large chunk comes in parts. */
 #define PART_BYTES (8 * MIB)
 enum { PART_THREADS = 8, MOST_WAITS = 3 };
@@ -34,7 +32,7 @@ static void close_object(struct store_object *base) {
 }
 
 static duct_status fetch_head(struct remote_object *object, double since, duct_error *error) {
-    struct store_fetch fetch = {.length = HEAD_BYTES, .data = object->head, .since = since};
+    struct store_fetch fetch = {.length = REMOTE_HEAD_BYTES, .data = object->head, .since = since};
     duct_status status =
         download(object->remote, object->path, &object->last_redirect, &fetch, error);
     object->version = fetch.version;
@@ -43,7 +41,7 @@ static duct_status fetch_head(struct remote_object *object, double since, duct_e
 
 /* Whether later answers must be of the same object. An index identifies its shards. */
 static bool is_asked_again(const struct remote_object *object) {
-    return object->version.size > HEAD_BYTES ||
+    return object->version.size > REMOTE_HEAD_BYTES ||
            url_part_ends_with(url_split(object->path).path, ".index.json");
 }
 
@@ -69,7 +67,7 @@ static bool is_replaced(struct store_object *base) {
     const struct remote_object *object = (struct remote_object *)base;
     if (store_is_hub(base->path)) /* a commit never changes */
         return false;
-    unsigned char head[HEAD_BYTES];
+    unsigned char head[REMOTE_HEAD_BYTES];
     size_t compared = is_asked_again(object) ? 0 : base->size;
     struct store_fetch fetch = {.length = larger(compared, 1), .data = head, .since = clock_now()};
     duct_status status = download(object->remote, base->path, NULL, &fetch, &(duct_error){0});
@@ -87,7 +85,7 @@ static duct_status stream_object(struct store_object *base, uint64_t offset, uin
     duct_status status = DUCT_OK;
     if (offset > base->size || length > base->size - offset)
         status = FAIL(error, DUCT_ERROR_IO, "the data ends early");
-    else if (length && offset + length > HEAD_BYTES)
+    else if (length && offset + length > REMOTE_HEAD_BYTES)
         status = download_to_sink(object->remote, base->path, &object->last_redirect, &fetch, sink,
                                   error);
     else if (length && !sink->take(sink, 0, object->head + offset, length))
@@ -117,7 +115,7 @@ static const struct store_reader reader = {
 static duct_status open_object(struct remote *remote, const char *path,
                                struct store_object **result, duct_error *error) {
     struct remote_object *object = calloc(1, sizeof *object + strlen(path) + 1);
-    if (!object || !(object->head = malloc(HEAD_BYTES))) {
+    if (!object || !(object->head = malloc(REMOTE_HEAD_BYTES))) {
         free(object);
         return FAIL_MEMORY(error, path);
     }

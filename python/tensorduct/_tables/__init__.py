@@ -1,0 +1,1 @@
+"""Formats that the library reads through a table of chunks, which these modules fill."""
