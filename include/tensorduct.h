@@ -626,6 +626,17 @@ typedef struct duct_slice {
     uint64_t start, stop, step;
 } duct_slice;
 
+/* Indices along one axis, in any order and with repeats. A negative one counts from the end.
+ * Lists of one group are equally long, and are taken together, as points. Each point of a group is
+ * combined with each point of the other groups, and with the slices. In the destination, a group's
+ * points lie along its first axis, and its other axes have length 1. */
+typedef struct duct_index_list {
+    const int64_t *indices;
+    uint64_t count;
+    uint32_t axis;
+    uint32_t group; /* any number */
+} duct_index_list;
+
 /* One tensor, or part of one, and where it goes, at any alignment. */
 typedef struct duct_request {
     size_t size;
@@ -644,8 +655,13 @@ typedef struct duct_request {
      * even. */
     duct_dtype dtype;
     /* In bytes, for each of the tensor's axes; `data` is the first element. NULL for C order. On a
-     * GPU, short runs along the last axis are slow: load those densely, and permute them there. */
+     * GPU, short runs along the last axis are slow: load those densely, and permute them there.
+     * A negative stride reverses its axis, and is not slow. */
     const int64_t *strides;
+    /* By ascending axis. Each takes the place of its axis's slice. Where a point brings less than
+     * 16 KiB, a destination on a GPU is filled by way of host memory of its own size. */
+    const duct_index_list *lists;
+    size_t list_count;
 } duct_request;
 
 #define DUCT_REQUEST_INIT DUCT_INIT(duct_request)
@@ -746,7 +762,7 @@ typedef struct duct_stream_options {
 #define DUCT_STREAM_OPTIONS_INIT DUCT_INIT(duct_stream_options)
 
 /* Checks the names, and reads nothing yet. The requests' `data` is ignored. They are copied, but
- * their names, slices and strides must outlive the stream. The checkpoint may be closed. */
+ * their names, slices, strides and lists must outlive the stream. The checkpoint may be closed. */
 duct_status duct_stream_create(duct_checkpoint *checkpoint, const duct_request *requests,
                                size_t count, const duct_stream_options *options,
                                duct_stream **stream, duct_error *error);

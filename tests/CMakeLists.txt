@@ -30,7 +30,7 @@ target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC tensorduct_objects PkgConfig::CMOCKA machine_double)
 
 set(on_this_machine units format load engine storage gpu file file_ranges queue codec torch save save_gpu
-    zarr staging stream sweep process)
+    zarr indexes staging stream sweep process)
 if(NOT curl IN_LIST DUCT_LACKING)
   list(APPEND on_this_machine addresses)
 endif()
@@ -68,7 +68,7 @@ set(on_doubles
   "LD_LIBRARY_PATH=${doubles}:${doubles}/gds" TENSORDUCT_TEST_NEED_GPU=1
   TENSORDUCT_TEST_NEED_ROUTES=cufile,fgds TENSORDUCT_TEST_MACHINE=modules,udev,pci,eight-fgds
   TENSORDUCT_CUFILE_LIBRARY=)
-foreach(suite load gpu staging file_ranges queue save save_gpu zarr gds_auto gds_drivers
+foreach(suite load gpu staging file_ranges queue save save_gpu zarr indexes gds_auto gds_drivers
         gpu_scratch ${with_kernels})
   add_test(NAME ${suite}_on_doubles COMMAND test_${suite})
   set_tests_properties(${suite}_on_doubles PROPERTIES TIMEOUT 900 ENVIRONMENT "${on_doubles}")

@@ -116,6 +116,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                    PyModule_AddFunctions(module, checkpoint_functions) ||
                    PyModule_AddFunctions(module, credentials_functions) ||
                    PyModule_AddFunctions(module, file_functions) ||
+                   PyModule_AddFunctions(module, index_functions) ||
                    PyModule_AddFunctions(module, job_functions) ||
                    PyModule_AddFunctions(module, notice_functions) ||
                    PyModule_AddFunctions(module, memory_functions) ||

@@ -59,5 +59,5 @@ PyObject *fields_of_report(const duct_report *report);
 bool parse_range(PyObject *row, duct_range *range);
 
 extern PyMethodDef bucket_functions[], checkpoint_functions[], credentials_functions[],
-    file_functions[], job_functions[], notice_functions[], memory_functions[], queue_functions[],
-    save_functions[], stream_functions[], table_functions[];
+    file_functions[], index_functions[], job_functions[], notice_functions[], memory_functions[],
+    queue_functions[], save_functions[], stream_functions[], table_functions[];

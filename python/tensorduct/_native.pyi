@@ -156,6 +156,9 @@ def job_begin(
     as_opened: bool,
     /,
 ) -> JobHandle: ...
+def pack_index(
+    shape: tuple[int, ...], index: object, integer: type
+) -> tuple[tuple[int, ...], bytes] | None: ...
 
 # The rows are _engine.job.Request.
 def job_add(job: JobHandle, requests: tuple[tuple[object, ...], ...], /) -> None: ...

@@ -9,8 +9,10 @@
 #include "decode/remainders.h"
 #include "engine/batch_builder.h"
 #include "engine/engine.h"
+#include "engine/mirrors.h"
 #include "format/dcp/archives.h"
 #include "plan/chunk_plan.h"
+#include "plan/lists.h"
 #include "plan/range_plan.h"
 
 #include <stdlib.h>
@@ -19,7 +21,10 @@
 struct load {
     duct_checkpoint *checkpoint;
     duct_future *future;
+    duct_tensor_callback *on_tensor;
+    void *user;
     struct partial_reads partial_reads;
+    struct mirror *mirrors;
 };
 
 struct duct_loader {
@@ -35,17 +40,27 @@ static void end_load(void *context) {
     struct load *load = context;
     duct_checkpoint_close(load->checkpoint);
     partial_reads_free(&load->partial_reads);
+    mirrors_free(&load->mirrors, NULL);
     free(load);
 }
 
-static duct_status check_remainders(void *context, duct_error *error) {
-    struct load *load = context;
+static duct_status check_remainders(struct load *load, duct_error *error) {
     uint64_t unchecked_bytes = 0;
     thread_set_stop_flag(&load->future->stopping);
     duct_status status = remainders_check_cheap(&load->partial_reads, &unchecked_bytes, error);
     thread_set_stop_flag(NULL);
     load->future->report.unchecked_bytes += unchecked_bytes;
     return status;
+}
+
+static duct_status conclude(void *context, duct_error *error) {
+    struct load *load = context;
+    duct_status status = mirrors_upload(load->mirrors, load->future, error);
+    if (status)
+        return WITH_PREFIX(status, error, "%s", load->checkpoint->path);
+    for (const struct mirror *each = load->mirrors; each && load->on_tensor; each = each->next)
+        load->on_tensor(load->user, each->index, each->tensor);
+    return load->partial_reads.count ? check_remainders(load, error) : DUCT_OK;
 }
 
 static duct_status start_job(duct_loader *loader, duct_error *error) {
@@ -72,7 +87,10 @@ static duct_status start_job(duct_loader *loader, duct_error *error) {
         return status;
     }
     checkpoint->references++;
-    *load = (struct load){.checkpoint = checkpoint, .future = loader->job->future};
+    *load = (struct load){.checkpoint = checkpoint,
+                          .future = loader->job->future,
+                          .on_tensor = loader->options.on_tensor,
+                          .user = loader->options.user};
     return DUCT_OK;
 }
 
@@ -103,6 +121,28 @@ static duct_status note_partial_read(const struct job *job, const struct catalog
                : fail_memory(error);
 }
 
+/* Redirects the request, with its index and channel, if its lists are too thin for a GPU. */
+static duct_status mirror_if_thin(duct_loader *loader, struct batch_builder *builder,
+                                  const struct catalog_tensor *tensor, duct_request *request,
+                                  struct cast cast, size_t *index, struct channel **channel,
+                                  duct_error *error) {
+    struct load *load = loader->job->options.context;
+    struct listed_request listed;
+    duct_status status = lists_check(tensor, request, cast, &loader->plan->arena, &listed, error);
+    if (status || !lists_are_thin(tensor, &listed))
+        return status;
+    struct arrangement destination = {cast.to ? cast.to : tensor->info.dtype, 0, tensor->info.rank,
+                                      listed.shape, listed.strides};
+    struct mirror *mirror = mirror_add(&load->mirrors, &destination, request);
+    if (!mirror)
+        return fail_memory(error);
+    mirror->channel = *channel;
+    mirror->tensor = &tensor->info;
+    mirror->index = *index;
+    *index = UNANNOUNCED;
+    return batch_add_host(builder, channel, error);
+}
+
 static duct_status add_request(duct_loader *loader, struct batch_builder *builder,
                                const void *theirs, size_t index, duct_error *error) {
     duct_request request = DUCT_REQUEST_INIT;
@@ -123,8 +163,13 @@ static duct_status add_request(duct_loader *loader, struct batch_builder *builde
         status = batch_add_memory(builder, request.data, request.memory, request.stream, &channel,
                                   error);
     uint64_t planned = loader->plan->base.nbytes;
+    struct cast cast;
     if (!status)
-        status = loader->plan->add(loader->plan, stored, &request, index, channel, error);
+        status = cast_make(tensor->dtype, request.dtype, &cast, error);
+    if (!status && request.list_count && channel && !channel->place.memory->is_addressable)
+        status = mirror_if_thin(loader, builder, stored, &request, cast, &index, &channel, error);
+    if (!status)
+        status = loader->plan->add(loader->plan, stored, &request, cast, index, channel, error);
     if (!status && stored->check)
         status = note_partial_read(loader->job, stored, loader->plan->base.nbytes - planned, error);
     return WITH_PREFIX(status, error, "%s: tensor '%s'", tensor->file, tensor->name);
@@ -181,7 +226,13 @@ duct_status duct_loader_add(duct_loader *loader, const duct_request *requests, s
                     loader->checkpoint->path);
     struct batch_builder builders[2] = {0};
     duct_status status = future_failure(loader->job->future, error);
+    if (status)
+        return status;
+    struct load *load = loader->job->options.context;
+    const struct mirror *earlier = load->mirrors;
     size_t filled = fill_batches(loader, builders, requests, count, &status, error);
+    if (status)
+        mirrors_free(&load->mirrors, earlier);
     loader->request_count += status ? 0 : count;
     for (struct batch_builder *builder = builders; builder < builders + filled; builder++) {
         struct read_plan *plan = status ? NULL : (struct read_plan *)builder->batch->plan;
@@ -196,8 +247,8 @@ duct_future *duct_loader_finish(duct_loader *loader) {
     duct_future *future = loader->job->future;
     if (!future_is_orphaned(future)) {
         const struct load *load = loader->job->options.context;
-        if (load->partial_reads.count)
-            loader->job->options.after = check_remainders;
+        if (load->partial_reads.count || load->mirrors)
+            loader->job->options.after = conclude;
         scheduler_close_job(loader->job);
     }
     free(loader);

@@ -230,8 +230,8 @@ static duct_status plan_chunks(struct batch_builder *builder, const struct catal
     for (size_t index = 0; !status && index < catalog->count; index++) {
         const struct catalog_tensor *tensor = &catalog->tensors[index];
         if (!(status = chunk_table_fill(tensor->grid->table, error)))
-            status = plan->add(plan, tensor, &(duct_request){.nbytes = tensor->info.nbytes}, index,
-                               host, error);
+            status = plan->add(plan, tensor, &(duct_request){.nbytes = tensor->info.nbytes},
+                               (struct cast){0}, index, host, error);
     }
     if (!status)
         plan->seal(plan);

@@ -31,8 +31,24 @@ void grid_origin(const struct grid *grid, uint64_t number, uint64_t *origin) {
     }
 }
 
-/* How many of the span's elements lie before `position`. */
-static uint64_t count_before(const struct grid_span *span, uint64_t position) {
+uint64_t grid_number(const struct grid *grid, const uint64_t *position) {
+    uint64_t number = 0;
+    for (uint32_t level = 0; level < grid->level_count; level++) {
+        for (uint32_t axis = 0; axis < grid->rank; axis++) {
+            uint64_t count = cells_along(grid, level, axis);
+            number = number * count + position[axis] / grid->cells[level][axis] % count;
+        }
+    }
+    return number;
+}
+
+void grid_plain_strides(const struct grid *grid, int64_t *strides) {
+    uint64_t stride = grid->item_bytes;
+    for (uint32_t axis = grid->rank; axis-- > 0; stride *= grid->shape[axis])
+        strides[axis] = (int64_t)stride;
+}
+
+uint64_t grid_count_before(const struct grid_span *span, uint64_t position) {
     return position <= span->start
                ? 0
                : smaller(divide_up(position - span->start, span->step), span->count);
@@ -50,10 +66,11 @@ void chunk_use_overlap(const struct chunk_use *use, const int64_t *strides,
     overlap->to = 0;
     overlap->reach = overlap->nbytes = grid->item_bytes;
     overlap->is_all = true;
+    overlap->has_more = false;
     for (uint32_t axis = 0; axis < grid->rank; axis++) {
         const struct grid_span *span = &selection->spans[axis];
-        uint64_t first = count_before(span, origin[axis]);
-        uint64_t count = count_before(span, origin[axis] + chunk[axis]) - first;
+        uint64_t first = grid_count_before(span, origin[axis]);
+        uint64_t count = grid_count_before(span, origin[axis] + chunk[axis]) - first;
         uint64_t stride = strides ? (uint64_t)strides[axis] : 0;
         uint64_t step = count > 1 ? span->step * stride : 0;
         box_add_axis(&overlap->box, count, (int64_t)step, span->stride);
@@ -65,28 +82,12 @@ void chunk_use_overlap(const struct chunk_use *use, const int64_t *strides,
     }
 }
 
-struct used_part chunk_used_part(const struct chunk_use *uses, size_t count,
-                                 const int64_t *strides) {
-    struct used_part used = {.start = UINT64_MAX};
-    uint64_t end = 0;
-    for (const struct chunk_use *use = uses; use < uses + count; use++) {
-        struct grid_overlap overlap;
-        chunk_use_overlap(use, strides, &overlap);
-        used.start = smaller(used.start, overlap.from);
-        end = larger(end, overlap.from + overlap.reach);
-        used.selected_bytes += overlap.nbytes;
-        used.is_all |= overlap.is_all;
-    }
-    used.length = end - used.start;
-    return used;
-}
-
 /* The first selected element beyond the level's cell that holds selected element `place`. */
 static uint64_t place_after_cell(const struct grid_selection *selection, uint32_t level,
                                  uint32_t axis, uint64_t place) {
     const struct grid_span *span = &selection->spans[axis];
     uint64_t length = selection->grid->cells[level][axis];
-    return count_before(span, round_down(span->start + place * span->step, length) + length);
+    return grid_count_before(span, round_down(span->start + place * span->step, length) + length);
 }
 
 /* Starts every level from `level` on, and that one from `axis` on, at its parent's first cell. */

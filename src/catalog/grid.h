@@ -24,6 +24,12 @@ bool grid_count(struct grid *grid);
 /* Where the chunk's first element lies in the tensor. */
 void grid_origin(const struct grid *grid, uint64_t number, uint64_t *origin);
 
+/* The chunk that holds the element at `position`. */
+uint64_t grid_number(const struct grid *grid, const uint64_t *position);
+
+/* The strides of the whole tensor, were it stored in C order. */
+void grid_plain_strides(const struct grid *grid, int64_t *strides);
+
 /* A format's answer to where its chunks are. Within a shard, the shard's index has the rest. */
 struct chunk_locator {
     /* Writes the key, of less than PATH_MAX bytes, of the object in the catalog's folder that holds
@@ -41,12 +47,17 @@ struct grid_span {
     int64_t stride;
 };
 
+/* How many of the span's elements lie before `position`. */
+uint64_t grid_count_before(const struct grid_span *span, uint64_t position);
+
 /* At least one element of a tensor, and where they go. */
 struct grid_selection {
     const struct grid *grid;
     const struct grid_span *spans;
     unsigned char *data; /* the first element's place; NULL if the chunks are only checked */
     struct cast cast;
+    const struct grid_list *lists; /* with any, use grid_lists.h in place of the functions below */
+    size_t list_count;
 };
 
 /* A chunk, and who wants part of it. */
@@ -62,21 +73,12 @@ struct grid_overlap {
     int64_t to;           /* that element's place, from the selection's first */
     uint64_t nbytes;      /* as stored */
     bool is_all;          /* of the chunk, as far as that lies within the tensor */
+    bool has_more;        /* further boxes of the same use follow at once */
 };
 
 /* `strides` are the decoded chunk's; NULL if all its elements are one fill value. */
 void chunk_use_overlap(const struct chunk_use *use, const int64_t *strides,
                        struct grid_overlap *overlap);
-
-/* The bytes of a decoded chunk from the first that any of its uses wants to the last. */
-struct used_part {
-    uint64_t start, length;
-    uint64_t selected_bytes; /* summed over the uses */
-    bool is_all;             /* one use wants all of the chunk */
-};
-
-struct used_part chunk_used_part(const struct chunk_use *uses, size_t count,
-                                 const int64_t *strides);
 
 /* Walks the chunks that a selection touches, in the order of their numbers. */
 struct grid_cursor {

@@ -5,6 +5,7 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/huge_pages.h"
+#include "catalog/grid_lists.h"
 #include "decode/metadata_watch.h"
 
 #include <stdlib.h>
@@ -15,6 +16,8 @@
 #define LARGE_CHUNK_BYTES (8 * MIB)
 /* This fits a slot, and a core's own cache. */
 #define LOCAL_PART_BYTES (2 * MIB)
+/* Lists take a local raw chunk in slabs this long, each from its first point to its last. */
+#define LOCAL_SLAB_BYTES (256 * KIB)
 /* Reading a gap this long costs about as much as another request. */
 #define LONGEST_GAP (64 * KIB)
 /* At a file that changes between its index and its chunks. */
@@ -25,18 +28,26 @@ bool chunk_read_is_large(const struct chunked_array *array) {
 }
 
 /* `data` holds the decoded chunk from byte `start` on. NULL stands for the fill value. */
+static duct_status deliver_use(struct chunk_read *read, const struct chunk_use *use,
+                               const struct chunk_slab *slab, const unsigned char *data,
+                               uint64_t start) {
+    struct overlap_walk walk;
+    duct_status status;
+    overlap_walk_begin(&walk, use, data ? read->coding->strides : NULL, slab);
+    do
+        status = read->request.deliver(
+            read->request.context, use->selection, &walk.overlap,
+            data ? data + (walk.overlap.from - start) : read->coding->fill, read->error);
+    while (!status && overlap_walk_advance(&walk));
+    return status;
+}
+
 static duct_status deliver(struct chunk_read *read, const struct wanted_chunk *wanted,
                            const unsigned char *data, uint64_t start) {
     duct_status status = DUCT_OK;
     read->has_filled |= !data;
-    for (size_t index = 0; !status && index < wanted->use_count; index++) {
-        const struct chunk_use *use = &wanted->uses[index];
-        struct grid_overlap overlap;
-        chunk_use_overlap(use, data ? read->coding->strides : NULL, &overlap);
-        status = read->request.deliver(read->request.context, use->selection, &overlap,
-                                       data ? data + (overlap.from - start) : read->coding->fill,
-                                       read->error);
-    }
+    for (size_t index = 0; !status && index < wanted->use_count; index++)
+        status = deliver_use(read, &wanted->uses[index], NULL, data, start);
     return status;
 }
 
@@ -109,11 +120,12 @@ static unsigned char *offered_place(const struct chunk_read *read,
                                     const struct wanted_chunk *wanted, struct chunk_need need) {
     if (!read->request.offer || wanted->use_count > 1 || need.is_kept)
         return NULL;
-    struct grid_overlap overlap;
-    chunk_use_overlap(wanted->uses, read->coding->strides, &overlap);
-    bool is_run = overlap.nbytes == need.length &&
-                  box_is_dense(&overlap.box, overlap.box.from_strides, read->coding->item_bytes);
-    return is_run ? read->request.offer(read->request.context, wanted->uses->selection, &overlap)
+    struct overlap_walk walk;
+    overlap_walk_begin(&walk, wanted->uses, read->coding->strides, NULL);
+    const struct grid_overlap *overlap = &walk.overlap;
+    bool is_run = !overlap->has_more && overlap->nbytes == need.length &&
+                  box_is_dense(&overlap->box, overlap->box.from_strides, read->coding->item_bytes);
+    return is_run ? read->request.offer(read->request.context, wanted->uses->selection, overlap)
                   : NULL;
 }
 
@@ -212,9 +224,69 @@ static uint64_t most_part_bytes(const struct chunk_read *read) {
     return read->request.array->folder->is_remote ? LARGE_CHUNK_BYTES : LOCAL_PART_BYTES;
 }
 
+static bool has_lists(const struct wanted_chunk *wanted) {
+    for (size_t index = 0; index < wanted->use_count; index++)
+        if (wanted->uses[index].selection->list_count)
+            return true;
+    return false;
+}
+
+static bool is_in_c_order(const struct coding *coding) {
+    uint64_t stride = coding->item_bytes;
+    for (uint32_t axis = coding->rank; axis-- > 0; stride *= coding->shape[axis])
+        if (coding->shape[axis] > 1 && (uint64_t)coding->strides[axis] != stride)
+            return false;
+    return true;
+}
+
 static bool is_read_in_parts(const struct chunk_read *read) {
-    return read->count == 1 && is_raw(read) && !read->need.is_kept &&
-           (read->wanted->use_count == 1 || read->need.length > most_part_bytes(read));
+    if (read->count > 1 || !is_raw(read) || read->need.is_kept)
+        return false;
+    bool is_long = read->need.length > most_part_bytes(read);
+    return has_lists(read->wanted) ? is_long && is_in_c_order(read->coding)
+                                   : is_long || read->wanted->use_count == 1;
+}
+
+/* Finds the first slab, from number `part_slab` on, of which the use wants something. Its part is
+ * empty if there is none. */
+static struct used_part find_slab(const struct chunk_read *read, uint64_t *shape,
+                                  struct chunk_slab *slab) {
+    const struct coding *coding = read->coding;
+    grid_slab_shape(coding->rank, coding->shape, coding->item_bytes,
+                    read->request.array->folder->is_remote ? LARGE_CHUNK_BYTES : LOCAL_SLAB_BYTES,
+                    shape);
+    uint64_t count = 1;
+    for (uint32_t axis = 0; axis < coding->rank; axis++)
+        count *= divide_up(coding->shape[axis], shape[axis]);
+    struct used_part used = {0};
+    for (*slab = (struct chunk_slab){shape, read->part_slab}; slab->number < count; slab->number++)
+        if ((used = listed_part(&read->wanted->uses[read->part_use], coding->strides, slab)).length)
+            break;
+    return used;
+}
+
+static duct_status fetch_slab(struct chunk_read *read) {
+    uint64_t shape[LIMIT_RANK];
+    struct chunk_slab slab;
+    struct used_part used = find_slab(read, shape, &slab);
+    read->part_slab = slab.number;
+    return start_fetch(read, (struct store_fetch){.offset = read->wanted->place.offset + used.start,
+                                                  .length = used.length});
+}
+
+static duct_status deliver_slab(struct chunk_read *read) {
+    uint64_t shape[LIMIT_RANK];
+    struct chunk_slab slab;
+    struct used_part used = find_slab(read, shape, &slab);
+    duct_status status =
+        deliver_use(read, &read->wanted->uses[read->part_use], &slab, read->fetch.data, used.start);
+    read->part_slab++;
+    bool is_last = !find_slab(read, shape, &slab).length;
+    read->part_slab = is_last ? 0 : slab.number;
+    read->part_bytes = is_last ? 0 : read->part_bytes + used.selected_bytes;
+    read->part_use += is_last;
+    read->next += read->part_use == read->wanted->use_count;
+    return status;
 }
 
 /* A raw chunk may be of any size, so it comes in parts, if it can straight into their place. The
@@ -225,6 +297,8 @@ static duct_status fetch_part(struct chunk_read *read) {
     struct grid_overlap *part = &read->part, second;
     size_t item_bytes = read->coding->item_bytes;
     unsigned char *place = NULL;
+    if (use->selection->list_count)
+        return fetch_slab(read);
     chunk_use_overlap(use, read->coding->strides, part);
     for (uint64_t done = read->part_bytes;;) {
         if (!done && request->offer && !request->should_bypass &&
@@ -245,6 +319,8 @@ static duct_status fetch_part(struct chunk_read *read) {
 
 static duct_status deliver_part(struct chunk_read *read) {
     const struct chunk_use *use = &read->wanted->uses[read->part_use];
+    if (use->selection->list_count)
+        return deliver_slab(read);
     struct grid_overlap whole;
     chunk_use_overlap(use, read->coding->strides, &whole);
     read->part_bytes = (read->part_bytes + read->part.nbytes) % whole.nbytes;
@@ -418,7 +494,7 @@ void chunk_read_begin(struct chunk_read *read, const struct chunk_request *reque
     read->phase = CHUNKS_UNSEEN;
     read->is_done = read->has_fetched = read->has_filled = read->fetch.direct.is_pending = false;
     read->count = read->undecoded_count = read->part_use = 0;
-    read->quota_bytes = read->part_bytes = read->attempt = 0;
+    read->quota_bytes = read->part_slab = read->part_bytes = read->attempt = 0;
     read->stored = (struct pooled_buffer){0};
     read->file.skips_checksums = request->skips_checksums;
     chunk_file_begin(&read->file, request->array, request->uses->number, request->start);

@@ -67,7 +67,7 @@ struct chunk_read {
     struct chunk_need need; /* if only one chunk is wanted */
     /* Of a raw chunk that is read in parts: the use, its bytes so far, and the latest part. */
     size_t part_use;
-    uint64_t part_bytes;
+    uint64_t part_bytes, part_slab; /* a use with lists goes by slabs */
     struct grid_overlap part;
     struct wanted_chunk *next, *stop; /* those that the latest fetch holds */
     size_t count, undecoded_count;

@@ -1,6 +1,7 @@
 #include "decode/stored_chunks.h"
 
 #include "base/arithmetic.h"
+#include "catalog/grid_lists.h"
 
 #include <stdlib.h>
 

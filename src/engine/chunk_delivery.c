@@ -51,10 +51,9 @@ unsigned char *chunk_delivery_offer(void *context, const struct grid_selection *
 }
 
 static duct_dtype dtype_of_width(size_t width) {
-    duct_dtype dtype = DUCT_UINT8;
-    while (duct_dtype_size(dtype) != width)
-        dtype++;
-    return dtype;
+    static const duct_dtype dtypes[] = {DUCT_UINT8, DUCT_UINT16, DUCT_UINT32, DUCT_UINT64,
+                                        DUCT_COMPLEX128};
+    return dtypes[__builtin_ctzl(width)];
 }
 
 static bool stage(struct chunk_delivery *chunks, const struct grid_selection *selection,
@@ -118,6 +117,7 @@ duct_status chunk_delivery_take(void *context, const struct grid_selection *sele
         return FAIL(error, DUCT_ERROR_CANCELLED, "the load has stopped");
     if (goes_straight(chunks, selection) && from != selection->data + overlap->to)
         copy_staggered(overlap, selection->grid->item_bytes, selection->data + overlap->to, from);
-    drop_hold_if_local(chunks->delivery.task);
+    if (!overlap->has_more)
+        drop_hold_if_local(chunks->delivery.task);
     return DUCT_OK;
 }

@@ -3,7 +3,9 @@
 #include "base/arithmetic.h"
 #include "engine/gpu_batches.h"
 #include "engine/gpu_range.h"
+#include "engine/listed_range.h"
 #include "transform/crc_check.h"
+#include "transform/flip.h"
 #include "transform/strided.h"
 
 bool delivery_flush(struct delivery *delivery) {
@@ -25,6 +27,31 @@ static struct copy next_copy(const struct packed_run *run, size_t done) {
                          .to_stride = rows.stride};
 }
 
+static bool add_copies(struct delivery *delivery, const struct packed_run *run) {
+    for (size_t done = 0; done < run->length;) {
+        if (delivery->count == MOST_COPIES && !delivery_flush(delivery))
+            return false;
+        struct copy copy = delivery->copies[delivery->count++] = next_copy(run, done);
+        done += copy.length * (copy.more_rows + 1);
+    }
+    return true;
+}
+
+static bool add_flipped(struct delivery *delivery, const struct packed_run *run) {
+    struct flipped box;
+    for (size_t done = 0; done < run->length; done += box.length) {
+        flip_box(run->scatter, run->scatter_offset + done, run->bytes + done, run->length - done,
+                 &box);
+        struct packed_run forwards = {.bytes = run->bytes + done,
+                                      .length = box.length,
+                                      .data = run->data + box.place,
+                                      .scatter = &box.arrangement};
+        if (!add_copies(delivery, &forwards))
+            return false;
+    }
+    return true;
+}
+
 bool delivery_add(struct delivery *delivery, struct packed_run run) {
     if (run.cast.to) {
         cast_elements(run.cast, run.cast_to, run.bytes,
@@ -32,13 +59,8 @@ bool delivery_add(struct delivery *delivery, struct packed_run run) {
         run.bytes = run.cast_to;
         run.length = cast_bytes(run.cast, run.length);
     }
-    for (size_t done = 0; done < run.length;) {
-        if (delivery->count == MOST_COPIES && !delivery_flush(delivery))
-            return false;
-        struct copy copy = delivery->copies[delivery->count++] = next_copy(&run, done);
-        done += copy.length * (copy.more_rows + 1);
-    }
-    return true;
+    return run.scatter && flip_is_needed(run.scatter) ? add_flipped(delivery, &run)
+                                                      : add_copies(delivery, &run);
 }
 
 enum task_state delivery_end(struct delivery *delivery) {
@@ -110,6 +132,10 @@ static enum task_state check_and_deliver(struct task *task) {
     }
     if (task->in_place || !task->transfer.memory.pieces[0].data)
         return TASK_DONE;
+    if (task->transfer.memory.pieces[0].listed_bytes) {
+        listed_range_deliver(task);
+        return TASK_DONE;
+    }
     struct packed_run runs[MOST_PIECES];
     struct delivery delivery; /* too large to be cleared for each transfer */
     delivery.task = task;

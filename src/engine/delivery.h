@@ -6,7 +6,7 @@
 
 /* Values of one destination, back to back in the slot. */
 struct packed_run {
-    const unsigned char *bytes;
+    unsigned char *bytes;
     size_t length; /* as stored */
     struct cast cast;
     unsigned char *cast_to; /* in the slot; it may be `bytes` */

@@ -1,5 +1,6 @@
 #include "engine/gpu_chunks.h"
 
+#include "catalog/grid_lists.h"
 #include "decode/stored_chunks.h"
 #include "engine/gpu_batches.h"
 #include "engine/route_dma.h"
@@ -26,6 +27,7 @@ static const struct {
 
 struct gpu_chunks {
     struct gpu_recipe recipe;
+    size_t move_count;
     bool is_dma, needs_host;
     /* The next byte to fetch. */
     size_t run;
@@ -41,8 +43,23 @@ static const struct coding *coding_of(const struct task *task) {
     return task->chunks->read.coding;
 }
 
-/* False if a move has too many axes. */
-static bool survey_uses(const struct task *task, const struct gpu_recipe *recipe,
+/* False if one has too many axes. */
+static bool count_moves(const struct task *task, const struct gpu_recipe *recipe, size_t *count) {
+    const struct chunk_use *uses = task->chunks->uses;
+    for (const struct chunk_use *use = uses; use < uses + task->transfer.memory.count; use++) {
+        struct overlap_walk walk;
+        struct gpu_move move;
+        overlap_walk_begin(&walk, use, coding_of(task)->strides, NULL);
+        do {
+            if (!gpu_recipe_move(recipe, &walk.overlap.box, 0, use->selection->cast, &move))
+                return false;
+            ++*count;
+        } while (overlap_walk_advance(&walk));
+    }
+    return true;
+}
+
+static void survey_uses(const struct task *task, const struct gpu_recipe *recipe,
                         struct side_question *question) {
     const struct coding *coding = coding_of(task);
     const struct chunk_use *uses = task->chunks->uses;
@@ -50,19 +67,15 @@ static bool survey_uses(const struct task *task, const struct gpu_recipe *recipe
     bool has_partial_use = false;
     for (const struct chunk_use *use = uses; use < uses + task->transfer.memory.count; use++) {
         struct cast cast = use->selection->cast;
-        struct grid_overlap overlap;
-        struct gpu_move move;
-        chunk_use_overlap(use, coding->strides, &overlap);
-        if (!gpu_recipe_move(recipe, &overlap.box, overlap.from, cast, &move))
-            return false;
+        struct used_part used = chunk_used_part(use, 1, coding->strides);
         if (!coding->stage_count)
-            decoded += overlap.reach;
+            decoded += used.length;
         else if (use == uses || use->number != use[-1].number)
             decoded += recipe->chunk.decoded_bytes;
-        delivered += cast_bytes(cast, overlap.nbytes);
-        has_partial_use |= !overlap.is_all;
+        delivered += cast_bytes(cast, used.selected_bytes);
+        has_partial_use |= !used.is_all;
         question->growth = larger(question->growth, cast_growth(cast));
-        question->host_seconds += cast.to ? PASS_SECONDS * (double)overlap.nbytes : 0;
+        question->host_seconds += cast.to ? PASS_SECONDS * (double)used.selected_bytes : 0;
     }
     double nbytes = (double)task_bytes(task);
     bool is_compressed = recipe->chunk.codec != GPU_RAW;
@@ -74,7 +87,6 @@ static bool survey_uses(const struct task *task, const struct gpu_recipe *recipe
     question->latency = codec_seconds[recipe->chunk.codec].gpu * recipe->chunk.decoded_bytes;
     question->scratch_bytes = decoded * (is_compressed ? 4 : 1);
     question->suits_host = has_partial_use && chunk_read_may_cache(&task->chunks->read);
-    return true;
 }
 
 static bool has_cast(const struct task *task) {
@@ -97,11 +109,13 @@ static bool wants_dma(struct task *task, bool wants_cache) {
 bool gpu_chunks_choose(struct task *task) {
     struct chunk_task *chunks = task->chunks;
     struct gpu_recipe recipe;
+    size_t move_count = 0;
     struct side_question question = {.lack = "its codecs, or chunks of its size"};
     bool may_use_gpu = task->way.side == SIDE_NONE && !task_is_on_host(task) &&
                        task->job->settings->decode_on != DUCT_DECODE_HOST;
     if (may_use_gpu && gpu_recipe_find(coding_of(task), &recipe)) {
-        question.has_kernels = survey_uses(task, &recipe, &question);
+        survey_uses(task, &recipe, &question);
+        question.has_kernels = count_moves(task, &recipe, &move_count);
         question.lack = "so many axes";
         question.needs_gpu = question.has_kernels && wants_dma(task, question.suits_host);
     }
@@ -115,6 +129,7 @@ bool gpu_chunks_choose(struct task *task) {
         return false;
     }
     chunks->gpu->recipe = recipe;
+    chunks->gpu->move_count = move_count;
     chunks->gpu->is_dma = question.needs_gpu;
     chunks->gpu->needs_host = false;
     chunks->gpu->run = chunks->gpu->within = chunks->gpu->copy_count = 0;
@@ -249,6 +264,21 @@ static size_t decoded_room(const struct gpu_recipe *recipe) {
                                           : round_up(recipe->chunk.decoded_bytes, GPU_SHARE_GRAIN);
 }
 
+/* `chunk` and `start` are as in a move of the chunk's first element. */
+static void add_moves(struct task *task, const struct chunk_use *use, int32_t chunk,
+                      uint64_t start) {
+    struct overlap_walk walk;
+    overlap_walk_begin(&walk, use, coding_of(task)->strides, NULL);
+    do {
+        struct gpu_move *move = &task->share->moves[task->share->work.move_count++];
+        gpu_recipe_move(&task->chunks->gpu->recipe, &walk.overlap.box, walk.overlap.from,
+                        use->selection->cast, move);
+        move->to = use->selection->data + walk.overlap.to;
+        move->chunk = chunk;
+        move->from += start;
+    } while (overlap_walk_advance(&walk));
+}
+
 static enum task_state run_kernels(struct task *task) {
     struct gpu_chunks *gpu = task->chunks->gpu;
     const struct coding *coding = coding_of(task);
@@ -262,16 +292,9 @@ static enum task_state run_kernels(struct task *task) {
             gpu_recipe_add_chunk(
                 &gpu->recipe, stored, chunk->span.length,
                 share->data + gpu->stored.nbytes + index * decoded_room(&gpu->recipe), work);
-        for (const struct chunk_use *use = chunk->uses; use < chunk->uses + chunk->use_count;
-             use++) {
-            struct gpu_move *move = &share->moves[work->move_count++];
-            struct grid_overlap overlap;
-            chunk_use_overlap(use, coding->strides, &overlap);
-            gpu_recipe_move(&gpu->recipe, &overlap.box, overlap.from, use->selection->cast, move);
-            move->to = use->selection->data + overlap.to;
-            move->chunk = coding->stage_count ? (int32_t)index : GPU_NO_CHUNK;
-            move->from += coding->stage_count ? 0 : (uintptr_t)stored - chunk->skipped;
-        }
+        for (size_t use = 0; use < chunk->use_count; use++)
+            add_moves(task, &chunk->uses[use], coding->stage_count ? (int32_t)index : GPU_NO_CHUNK,
+                      coding->stage_count ? 0 : (uintptr_t)stored - chunk->skipped);
     }
     task->chunks->read.is_done = task->chunks->read.has_fetched = true;
     chunk_task_note_fetch(task);
@@ -317,7 +340,7 @@ static enum task_state reserve(struct task *task) {
     if (has_trouble(task))
         return give_up(task);
     size_t count = gpu->stored.count;
-    struct gpu_share *share = gpu_share_create(task, count, count, task->transfer.memory.count);
+    struct gpu_share *share = gpu_share_create(task, count, count, gpu->move_count);
     if (!share)
         return side_start_over(task, SIDE_HOST_NO_ROOM);
     share->data_bytes = gpu->stored.nbytes + count * decoded_room(&gpu->recipe);

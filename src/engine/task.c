@@ -17,7 +17,7 @@ bool task_is_verbatim(const struct task *task) {
     for (size_t index = 0; index < memory->count; index++)
         if (memory->pieces[index].rows > 1 || memory->pieces[index].scatter)
             return false;
-    return !task->transfer.cast.to;
+    return !task->transfer.cast.to && !memory->pieces[0].listed_bytes;
 }
 
 bool task_can_skip_slot(const struct task *task) {
@@ -29,7 +29,7 @@ uint64_t task_bytes(const struct task *task) {
     const struct memory_end *memory = &task->transfer.memory;
     uint64_t nbytes = 0;
     for (size_t index = 0; index < memory->count; index++)
-        nbytes += memory->pieces[index].rows * memory->pieces[index].row_bytes;
+        nbytes += piece_bytes(&memory->pieces[index]);
     return nbytes;
 }
 

@@ -32,12 +32,19 @@ struct piece {
      * of its values. Otherwise they lie back to back. */
     const struct arrangement *scatter;
     uint64_t scatter_offset;
-    struct chunk_use chunk;  /* of a STORE_CHUNKS object: its one row is what this selects */
+    struct chunk_use chunk; /* of a STORE_CHUNKS object: its one row is what this selects */
+    /* If not 0, its one row holds what `chunk` selects of a plain tensor: this many bytes. */
+    uint64_t listed_bytes;
     void *owner;             /* the plan's own; pieces of one owner lie in one allocation */
     struct crc_check *check; /* over what a load reads, or NULL */
     bool adds_to_check;      /* its one row is stored bytes that may complete the check */
     bool is_stable;          /* a write may read `data` until its job ends */
 };
+
+/* As stored. */
+static inline uint64_t piece_bytes(const struct piece *piece) {
+    return piece->listed_bytes ? piece->listed_bytes : piece->rows * piece->row_bytes;
+}
 
 enum { MOST_PIECES = 256 };
 

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "catalog/chunk_table.h"
 #include "catalog/grid.h"
+#include "plan/lists.h"
 #include "plan/selection.h"
 
 #include <stdlib.h>
@@ -10,6 +11,7 @@
 struct item {
     struct grid_selection selection;
     struct grid_cursor cursor;
+    const struct keyed *next_chunk, *chunks_end; /* with lists, the chunks after the cursor's */
     struct awaited awaited;
     struct channel *channel;
 };
@@ -40,6 +42,17 @@ static void sift_down(struct chunk_plan *plan, size_t at) {
     heap[at] = item;
 }
 
+/* False after the last chunk. */
+static bool advance(struct item *item) {
+    if (!item->selection.list_count)
+        return grid_cursor_advance(&item->cursor, &item->selection);
+    if (item->next_chunk == item->chunks_end)
+        return false;
+    item->cursor.number = item->next_chunk->key;
+    item->cursor.nbytes = item->next_chunk++->value;
+    return true;
+}
+
 static struct piece take_piece(struct chunk_plan *plan) {
     struct item *item = plan->heap[0];
     struct piece piece = {.row_bytes = item->cursor.nbytes,
@@ -47,7 +60,7 @@ static struct piece take_piece(struct chunk_plan *plan) {
                           .data = item->selection.data,
                           .chunk = {item->cursor.number, &item->selection},
                           .owner = &item->awaited};
-    if (!grid_cursor_advance(&item->cursor, &item->selection))
+    if (!advance(item))
         plan->heap[0] = plan->heap[--plan->unfinished];
     sift_down(plan, 0);
     return piece;
@@ -94,45 +107,59 @@ static void destroy_plan(struct plan *base) {
     free(plan);
 }
 
-static duct_status begin_walk(struct chunk_plan *plan, struct item *item,
-                              const duct_request *request, duct_error *error) {
+static duct_status begin_slices(struct arena *arena, struct item *item, const duct_request *request,
+                                duct_error *error) {
     const duct_tensor *info = &item->awaited.tensor->info;
     const struct grid *grid = item->selection.grid;
-    struct grid_span *spans = arena_allocate(&plan->reads.arena, info->rank * sizeof *spans);
-    item->cursor.places =
-        arena_allocate(&plan->reads.arena, sizeof(uint64_t) * info->rank * grid->level_count);
+    struct checked_request checked;
+    duct_status status = selection_check(item->awaited.tensor, request, item->selection.cast, arena,
+                                         &checked, error);
+    if (status || !(item->awaited.missing_bytes = checked.nbytes))
+        return status;
+    struct grid_span *spans = arena_allocate(arena, info->rank * sizeof *spans);
+    item->cursor.places = arena_allocate(arena, sizeof(uint64_t) * info->rank * grid->level_count);
     if (!spans || !item->cursor.places)
         return fail_memory(error);
     uint64_t dense_stride = cast_bytes(item->selection.cast, grid->item_bytes);
-    for (uint32_t axis = info->rank; axis-- > 0; dense_stride *= spans[axis].count) {
-        duct_slice slice = selection_slice(info, request, axis);
-        uint64_t count = selection_length(slice);
+    for (uint32_t axis = info->rank; axis-- > 0; dense_stride *= spans[axis].count)
         spans[axis] =
-            (struct grid_span){slice.start, count > 1 ? slice.step : 1, count,
-                               request->strides ? request->strides[axis] : (int64_t)dense_stride};
-    }
+            selection_span(selection_slice(info, request, axis),
+                           request->strides ? request->strides[axis] : (int64_t)dense_stride);
     item->selection.spans = spans;
     grid_cursor_begin(&item->cursor, &item->selection);
     return DUCT_OK;
 }
 
+static duct_status begin_lists(struct arena *arena, struct item *item, const duct_request *request,
+                               duct_error *error) {
+    struct listed_request listed;
+    duct_status status =
+        lists_check(item->awaited.tensor, request, item->selection.cast, arena, &listed, error);
+    if (status || !(item->awaited.missing_bytes = listed.nbytes) ||
+        (status = lists_select(&listed, arena, &item->selection, error)))
+        return status;
+    size_t count;
+    if (!(item->next_chunk = grid_touched_chunks(&item->selection, arena, &count)))
+        return fail_memory(error);
+    item->chunks_end = item->next_chunk + count;
+    advance(item);
+    return DUCT_OK;
+}
+
 static duct_status add(struct read_plan *reads, const struct catalog_tensor *tensor,
-                       const duct_request *request, size_t index, struct channel *channel,
-                       duct_error *error) {
+                       const duct_request *request, struct cast cast, size_t index,
+                       struct channel *channel, duct_error *error) {
     struct chunk_plan *plan = (struct chunk_plan *)reads;
-    struct checked_request checked;
-    duct_status status = selection_check(tensor, request, &plan->reads.arena, &checked, error);
+    struct item *item = &plan->items[plan->count];
+    *item = (struct item){.selection = {.grid = tensor->grid, .data = request->data, .cast = cast},
+                          .awaited = {.tensor = tensor, .index = index},
+                          .channel = channel};
+    duct_status status =
+        (request->list_count ? begin_lists : begin_slices)(&reads->arena, item, request, error);
     if (status)
         return status;
-    struct item *item = &plan->items[plan->count];
-    *item = (struct item){
-        .selection = {tensor->grid, NULL, request->data, checked.cast},
-        .awaited = {.tensor = tensor, .index = index, .missing_bytes = checked.nbytes},
-        .channel = channel};
-    if (checked.nbytes && (status = begin_walk(plan, item, request, error)))
-        return status;
     plan->count++;
-    reads->base.transformed_bytes = reads->base.nbytes += checked.nbytes;
+    reads->base.transformed_bytes = reads->base.nbytes += item->awaited.missing_bytes;
     return DUCT_OK;
 }
 

@@ -3,6 +3,8 @@
 #include "base/arithmetic.h"
 #include "base/array.h"
 #include "base/error.h"
+#include "plan/listed_slabs.h"
+#include "plan/lists.h"
 #include "plan/selection.h"
 #include "plan/shard_request.h"
 #include "store/store.h"
@@ -17,8 +19,10 @@ enum { MOST_CHECKED_SLICES = 1024 };
 struct item {
     struct store_object *object;
     struct awaited awaited;
-    const struct tensor_shard *shard; /* or NULL */
+    struct tensor_shard *shard; /* or NULL */
     struct selection selection;
+    /* If not NULL, there is one of these for each row, and the item has no cast of its own. */
+    const struct listed_slab *slabs;
     unsigned char *data;
     const struct arrangement *scatter; /* NULL for a dense destination */
     struct cast cast;
@@ -37,7 +41,9 @@ struct range_plan {
 };
 
 static uint64_t next_offset(const struct range_plan *plan) {
-    return selection_row_offset(&plan->items[plan->item].selection, plan->row) + plan->row_offset;
+    const struct item *item = &plan->items[plan->item];
+    return item->slabs ? item->selection.offset + item->slabs[plan->row].offset
+                       : selection_row_offset(&item->selection, plan->row) + plan->row_offset;
 }
 
 /* A cast needs whole elements. */
@@ -51,6 +57,20 @@ static bool has_close_rows(const struct selection *selection) {
 
 static uint64_t row_span(const struct selection *selection) {
     return has_close_rows(selection) ? selection->axes[0].stride : selection->row_bytes;
+}
+
+static struct piece take_slab(struct range_plan *plan) {
+    struct item *item = &plan->items[plan->item];
+    const struct listed_slab *slab = &item->slabs[plan->row];
+    plan->row = (plan->row + 1) % item->selection.rows;
+    plan->item += !plan->row;
+    return (struct piece){.row_bytes = slab->length,
+                          .rows = 1,
+                          .data = item->data,
+                          .chunk = slab->use,
+                          .listed_bytes = slab->selected_bytes,
+                          .owner = &item->awaited,
+                          .check = item->check};
 }
 
 /* As many whole rows as lie evenly within `room` bytes, or else part of one. */
@@ -93,16 +113,20 @@ static bool can_extend(const struct range_plan *plan, const struct transfer *tra
         return false;
     const struct item *item = &plan->items[plan->item];
     uint64_t offset = next_offset(plan), end = transfer->range.offset + transfer->range.length;
+    uint64_t least = item->slabs ? item->slabs[plan->row].length : least_piece(item);
     return item->object == transfer->range.object && item->channel == transfer->memory.channel &&
+           !item->slabs == !transfer->memory.pieces[0].listed_bytes &&
            item->cast.from == transfer->cast.from && item->cast.to == transfer->cast.to &&
-           offset >= end && offset - end <= LONGEST_GAP && offset + least_piece(item) <= block_end;
+           offset >= end && offset - end <= LONGEST_GAP && offset + least <= block_end;
 }
 
 /* Elements of an unaligned file straddle the multiples of the block size, so a cast goes past them.
- * A block has two grains at least, which leaves room for an element wherever it starts. */
-static uint64_t end_of_block(uint64_t start, struct cast cast, size_t block_bytes) {
-    return cast.to ? start + (block_bytes - start % SLOT_GRAIN) / cast_growth(cast)
-                   : round_down(start, block_bytes) + block_bytes;
+ * A block has two grains at least, which leaves room for an element or a slab wherever it starts.
+ */
+static uint64_t end_of_block(uint64_t start, const struct item *item, size_t block_bytes) {
+    return item->cast.to || item->slabs
+               ? start + (block_bytes - start % SLOT_GRAIN) / cast_growth(item->cast)
+               : round_down(start, block_bytes) + block_bytes;
 }
 
 static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer *transfer) {
@@ -112,10 +136,10 @@ static bool next_transfer(struct plan *base, size_t block_bytes, struct transfer
     transfer->memory.channel = first->channel;
     transfer->memory.count = 0;
     transfer->cast = first->cast;
-    uint64_t block_end = end_of_block(transfer->range.offset, first->cast, block_bytes);
+    uint64_t block_end = end_of_block(transfer->range.offset, first, block_bytes);
     do {
         uint64_t offset = next_offset(plan);
-        struct piece piece = take_piece(plan, block_end - offset);
+        struct piece piece = first->slabs ? take_slab(plan) : take_piece(plan, block_end - offset);
         piece.offset = offset - transfer->range.offset;
         transfer->range.length =
             piece.offset + (piece.rows - 1) * piece.row_stride + piece.row_bytes;
@@ -146,7 +170,8 @@ static duct_status add_item(struct range_plan *plan, const struct catalog_tensor
                             const duct_request *request, struct item item, duct_error *error) {
     struct read_plan *reads = &plan->reads;
     struct checked_request checked;
-    duct_status status = selection_check(tensor, request, &reads->arena, &checked, error);
+    duct_status status =
+        selection_check(tensor, request, item.cast, &reads->arena, &checked, error);
     if (status)
         return status;
     if (!array_reserve(&plan->items, &plan->capacity, plan->count + 1, sizeof item))
@@ -155,28 +180,26 @@ static duct_status add_item(struct range_plan *plan, const struct catalog_tensor
     item.selection = checked.selection;
     item.data = request->data;
     item.scatter = checked.scatter;
-    item.cast = checked.cast;
     plan->items[plan->count++] = item;
     reads->base.nbytes += checked.nbytes;
-    reads->base.transformed_bytes += checked.cast.to || checked.scatter ? checked.nbytes : 0;
+    reads->base.transformed_bytes += item.cast.to || checked.scatter ? checked.nbytes : 0;
     return DUCT_OK;
 }
 
 /* The shard's offset is not known yet, so the item's counts from the shard's first element. */
-static duct_status add_shard(struct range_plan *plan, struct awaited *whole,
-                             struct tensor_shard *shard, const duct_request *request,
-                             struct channel *channel, duct_error *error) {
+static duct_status add_shard(struct range_plan *plan, struct item item, const duct_request *request,
+                             duct_error *error) {
     struct read_plan *reads = &plan->reads;
-    const duct_tensor *info = &whole->tensor->info;
+    struct tensor_shard *shard = item.shard;
+    const duct_tensor *info = &item.awaited.whole->tensor->info;
     struct shard_request own;
-    if (!shard_request_make(info, request, shard, &own))
+    if (!shard_request_make(info, request, item.cast, shard, &own))
         return DUCT_OK;
     if (!array_reserve(&reads->shard_reads, &reads->shard_read_capacity,
                        reads->shard_read_count + 1, sizeof *reads->shard_reads))
         return fail_memory(error);
     struct catalog_tensor box = {
         .info = {.dtype = info->dtype, .rank = info->rank, .shape = shard->shape}};
-    struct item item = {.awaited.whole = whole, .shard = shard, .channel = channel};
     duct_status status = add_item(plan, &box, &own.request, item, error);
     if (!status)
         reads->shard_reads[reads->shard_read_count++] =
@@ -184,30 +207,108 @@ static duct_status add_shard(struct range_plan *plan, struct awaited *whole,
     return status;
 }
 
-static duct_status add(struct read_plan *reads, const struct catalog_tensor *tensor,
-                       const duct_request *request, size_t index, struct channel *channel,
-                       duct_error *error) {
-    struct range_plan *plan = (struct range_plan *)reads;
-    struct checked_request checked = {0};
-    duct_status status = tensor->sharding
-                             ? selection_check(tensor, request, &reads->arena, &checked, error)
-                             : DUCT_OK;
-    if (status)
-        return status;
-    if (!checked.nbytes) {
-        struct item item = {.awaited = {.tensor = tensor, .index = index}, .channel = channel};
+/* The item has its cast, its channel, and a `whole` that counts for it. */
+static duct_status add_part(struct range_plan *plan, struct item item, const duct_request *request,
+                            duct_error *error) {
+    const struct catalog_tensor *tensor = item.awaited.whole->tensor;
+    if (!tensor->sharding) {
+        item.awaited.tensor = tensor;
         return add_item(plan, tensor, request, item, error);
     }
-    struct awaited *whole = arena_allocate(&reads->arena, sizeof *whole);
-    if (!whole)
-        return fail_memory(error);
-    *whole = (struct awaited){.tensor = tensor, .index = index, .missing_bytes = checked.nbytes};
     duct_slice rows =
         tensor->info.rank ? selection_slice(&tensor->info, request, 0) : (duct_slice){0, 1, 1};
     struct shard_range range = sharding_find_rows(tensor->sharding, rows.start, rows.stop);
-    for (struct tensor_shard *shard = range.first; !status && shard < range.end; shard++)
-        status = add_shard(plan, whole, shard, request, channel, error);
+    duct_status status = DUCT_OK;
+    for (item.shard = range.first; !status && item.shard < range.end; item.shard++)
+        status = add_shard(plan, item, request, error);
     return status;
+}
+
+/* Moves the item's count to a `whole`, for its parts. */
+static duct_status make_whole(struct range_plan *plan, struct item *item, uint64_t nbytes,
+                              duct_error *error) {
+    struct awaited *whole = arena_allocate(&plan->reads.arena, sizeof *whole);
+    if (!whole)
+        return fail_memory(error);
+    *whole = (struct awaited){
+        .tensor = item->awaited.tensor, .index = item->awaited.index, .missing_bytes = nbytes};
+    item->awaited = (struct awaited){.whole = whole};
+    return DUCT_OK;
+}
+
+/* Each point becomes a slice, so that it takes the ordinary routes. */
+static duct_status add_points(struct range_plan *plan, struct item item, unsigned char *data,
+                              struct listed_request *listed, duct_error *error) {
+    const duct_tensor *info = &item.awaited.tensor->info;
+    uint64_t count = 1, points[LIMIT_RANK];
+    for (uint32_t axis = 0; axis < info->rank; axis++)
+        count *= listed->lists[axis] ? listed->shape[axis] : 1;
+    duct_request request = {.nbytes = cast_bytes(item.cast, listed->nbytes / count),
+                            .slices = listed->slices,
+                            .slice_count = info->rank,
+                            .strides = listed->strides};
+    duct_status status = make_whole(plan, &item, listed->nbytes, error);
+    for (uint64_t number = 0; !status && number < count; number++) {
+        uint64_t rest = number, index = 0;
+        int64_t place = 0;
+        for (uint32_t axis = 0; !status && axis < info->rank; axis++) {
+            if (!listed->lists[axis])
+                continue;
+            points[axis] = rest % listed->shape[axis];
+            rest /= listed->shape[axis];
+            place += (int64_t)points[axis] * listed->strides[axis];
+            status = lists_index(info->shape, listed->lists[axis], points[listed->leaders[axis]],
+                                 &index, error);
+            listed->slices[axis] = (duct_slice){index, index + 1, 1};
+        }
+        request.data = data + place;
+        status = status ? status : add_part(plan, item, &request, error);
+    }
+    return status;
+}
+
+static duct_status add_lists(struct range_plan *plan, struct item item, const duct_request *request,
+                             duct_error *error) {
+    struct read_plan *reads = &plan->reads;
+    const struct catalog_tensor *tensor = item.awaited.tensor;
+    struct listed_request listed;
+    duct_status status = lists_check(tensor, request, item.cast, &reads->arena, &listed, error);
+    if (status)
+        return status;
+    if (listed.nbytes && !lists_are_thin(tensor, &listed))
+        return add_points(plan, item, request->data, &listed, error);
+    struct grid_selection selection = {.data = request->data, .cast = item.cast};
+    if (listed.nbytes &&
+        (status = listed_slabs_find(&tensor->info, &listed, selection, &reads->arena, &item.slabs,
+                                    &item.selection.rows, error)))
+        return status;
+    if (!array_reserve(&plan->items, &plan->capacity, plan->count + 1, sizeof item))
+        return fail_memory(error);
+    item.selection.offset = tensor->chunk.offset;
+    item.awaited.missing_bytes = listed.nbytes;
+    item.data = request->data;
+    item.cast = (struct cast){0};
+    plan->items[plan->count++] = item;
+    reads->base.nbytes += listed.nbytes;
+    return DUCT_OK;
+}
+
+static duct_status add(struct read_plan *reads, const struct catalog_tensor *tensor,
+                       const duct_request *request, struct cast cast, size_t index,
+                       struct channel *channel, duct_error *error) {
+    struct range_plan *plan = (struct range_plan *)reads;
+    struct item item = {
+        .awaited = {.tensor = tensor, .index = index}, .cast = cast, .channel = channel};
+    if (request->list_count)
+        return add_lists(plan, item, request, error);
+    struct checked_request checked = {0};
+    duct_status status =
+        tensor->sharding ? selection_check(tensor, request, cast, &reads->arena, &checked, error)
+                         : DUCT_OK;
+    if (status || !checked.nbytes)
+        return status ? status : add_item(plan, tensor, request, item, error);
+    status = make_whole(plan, &item, checked.nbytes, error);
+    return status ? status : add_part(plan, item, request, error);
 }
 
 void range_plan_add_raw(struct read_plan *reads, struct store_object *object, uint64_t offset,
@@ -233,7 +334,7 @@ static void find_source(struct item *item) {
         return;
     item->object = tensor->chunk.object;
     item->check = tensor->check;
-    item->adds_to_check = adds_to_check(tensor, &item->selection);
+    item->adds_to_check = !item->slabs && adds_to_check(tensor, &item->selection);
 }
 
 /* A catalog's tensors lie in storage order, so their addresses sort them. Shards have none. */

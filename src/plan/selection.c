@@ -4,8 +4,10 @@
 
 #include <inttypes.h>
 
-static duct_status check_slices(const duct_tensor *info, const duct_slice *slices, size_t count,
-                                duct_error *error) {
+duct_status selection_check_slices(const duct_tensor *info, const duct_request *request,
+                                   duct_error *error) {
+    const duct_slice *slices = request->slices;
+    size_t count = request->slice_count;
     if (count > info->rank || (count && !slices))
         return FAIL(error, DUCT_ERROR_ARGUMENT, "%zu slices were given for its %" PRIu32 " axes",
                     count, info->rank);
@@ -29,6 +31,11 @@ uint64_t selection_length(duct_slice slice) {
     return slice.start == slice.stop ? 0 : (slice.stop - slice.start - 1) / slice.step + 1;
 }
 
+struct grid_span selection_span(duct_slice slice, int64_t stride) {
+    uint64_t count = selection_length(slice);
+    return (struct grid_span){slice.start, count > 1 ? slice.step : 1, count, stride};
+}
+
 /* Folds the axis into the row, or into the axis before it, wherever the bytes simply go on. */
 static void add_axis(struct selection *selection, struct selection_axis axis) {
     if (!selection->axis_count && axis.stride == selection->row_bytes) {
@@ -48,7 +55,7 @@ static void add_axis(struct selection *selection, struct selection_axis axis) {
 static duct_status find_rows(const struct catalog_tensor *tensor, const duct_request *request,
                              struct arena *arena, struct selection *selection, duct_error *error) {
     const duct_tensor *info = &tensor->info;
-    duct_status status = check_slices(info, request->slices, request->slice_count, error);
+    duct_status status = selection_check_slices(info, request, error);
     if (status)
         return status;
     uint64_t stride = duct_dtype_size(info->dtype);
@@ -99,8 +106,8 @@ static void add_scatter_axis(struct scatter *scatter, int64_t *strides, uint64_t
 }
 
 static duct_status find_scatter(const struct catalog_tensor *tensor, const duct_request *request,
-                                struct arena *arena, const struct arrangement **result,
-                                duct_error *error) {
+                                struct cast cast, struct arena *arena,
+                                const struct arrangement **result, duct_error *error) {
     const duct_tensor *info = &tensor->info;
     *result = NULL;
     if (!request->strides)
@@ -110,8 +117,8 @@ static duct_status find_scatter(const struct catalog_tensor *tensor, const duct_
     if (!scatter)
         return fail_memory(error);
     int64_t *strides = (int64_t *)(scatter->shape + info->rank);
-    scatter->arrangement = (struct arrangement){request->dtype ? request->dtype : info->dtype, 0, 0,
-                                                scatter->shape, strides};
+    scatter->arrangement =
+        (struct arrangement){cast.to ? cast.to : info->dtype, 0, 0, scatter->shape, strides};
     for (uint32_t axis = 0; axis < info->rank; axis++) {
         uint64_t length = selection_length(selection_slice(info, request, axis));
         if (length > 1 && !request->strides[axis])
@@ -126,20 +133,18 @@ static duct_status find_scatter(const struct catalog_tensor *tensor, const duct_
 }
 
 duct_status selection_check(const struct catalog_tensor *tensor, const duct_request *request,
-                            struct arena *arena, struct checked_request *checked,
+                            struct cast cast, struct arena *arena, struct checked_request *checked,
                             duct_error *error) {
     *checked = (struct checked_request){0};
     duct_status status = find_rows(tensor, request, arena, &checked->selection, error);
-    if (!status)
-        status = cast_make(tensor->info.dtype, request->dtype, &checked->cast, error);
     if (status)
         return status;
     uint64_t nbytes = checked->nbytes = checked->selection.rows * checked->selection.row_bytes;
-    if (nbytes > INT64_MAX / cast_growth(checked->cast))
+    if (nbytes > INT64_MAX / cast_growth(cast))
         return FAIL(error, DUCT_ERROR_ARGUMENT, "it is too large to be cast");
-    if (request->nbytes != cast_bytes(checked->cast, nbytes))
+    if (request->nbytes != cast_bytes(cast, nbytes))
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "it needs %" PRIu64 " bytes, but the destination has %" PRIu64,
-                    cast_bytes(checked->cast, nbytes), request->nbytes);
-    return nbytes ? find_scatter(tensor, request, arena, &checked->scatter, error) : DUCT_OK;
+                    cast_bytes(cast, nbytes), request->nbytes);
+    return nbytes ? find_scatter(tensor, request, cast, arena, &checked->scatter, error) : DUCT_OK;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "catalog/catalog.h"
+#include "catalog/grid.h"
 #include "transform/arrangement.h"
 #include "transform/cast.h"
 
@@ -17,19 +18,22 @@ struct selection {
 };
 
 struct checked_request {
-    struct selection selection; /* an empty one has no rows */
-    uint64_t nbytes;            /* as stored */
-    struct cast cast;
+    struct selection selection;        /* an empty one has no rows */
+    uint64_t nbytes;                   /* as stored */
     const struct arrangement *scatter; /* of the destination; NULL if that is dense */
 };
 
 /* Checks the request against the tensor. Messages name neither the file nor the tensor. */
 duct_status selection_check(const struct catalog_tensor *tensor, const duct_request *request,
-                            struct arena *arena, struct checked_request *checked,
+                            struct cast cast, struct arena *arena, struct checked_request *checked,
                             duct_error *error);
+
+duct_status selection_check_slices(const duct_tensor *info, const duct_request *request,
+                                   duct_error *error);
 
 uint64_t selection_row_offset(const struct selection *selection, uint64_t row);
 
 /* What a checked request takes of one axis. */
 duct_slice selection_slice(const duct_tensor *info, const duct_request *request, size_t axis);
 uint64_t selection_length(duct_slice slice);
+struct grid_span selection_span(duct_slice slice, int64_t stride);

@@ -9,9 +9,9 @@ static uint64_t count_below(duct_slice slice, uint64_t index) {
     return selection_length(slice);
 }
 
-bool shard_request_make(const duct_tensor *info, const duct_request *request,
+bool shard_request_make(const duct_tensor *info, const duct_request *request, struct cast cast,
                         const struct tensor_shard *shard, struct shard_request *result) {
-    uint64_t dense_stride = duct_dtype_size(request->dtype ? request->dtype : info->dtype);
+    uint64_t dense_stride = duct_dtype_size(cast.to ? cast.to : info->dtype);
     uint64_t nbytes = dense_stride;
     int64_t place = 0;
     for (uint32_t axis = info->rank; axis-- > 0;) {
@@ -32,7 +32,6 @@ bool shard_request_make(const duct_tensor *info, const duct_request *request,
                                      .nbytes = nbytes,
                                      .slices = result->slices,
                                      .slice_count = info->rank,
-                                     .dtype = request->dtype,
                                      .strides = result->strides};
     return true;
 }

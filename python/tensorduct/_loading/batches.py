@@ -1,47 +1,84 @@
 """Reading selections of tensors. A batch is one job, so a chunk that it touches is decoded once."""
 
+import math
+import struct
 from collections.abc import Iterable
 from typing import Any
 
-from .._engine.job import Job
-from .._errors import ArgumentError
+from .._engine.job import Job, Request
+from .._errors import ArgumentError, Error
+from .._frameworks.base import Allocator, Shape
 from . import name_rules
+from .advanced_index import Layout, resolve
 from .catalog import Catalog
-from .new_tensors import Allocators, allocate, allocator_on, request_for
+from .indexing import pack_quickly
+from .new_tensors import Allocators, allocate, allocator_on
 from .options import LoadOptions
-from .tensor_specs import narrowed
+from .tensor_specs import TensorSpec, narrowed
+
+_Part = tuple[Shape, bytes, Layout | None]
+"""What an index selects: the result's shape, the packed slices, and what else it takes."""
 
 
-def _device_of(catalog: Catalog, name: str, options: LoadOptions) -> Any:
+def _parts(catalog: Catalog, name: str, indices: Iterable[Any]) -> list[_Part]:
+    shape, parts = catalog.entry(name)[2], list[_Part]()
+    try:
+        for index in indices:
+            quick = (shape, b"") if index is ... else pack_quickly(shape, index)
+            parts.append((*quick, None) if quick else resolve(shape, index))
+    except Error as error:
+        raise catalog.with_tensor(name, error) from None
+    return parts
+
+
+def _allocate(
+    catalog: Catalog, allocator: Allocator, spec: TensorSpec, shape: Shape, parts: list[_Part]
+) -> tuple[Any, list[Request]]:
+    """A tensor of that shape, and the requests that fill it with the parts, end to end."""
+    name, dtype, on_gpu, stream = spec.name, spec.dtype, allocator.on_gpu, allocator.stream
+    item_bytes = name_rules.ITEM_BYTES[dtype]
+    nbytes = math.prod(parts[0][0]) * item_bytes
+    spec = spec._replace(shape=shape, nbytes=len(parts) * nbytes)
+    tensor, address = allocate(catalog, allocator, spec)
+    requests: list[Request] = []
+    for number, (_, slices, layout) in enumerate(parts):
+        data, strides, lists = address + number * nbytes, None, None
+        if layout:
+            data, lists = data + layout.first * item_bytes, layout.lists
+            steps = [stride * item_bytes for stride in layout.strides]
+            strides = struct.pack(f"{len(steps)}q", *steps)
+        if nbytes:
+            requests.append(
+                (name, data, nbytes, on_gpu, stream, slices, dtype, strides, tensor, lists)
+            )
+    return tensor, requests
+
+
+def _start(
+    catalog: Catalog, name: str, shape: Shape, parts: list[_Part], options: LoadOptions
+) -> Job[Any]:
     device = catalog.device_for(options)
-    return name_rules.by_name(device)(name) if name_rules.is_rule(device) else device
+    device = name_rules.by_name(device)(name) if name_rules.is_rule(device) else device
+    spec = narrowed(catalog, name, ..., options.dtype, device)
+    allocator = allocator_on(catalog, options, device)
+    tensor, requests = _allocate(catalog, allocator, spec, shape, parts)
+    return catalog.start(requests, options, tensor)
 
 
 def start_one(catalog: Catalog, name: str, index: Any, options: LoadOptions) -> Job[Any]:
-    device = _device_of(catalog, name, options)
-    spec = narrowed(catalog, name, index, options.dtype, device)
-    allocator = allocator_on(catalog, options, device)
-    tensor, address = allocate(catalog, allocator, spec)
-    return catalog.start([request_for(allocator, spec, tensor, address)], options, tensor)
+    parts = _parts(catalog, name, [index])
+    return _start(catalog, name, parts[0][0], parts, options)
 
 
 def start_stacked(
     catalog: Catalog, name: str, indices: Iterable[Any], options: LoadOptions
 ) -> Job[Any]:
-    device = _device_of(catalog, name, options)
-    parts = [narrowed(catalog, name, index, options.dtype, device) for index in indices]
-    shapes = list(dict.fromkeys(part.shape for part in parts))
+    parts = _parts(catalog, name, indices)
+    shapes = list(dict.fromkeys([part[0] for part in parts]))
     if len(shapes) != 1:
         found = f"the shapes {shapes[0]} and {shapes[1]}" if shapes else "no index"
         raise catalog.with_tensor(name, ArgumentError(f"a batch needs one shape, but has {found}"))
-    whole = parts[0]._replace(shape=(len(parts), *shapes[0]), nbytes=len(parts) * parts[0].nbytes)
-    allocator = allocator_on(catalog, options, device)
-    tensor, address = allocate(catalog, allocator, whole)
-    requests = [
-        request_for(allocator, part, tensor, address + number * part.nbytes)
-        for number, part in enumerate(parts)
-    ]
-    return catalog.start(requests, options, tensor)
+    return _start(catalog, name, (len(parts), *shapes[0]), parts, options)
 
 
 def start_many(
@@ -52,9 +89,9 @@ def start_many(
     cast_of = name_rules.cast_rule(catalog, options.dtype)
     tensors, requests = [], []
     for name, index in selections:
-        spec = narrowed(catalog, name, index, cast_of(name), device_of(name))
-        allocator = allocators.on(spec.device)
-        tensor, address = allocate(catalog, allocator, spec)
+        parts = _parts(catalog, name, [index])
+        spec = narrowed(catalog, name, ..., cast_of(name), device_of(name))
+        tensor, own = _allocate(catalog, allocators.on(spec.device), spec, parts[0][0], parts)
         tensors.append(tensor)
-        requests.append(request_for(allocator, spec, tensor, address))
+        requests += own
     return catalog.start(requests, options, tensors)

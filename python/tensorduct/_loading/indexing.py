@@ -1,11 +1,13 @@
-"""From a NumPy-style index to the slices that the engine takes."""
+"""From an index of integers and forward slices to the slices that the engine takes."""
 
 import math
 import operator
 import struct
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .. import _native
 from .._errors import SliceError, UnsupportedError
 from .._frameworks.base import Shape
 
@@ -87,7 +89,6 @@ def _expanded(shape: Shape, index: Any) -> Sequence[Any]:
 
 
 def select(shape: Shape, index: Any) -> Selection:
-    """In plain loops, since a training batch calls this for each of its patches."""
     spans: list[range] = []
     lengths: list[int] = []
     axes: list[int | None] = []
@@ -106,21 +107,17 @@ def select(shape: Shape, index: Any) -> Selection:
     return Selection(tuple(spans), tuple(lengths), tuple(axes))
 
 
+def pack_quickly(shape: Shape, index: Any) -> tuple[Shape, bytes] | None:
+    """`select_packed`, if the index is only integers within bounds and forward slices."""
+    return _native.pack_index(shape, index, getattr(sys.modules.get("numpy"), "integer", int))
+
+
 def select_packed(shape: Shape, index: Any) -> tuple[Shape, bytes]:
-    """The shape and the packed slices of `select`, quickly where the index is only slices."""
-    parts = index if type(index) is tuple else (index,)
-    numbers: list[int] = []
-    lengths = list(shape)
-    for axis, part in enumerate(parts):
-        if type(part) is not slice or part.step is not None or axis == len(shape):
-            selection = select(shape, index)
-            return selection.shape, selection.packed
-        start, stop, _ = part.indices(shape[axis])
-        numbers += (start, stop, 1) if start < stop else (0, 0, 1)
-        lengths[axis] = numbers[-2] - numbers[-3]
-    for length in shape[len(parts) :]:
-        numbers += 0, length, 1
-    return tuple(lengths), struct.pack(f"{len(numbers)}Q", *numbers)
+    """The shape and the packed slices of `select`."""
+    if quick := pack_quickly(shape, index):
+        return quick
+    selection = select(shape, index)
+    return selection.shape, selection.packed
 
 
 def select_flat(shape: Shape, start: int, stop: int) -> Iterator[tuple[bytes, int]]:

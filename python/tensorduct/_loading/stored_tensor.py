@@ -11,6 +11,7 @@ from .._engine.future import Future
 from .._engine.job import Progress
 from .._frameworks.base import Shape
 from . import batches
+from .advanced_index import Outer
 from .catalog import Catalog
 from .options import LoadOptions
 
@@ -60,6 +61,11 @@ class StoredTensor:
 
         return self._fill and numpy.frombuffer(self._fill, numpy_dtype(self.dtype))[0]
 
+    @property
+    def oindex(self) -> _OuterIndexer:
+        """`tensor.oindex[rows, columns]` reads each of those columns of each of those rows."""
+        return _OuterIndexer(self)
+
     def read(
         self,
         index: Any = ...,
@@ -74,8 +80,8 @@ class StoredTensor:
     ) -> Any:
         """Read `tensor[index]` into a new contiguous tensor.
 
-        The index holds integers, slices with positive steps, None and Ellipsis. `device` and
-        `framework` default to those given to `open`. `dtype` casts it on the way.
+        The index means what it does in NumPy. `device` and `framework` default to those given to
+        `open`. `dtype` casts it on the way.
         """
         options = LoadOptions(device, dtype, framework, stream, route, cache, progress)
         return batches.start_one(self._catalog, self.name, index, options).wait()
@@ -120,6 +126,14 @@ class StoredTensor:
 
     def __repr__(self) -> str:
         return f"<StoredTensor {self.name!r} {self.dtype} {list(self.shape)}>"
+
+
+class _OuterIndexer:
+    def __init__(self, tensor: StoredTensor) -> None:
+        self._tensor = tensor
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._tensor.read(Outer(index))
 
 
 def catalog_with(tensor: StoredTensor) -> Catalog:
