@@ -10,9 +10,9 @@ enum { DEVICE_HOST = -1, DEVICE_ANY = -2 };
 
 struct invocation {
     const char *path, *name; /* the operands */
-    const char *format;
+    const char *format, *chunks, *shards;
     duct_dtype dtype;
-    uint64_t max_shard_bytes;
+    uint64_t max_shard_bytes, budget_bytes;
     bool json, compress, is_not_atomic, overwrite;
     int device; /* a GPU's number, or one of the constants above */
     duct_open_options open;

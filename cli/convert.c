@@ -53,6 +53,9 @@ duct_status command_convert(const struct invocation *invocation, duct_error *err
     options.format = invocation->format;
     options.dtype = invocation->dtype;
     options.max_shard_bytes = invocation->max_shard_bytes;
+    options.chunks = invocation->chunks;
+    options.shards = invocation->shards;
+    options.budget_bytes = invocation->budget_bytes;
     options.compress = invocation->compress ? DUCT_ON : DUCT_OFF;
     options.atomic = invocation->is_not_atomic ? DUCT_OFF : DUCT_ON;
     options.overwrite = invocation->overwrite ? DUCT_ON : DUCT_OFF;

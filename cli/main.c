@@ -34,6 +34,12 @@ static const struct flag {
      "this, such as 5GB"},
     {{"compress", no_argument, NULL, 'z'},
      "--compress   without loss, into DST.zarr, or into model.zarr in a model folder DST/"},
+    {{"chunks", required_argument, NULL, 'k'},
+     "--chunks L   of Zarr, such as 1,180,-1 or time=1,lat=180; -1 is a whole axis"},
+    {{"shards", required_argument, NULL, 'n'},
+     "--shards L   likewise, or none; by default a Zarr source keeps its chunks and shards"},
+    {{"budget", required_argument, NULL, 'b'},
+     "--budget S   the memory for rechunking; by default 4G, or a quarter of what is free"},
     {{"no-atomic", no_argument, NULL, 'a'}, "--no-atomic  remove the old DST first"},
     {{"overwrite", no_argument, NULL, 'o'},
      "--overwrite  replace a model folder's different files, or a Zarr dataset's arrays"},
@@ -69,7 +75,7 @@ static const struct command {
      path_help, command_load},
     {"verify", "PATH", 1, 1, "prch", "check the structure, every byte and every checksum",
      path_help, command_verify},
-    {"convert", "SRC DST", 2, 2, "pfymzaorch",
+    {"convert", "SRC DST", 2, 2, "pfymzknbaorch",
      "write the tensors of SRC in another format or dtype, atomically",
      "DST ends in .safetensors, .zarr, .pt, .pth, .bin or .ckpt, or is a folder. It may be a URL:\n"
      "s3://, gs://, az:// or abfs://. TENSORDUCT_TARGET_OPTIONS gives it storage options of its "
@@ -163,6 +169,12 @@ static int take_flag(int flag, const char *value, struct invocation *invocation)
         invocation->open.part = value;
     if (flag == 'f')
         invocation->format = value;
+    if (flag == 'k')
+        invocation->chunks = value;
+    if (flag == 'n')
+        invocation->shards = value;
+    if (flag == 'b' && duct_size_parse(value, &invocation->budget_bytes, &error))
+        return wrong_call("%s", error.message);
     if (flag == 'm' && (duct_shard_size_parse(value, &invocation->max_shard_bytes, NULL) ||
                         !invocation->max_shard_bytes))
         return wrong_call("max-shard-size is '%s', but must be a size such as 500MB or 5GB", value);

@@ -805,9 +805,23 @@ typedef struct duct_source {
      * unless it is dense in GPU memory, the kernels can run, and the save is atomic. */
     duct_switch defer;
     const char *label; /* names it in that error; NULL for `name` */
+
+    /* The rest describe a Zarr array, and each may be NULL. Other formats refuse them. */
+    const char *const *dimension_names; /* `rank` of them, in UTF-8; each may be NULL */
+    const char *attributes; /* the text of a JSON object. At the root, `metadata` replaces it */
+    const void *fill_value; /* one element, on the host. Chunks that hold only it are not stored */
+    const uint64_t *chunk_shape; /* NULL: a checkpoint's chunks and shards */
+    const uint64_t *shard_shape; /* whole chunks; NULL: each chunk is a file */
 } duct_source;
 
 #define DUCT_SOURCE_INIT DUCT_INIT(duct_source)
+
+/* An object of a Zarr store that you have encoded yourself. It cannot grow. */
+typedef struct duct_member {
+    const char *key; /* below the root, such as "surface/zarr.json" or "names/c.0" */
+    const void *data;
+    uint64_t nbytes;
+} duct_member;
 
 typedef struct duct_save_options {
     size_t size;
@@ -832,7 +846,8 @@ typedef struct duct_save_options {
     duct_switch snapshot; /* OFF: return at once, and read the sources until the future resolves */
     /* The most host memory that the snapshots of the engine's pending saves hold together. 0 means
      * no limit, and 1 means no host snapshot. A snapshot never takes more than half of the free
-     * memory. */
+     * memory. In a conversion to Zarr it bounds the memory for rechunking instead, and 0 means
+     * 4 GiB or a quarter of the free memory. */
     uint64_t budget_bytes;
     /* GPU memory that you lend until the future resolves. Sources on the same GPU are snapshotted
      * there, as far as they fit. It is written only after the work queued on `spare_stream`. */
@@ -862,6 +877,16 @@ typedef struct duct_save_options {
     /* For files in a bucket, or NULL. Just before its commit, the save fails with ESTALE unless the
      * object of this name in its folder has this version, as duct_bucket_version() gives it. */
     const char *guard_name, *guard_version;
+
+    /* For Zarr, or NULL to keep a source's. Lengths by position, such as "1,180,-1", are for the
+     * arrays of that rank. Those by dimension name, such as "time=1,lat=180", are for all arrays.
+     * -1 is a whole axis. Shards are rounded up to whole chunks, or may be "none". */
+    const char *chunks, *shards;
+    /* For Zarr: what is no tensor. These are the zarr.json of groups with attributes, and the
+     * zarr.json and the chunks of arrays such as strings, with keys that "." separates. The call
+     * copies them. In a conversion they replace the source's groups and omitted arrays. */
+    const duct_member *members;
+    size_t member_count;
 } duct_save_options;
 
 #define DUCT_SAVE_OPTIONS_INIT DUCT_INIT(duct_save_options)

@@ -5,8 +5,9 @@ static duct_switch switch_of(int is_on) {
     return is_on ? DUCT_ON : DUCT_OFF;
 }
 
-/* The pointers lead into `row`. */
-static bool parse_options(PyObject *row, duct_save_options *options) {
+/* The pointers lead into `row`. Sets aside what only Zarr takes. */
+static bool parse_options(PyObject *row, duct_save_options *options, PyObject **members,
+                          PyObject **descriptions) {
     const char *route, *cache;
     int atomic, durable, follow_link, replace_set, snapshot, compress, overwrite, may_copy;
     unsigned long spare, spare_stream;
@@ -14,13 +15,14 @@ static bool parse_options(PyObject *row, duct_save_options *options) {
     unsigned spare_memory;
     *options = (duct_save_options)DUCT_SAVE_OPTIONS_INIT;
     Py_ssize_t pickle_bytes = 0;
-    if (!PyArg_ParseTuple(row, "zzzzkppppz#pk(kkIkO)pppz(zO)(zz#)", &route, &cache,
-                          &options->format, &options->metadata, &options->max_shard_bytes, &atomic,
-                          &durable, &follow_link, &replace_set, &options->pickle, &pickle_bytes,
-                          &snapshot, &options->budget_bytes, &spare, &options->spare_bytes,
-                          &spare_memory, &spare_stream, &spare_owner, &compress, &overwrite,
-                          &may_copy, &options->module_versions, &options->storage_options, &renew,
-                          &options->guard_name, &options->guard_version, &(Py_ssize_t){0}))
+    if (!PyArg_ParseTuple(
+            row, "zzzzkppppz#pk(kkIkO)pppz(zO)(zz#)zzO!O!", &route, &cache, &options->format,
+            &options->metadata, &options->max_shard_bytes, &atomic, &durable, &follow_link,
+            &replace_set, &options->pickle, &pickle_bytes, &snapshot, &options->budget_bytes,
+            &spare, &options->spare_bytes, &spare_memory, &spare_stream, &spare_owner, &compress,
+            &overwrite, &may_copy, &options->module_versions, &options->storage_options, &renew,
+            &options->guard_name, &options->guard_version, &(Py_ssize_t){0}, &options->chunks,
+            &options->shards, &PyTuple_Type, members, &PyTuple_Type, descriptions))
         return false;
     options->on_expired = renew == Py_None ? NULL : renew_credentials;
     options->user = renew;
@@ -36,6 +38,41 @@ static bool parse_options(PyObject *row, duct_save_options *options) {
     options->spare = (void *)spare;
     options->spare_stream = (void *)spare_stream;
     return parse_route_and_cache(route, cache, &options->route, &options->cache);
+}
+
+/* Free the options' members with PyMem_Free, also after a failure. */
+static bool parse_members(PyObject *rows, duct_save_options *options) {
+    options->member_count = (size_t)PyTuple_Size(rows);
+    duct_member *members = PyMem_Calloc(options->member_count, sizeof *members);
+    if (!(options->members = members))
+        return PyErr_NoMemory();
+    for (size_t index = 0; index < options->member_count; index++) {
+        Py_ssize_t nbytes;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, (Py_ssize_t)index), "sy#", &members[index].key,
+                              &members[index].data, &nbytes))
+            return false;
+        members[index].nbytes = (uint64_t)nbytes;
+    }
+    return true;
+}
+
+/* A Description. Free the source's list of dimension names with PyMem_Free. */
+static bool parse_description(PyObject *row, duct_source *source) {
+    PyObject *names;
+    Py_ssize_t nbytes;
+    if (!row || !PyArg_ParseTuple(row, "O!zz#z#z#", &PyTuple_Type, &names, &source->attributes,
+                                  &source->fill_value, &nbytes, &source->chunk_shape, &nbytes,
+                                  &source->shard_shape, &nbytes))
+        return false;
+    const char **texts = (const char **)PyMem_Calloc(source->rank + 1, sizeof *texts);
+    if (!(source->dimension_names = texts))
+        return PyErr_NoMemory();
+    for (uint32_t axis = 0; axis < source->rank; axis++) {
+        PyObject *name = PyTuple_GetItem(names, axis);
+        if (!name || !PyArg_Parse(name, "s", &texts[axis]))
+            return false;
+    }
+    return true;
 }
 
 enum { ROW_ITEMS = 9 };
@@ -67,14 +104,8 @@ static bool parse_source(PyObject *rows, Py_ssize_t index, duct_source *source) 
 
 /* Lets Ctrl-C through while the call waits for a stream or the disk. */
 static PyObject *submit(const char *path, PyObject *rows, PyObject *settings, bool as_parts,
-                        duct_source *sources, uint64_t *ends) {
+                        duct_save_options options, const duct_source *sources, uint64_t *ends) {
     size_t count = row_count(rows);
-    duct_save_options options;
-    if (!parse_options(settings, &options))
-        return NULL;
-    for (size_t index = 0; index < count; index++)
-        if (!parse_source(rows, (Py_ssize_t)index, &sources[index]))
-            return NULL;
     /* After a snapshot only the lent memory and the renewal are needed, which the settings own. */
     PyObject *owners = PyTuple_Pack(2, settings, options.snapshot == DUCT_ON ? Py_None : rows);
     if (!owners)
@@ -107,8 +138,21 @@ static PyObject *save_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
         return NULL;
     duct_source *sources = PyMem_Calloc(row_count(rows), sizeof *sources);
     uint64_t *ends = PyMem_Calloc(row_count(rows), sizeof *ends);
+    duct_save_options options = {0};
+    PyObject *members, *descriptions;
+    bool is_parsed = (sources && ends)
+                         ? parse_options(settings, &options, &members, &descriptions) &&
+                               parse_members(members, &options)
+                         : PyErr_NoMemory() != NULL;
+    for (Py_ssize_t index = 0; is_parsed && index < (Py_ssize_t)row_count(rows); index++)
+        is_parsed = parse_source(rows, index, &sources[index]) &&
+                    (!PyTuple_Size(descriptions) ||
+                     parse_description(PyTuple_GetItem(descriptions, index), &sources[index]));
     PyObject *result =
-        sources && ends ? submit(path, rows, settings, as_parts, sources, ends) : PyErr_NoMemory();
+        is_parsed ? submit(path, rows, settings, as_parts, options, sources, ends) : NULL;
+    for (size_t index = 0; sources && index < row_count(rows); index++)
+        PyMem_Free((void *)sources[index].dimension_names);
+    PyMem_Free((void *)options.members);
     PyMem_Free(sources);
     PyMem_Free(ends);
     return result;
@@ -178,20 +222,24 @@ static PyObject *snapshot_prepare(PyObject *Py_UNUSED(module), PyObject *argumen
 
 static PyObject *convert_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *path, *dtype;
-    PyObject *capsule, *settings;
+    PyObject *capsule, *settings, *members, *descriptions;
     duct_checkpoint *checkpoint;
     duct_save_options options;
     if (!PyArg_ParseTuple(arguments, "OyO!z", &capsule, &path, &PyTuple_Type, &settings, &dtype) ||
-        !(checkpoint = checkpoint_of(capsule)) || !parse_options(settings, &options) ||
+        !(checkpoint = checkpoint_of(capsule)) ||
+        !parse_options(settings, &options, &members, &descriptions) ||
         !parse_dtype(dtype, &options.dtype))
         return NULL;
-    PyObject *owners = PyTuple_Pack(2, capsule, settings);
-    if (!owners)
+    PyObject *owners = parse_members(members, &options) ? PyTuple_Pack(2, capsule, settings) : NULL;
+    if (!owners) {
+        PyMem_Free((void *)options.members);
         return NULL;
+    }
     duct_future *future = NULL;
     duct_error error;
     duct_status status =
         WITHOUT_GIL(duct_convert_async(checkpoint, path, &options, &future, &error));
+    PyMem_Free((void *)options.members);
     PyObject *job = status ? raise_error(&error) : job_of_future(future, owners);
     Py_DECREF(owners);
     return job;

@@ -89,13 +89,16 @@ static duct_status read_part(struct store_object *object, uint64_t offset, unsig
     return status;
 }
 
-static duct_status read_values(struct store_object *object, uint64_t offset, struct iovec *parts,
-                               size_t count, duct_error *error) {
-    duct_status status = store_each_part(read_part, object, offset, parts, count, error);
-    struct chunked_array *array = (struct chunked_array *)object;
+void chunked_array_note_converted(struct chunked_array *array) {
     double now = clock_now(), last = array->last_converted;
     while (last < now && !atomic_compare_exchange_weak(&array->last_converted, &last, now))
         continue;
+}
+
+static duct_status read_values(struct store_object *object, uint64_t offset, struct iovec *parts,
+                               size_t count, duct_error *error) {
+    duct_status status = store_each_part(read_part, object, offset, parts, count, error);
+    chunked_array_note_converted((struct chunked_array *)object);
     return status;
 }
 

@@ -11,5 +11,8 @@ duct_status chunked_array_finish(struct chunked_array *array, const char *path, 
 /* Comes before reading `object`, which then gives no chunk that is older than this call. */
 void chunked_array_begin_conversion(struct chunked_array *array);
 
+/* Follows each read of a conversion that does not go through `object`. */
+void chunked_array_note_converted(struct chunked_array *array);
+
 /* The most decoded bytes that reading its values in C order comes back to. */
 uint64_t chunked_array_row_bytes(const struct chunked_array *array);

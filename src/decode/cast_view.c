@@ -80,6 +80,11 @@ struct store_object *cast_view_create(struct arena *arena, struct store_object *
     return &view->object;
 }
 
+duct_status cast_view_apply(const struct store_object *object, unsigned char *to,
+                            const unsigned char *from, size_t count, duct_error *error) {
+    return cast_strip((const struct cast_view *)object, to, from, count, error);
+}
+
 void cast_view_refuse_overflow(struct store_object *object) {
     static const struct mask none;
     struct cast_view *view = (struct cast_view *)object;

@@ -11,5 +11,9 @@ struct store_object *cast_view_create(struct arena *arena, struct store_object *
                                       uint64_t start, uint64_t nbytes, struct cast cast,
                                       const struct mask *mask);
 
+/* Casts elements that have been read by other means, as a read of the view would. */
+duct_status cast_view_apply(const struct store_object *object, unsigned char *to,
+                            const unsigned char *from, size_t count, duct_error *error);
+
 /* Makes such a value fail the reads of a view without a mask too. Passes over any other object. */
 void cast_view_refuse_overflow(struct store_object *object);

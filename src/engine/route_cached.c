@@ -117,11 +117,26 @@ enum task_state route_stream(struct task *task) {
     return route_cached_write(task);
 }
 
+static void run_own_step(struct task *task) {
+    duct_error error;
+    if (task->plan->run(task->plan, &task->transfer, &error))
+        task_fail(task, &error);
+}
+
+static enum task_state route_own_step(struct task *task) {
+    const struct store_object *source = task->transfer.memory.pieces->source;
+    enter(task, VIA_THREADS);
+    if (task->transfer.range.object->is_from_server)
+        task->way.route = DUCT_ROUTE_REMOTE;
+    return source && source->is_from_server ? task_wait_for_server(task, run_own_step)
+                                            : task_wait_for_disk(task, run_own_step);
+}
+
 enum task_state route_other_object(struct task *task) {
     const struct store_object *object = task->transfer.range.object;
     task->way.reason = task_is_write(task) ? REASON_ENCODED : REASON_DECODED;
     if (task_is_write(task))
-        return route_cached_write(task);
+        return task->plan->run ? route_own_step(task) : route_cached_write(task);
     side_keep_on_host(task);
     enter(task, VIA_THREADS);
     if (!object->is_from_server)

@@ -114,6 +114,9 @@ static bool has_room(struct scheduler *scheduler) {
 static bool is_within_share(const struct scheduler *scheduler, const struct job *job) {
     if (job->options.kind == JOB_SNAPSHOT)
         return job->in_flight < job->snapshot_depth;
+    size_t most = CONTAINER_OF(job->waiting.first, struct batch, link)->plan->most_in_flight;
+    if (most && job->in_flight >= most)
+        return false;
     if (job->uploads && !upload_group_has_room(job->uploads, job->staged_bytes))
         return false;
     if (!job->in_flight || !scheduler->slots.free)

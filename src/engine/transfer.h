@@ -74,6 +74,11 @@ struct plan {
     void (*add_crc)(struct plan *plan, const struct transfer *transfer, const struct piece *piece,
                     uint32_t crc);
     void (*destroy)(struct plan *plan);
+    /* If not NULL, a write's transfers are steps of the plan's own, which this runs on a thread
+     * that may wait. Their one piece only counts bytes, and names the object that they read. */
+    duct_status (*run)(struct plan *plan, const struct transfer *transfer, duct_error *error);
+    /* If not 0, its next transfer starts only while the job has fewer under way. */
+    size_t most_in_flight;
     uint64_t nbytes;
     uint64_t transformed_bytes; /* those that are decoded, cast or spread out */
     /* Of a read of local files: `nbytes` with the short gaps between rows. Otherwise 0. */

@@ -12,6 +12,7 @@
 #include "format/shard_name.h"
 #include "format/zarr/inventory.h"
 #include "save/chunk_sink.h"
+#include "save/members.h"
 #include "save/old_folder.h"
 #include "save/output.h"
 #include "save/uploads.h"
@@ -409,6 +410,8 @@ static duct_status write_document(void *context, size_t index, duct_error *error
 /* A save that has lost its claim must add no node to the winner's store. */
 static duct_status finish(struct save *save, duct_error *error) {
     duct_status status = save_copy_verbatim(save, write_member, error);
+    if (!status)
+        status = members_write(save, write_member, error);
     if (status || (status = uploads_wait(save, error)))
         return status;
     size_t depths = 0;

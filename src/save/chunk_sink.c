@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/buffer_pool.h"
 #include "base/error.h"
+#include "save/tiling.h"
 #include "store/local/io.h"
 #include "transform/chunk/packing.h"
 #include "transform/chunk/shard.h"
@@ -17,6 +18,8 @@
 /* A chunk that is written past the page cache is padded to whole grains. From this many grains on,
  * that costs under 1% on average. */
 enum { LEAST_DIRECT_GRAINS = 64 };
+/* What compression may add to a chunk. */
+enum { MOST_FRAME_BYTES = 32 };
 
 struct chunk_extent {
     const struct zarr_array *array;
@@ -41,7 +44,7 @@ struct open_shard {
     struct open_shard *next;
     const struct zarr_array *array;
     uint64_t number;
-    struct store_object *file;
+    struct store_object *file; /* NULL until a chunk is stored */
     uint64_t end, missing_chunks;
     bool is_reserved;
     struct shard_entry entries[]; /* and room for their checksum */
@@ -65,13 +68,13 @@ struct chunk_address {
     uint64_t shard_number, place_in_shard, stored_in_shard;
 };
 
-static void find_address(const struct chunk_extent *chunk, struct chunk_address *address) {
-    const struct zarr_array *array = chunk->array;
+static void find_address(const struct zarr_array *array, const uint64_t *origin,
+                         struct chunk_address *address) {
     const duct_tensor *info = array->info;
-    uint64_t element = chunk->start / duct_dtype_size(info->dtype), shards = 1, places = 1;
+    uint64_t shards = 1, places = 1;
     *address = (struct chunk_address){.stored_in_shard = 1};
-    for (uint32_t axis = info->rank; axis-- > 0; element /= info->shape[axis]) {
-        uint64_t position = element % info->shape[axis], length = array->chunk_shape[axis];
+    for (uint32_t axis = info->rank; axis-- > 0;) {
+        uint64_t position = origin[axis], length = array->chunk_shape[axis];
         uint64_t span = array->shard_shape[axis],
                  left = info->shape[axis] - round_down(position, span);
         address->shard[axis] = position / span;
@@ -83,30 +86,35 @@ static void find_address(const struct chunk_extent *chunk, struct chunk_address 
     }
 }
 
-static duct_status open_shard(struct chunk_sink *sink, const struct zarr_array *array,
-                              const struct chunk_address *address, struct open_shard **result,
+static duct_status begin_file(struct chunk_sink *sink, const struct zarr_array *array,
+                              const struct chunk_address *address, struct store_object **file,
                               duct_error *error) {
     struct bytes name = {0};
     bytes_print(&name, "%s%sc", array->path, *array->path ? "/" : "");
     for (uint32_t axis = 0; axis < array->info->rank; axis++)
         bytes_print(&name, ".%" PRIu64, address->shard[axis]);
-    size_t index_bytes = array->chunks_in_shard * sizeof(struct shard_entry);
-    struct open_shard *shard = malloc(sizeof *shard + index_bytes + CHECKSUM_BYTES);
-    uint64_t most_bytes = 2 * array->chunks_in_shard * array->chunk_bytes + index_bytes;
-    struct store_object *file = NULL;
-    duct_status status = shard && bytes_text(&name)
-                             ? sink->begin_shard(sink->save, name.data, most_bytes, &file, error)
+    uint64_t most_bytes = 2 * address->stored_in_shard * (array->chunk_bytes + MOST_FRAME_BYTES) +
+                          array->chunks_in_shard * sizeof(struct shard_entry);
+    duct_status status = bytes_text(&name)
+                             ? sink->begin_shard(sink->save, name.data, most_bytes, file, error)
                              : FAIL_MEMORY(error, sink->object.path);
     bytes_free(&name);
-    if (status) {
-        free(shard);
-        return status;
-    }
+    return status;
+}
+
+/* Needs the mutex. NULL when out of memory. */
+static struct open_shard *shard_at(struct chunk_sink *sink, const struct zarr_array *array,
+                                   const struct chunk_address *address) {
+    struct open_shard *shard = sink->shards;
+    while (shard && (shard->array != array || shard->number != address->shard_number))
+        shard = shard->next;
+    size_t index_bytes = array->chunks_in_shard * sizeof(struct shard_entry);
+    if (shard || !(shard = malloc(sizeof *shard + index_bytes + CHECKSUM_BYTES)))
+        return shard;
     *shard = (struct open_shard){
-        sink->shards, array, address->shard_number, file, 0, address->stored_in_shard, false};
+        sink->shards, array, address->shard_number, NULL, 0, address->stored_in_shard, false};
     memset(shard->entries, 0xff, index_bytes);
-    *result = sink->shards = shard;
-    return DUCT_OK;
+    return sink->shards = shard;
 }
 
 /* Writes into the page cache take a file's lock in turn, which is slower than a fast disk. Padding
@@ -116,7 +124,7 @@ static bool should_write_direct(const struct chunk_sink *sink, const struct open
     struct local_file *file = local_file_of(shard->file);
     uint64_t grain = shard->file->write_grain;
     return !sink->keeps_cache && shard->file->kind == STORE_LOCAL_FILE &&
-           shard->array->chunks_in_shard > 1 && length >= LEAST_DIRECT_GRAINS * grain &&
+           length >= LEAST_DIRECT_GRAINS * grain &&
            length + 2 * grain <= shard->array->chunk_bytes && !file->lives_in_memory &&
            file->buffered >= 0 && local_may_write_direct(file);
 }
@@ -134,23 +142,23 @@ static void append(const struct chunk_sink *sink, struct open_shard *shard,
         local_reserve(local_file_of(shard->file), shard->end, each * shard->missing_chunks);
         shard->is_reserved = true;
     }
-    place->shard = shard;
     place->offset = shard->end;
     shard->end += larger(place->length, place->padded_length);
 }
 
-static duct_status place_chunk(struct chunk_sink *sink, const struct chunk_extent *chunk,
-                               struct placement *place, duct_error *error) {
-    struct chunk_address address;
-    find_address(chunk, &address);
+/* A `place` of no length stands for a chunk that is omitted. */
+static duct_status place_chunk(struct chunk_sink *sink, const struct zarr_array *array,
+                               const struct chunk_address *address, struct placement *place,
+                               duct_error *error) {
     pthread_mutex_lock(&sink->mutex);
-    struct open_shard *shard = sink->shards;
-    while (shard && (shard->array != chunk->array || shard->number != address.shard_number))
-        shard = shard->next;
-    duct_status status = shard ? DUCT_OK : open_shard(sink, chunk->array, &address, &shard, error);
-    if (!status) {
+    struct open_shard *shard = place->shard = shard_at(sink, array, address);
+    duct_status status = shard ? DUCT_OK : FAIL_MEMORY(error, sink->object.path);
+    if (!status && place->length && !shard->file)
+        status = begin_file(sink, array, address, &shard->file, error);
+    if (!status && place->length) {
         append(sink, shard, place);
-        shard->entries[address.place_in_shard] = (struct shard_entry){place->offset, place->length};
+        shard->entries[address->place_in_shard] =
+            (struct shard_entry){place->offset, place->length};
     }
     pthread_mutex_unlock(&sink->mutex);
     return status;
@@ -166,13 +174,13 @@ static duct_status drop_unused_room(struct open_shard *shard, duct_error *error)
 
 static duct_status finish_shard(struct open_shard *shard, duct_error *error) {
     duct_status status = shard->is_reserved ? drop_unused_room(shard, error) : DUCT_OK;
-    if (!status && shard->array->chunks_in_shard > 1) {
+    if (!status && shard->file) {
         size_t length = shard->array->chunks_in_shard * sizeof *shard->entries;
         uint32_t sum = crc32c_of(shard->entries, length);
         memcpy((char *)shard->entries + length, &sum, sizeof sum);
         status = store_put(shard->file, shard->end, shard->entries, length + sizeof sum, error);
     }
-    if (!status)
+    if (!status && shard->file)
         status = store_commit(shard->file, error);
     store_close(shard->file);
     free(shard);
@@ -207,7 +215,7 @@ static size_t compress(struct chunk_sink *sink, const struct zarr_array *array,
 }
 
 /* Only compressed chunks are padded, and their buffers have room for it. */
-static duct_status put_chunk(const struct chunk_sink *sink, const struct chunk_extent *chunk,
+static duct_status put_chunk(const struct chunk_sink *sink, uint64_t value_bytes,
                              const struct placement *place, unsigned char *data,
                              duct_error *error) {
     struct store_object *file = place->shard->file;
@@ -216,32 +224,77 @@ static duct_status put_chunk(const struct chunk_sink *sink, const struct chunk_e
         duct_status status = local_write(local_file_of(file), LOCAL_DIRECT, place->offset,
                                          &(struct iovec){data, place->padded_length}, 1, error);
         if (!status)
-            sink->save->job->future->report.uncached_encoded_bytes += chunk->nbytes;
+            sink->save->job->future->report.uncached_encoded_bytes += value_bytes;
         if (status != DUCT_ERROR_UNSUPPORTED)
             return status;
     }
     duct_status status = store_put(file, place->offset, data, place->length, error);
-    if (!status && !sink->keeps_cache && chunk->array->chunks_in_shard > 1 && file->writer->evict)
+    if (!status && !sink->keeps_cache && file->writer->evict)
         file->writer->evict(file, place->offset, place->length);
     return status;
+}
+
+static duct_status store_alone(struct chunk_sink *sink, const struct zarr_array *array,
+                               const struct chunk_address *address, const unsigned char *data,
+                               size_t length, duct_error *error) {
+    struct store_object *file = NULL;
+    duct_status status = begin_file(sink, array, address, &file, error);
+    if (!status && !(status = store_put(file, 0, data, length, error)))
+        status = store_commit(file, error);
+    store_close(file);
+    return status;
+}
+
+/* Compares bits, so -0.0 is not 0.0, and a NaN keeps its payload. */
+static bool is_all_fill(const struct zarr_array *array, const unsigned char *data) {
+    size_t item_bytes = duct_dtype_size(array->info->dtype);
+    return memcmp(data, zarr_array_fill(array), item_bytes) == 0 &&
+           memcmp(data, data + item_bytes, array->chunk_bytes - item_bytes) == 0;
+}
+
+static uint64_t value_bytes_at(const struct zarr_array *array, const uint64_t *origin) {
+    uint64_t nbytes = duct_dtype_size(array->info->dtype);
+    for (uint32_t axis = 0; axis < array->info->rank; axis++)
+        nbytes *= smaller(array->chunk_shape[axis], array->info->shape[axis] - origin[axis]);
+    return nbytes;
+}
+
+duct_status chunk_sink_store(struct store_object *object, const struct zarr_array *array,
+                             const uint64_t *origin, unsigned char *data, bool may_omit,
+                             duct_error *error) {
+    struct chunk_sink *sink = (struct chunk_sink *)object;
+    bool is_stored = data && !(may_omit && is_all_fill(array, data));
+    if (!is_stored && !array->is_sharded)
+        return DUCT_OK;
+    struct chunk_address address;
+    find_address(array, origin, &address);
+    struct placement place = {.length = is_stored ? array->chunk_bytes : 0};
+    struct pooled_buffer packed = {0};
+    if (is_stored && sink->save->tree.is_compressed) {
+        place.length = compress(sink, array, data, &packed);
+        data = packed.data;
+    }
+    duct_status status = is_stored && !place.length ? FAIL_MEMORY(error, object->path)
+                         : array->is_sharded
+                             ? place_chunk(sink, array, &address, &place, error)
+                             : store_alone(sink, array, &address, data, place.length, error);
+    if (!status && is_stored && place.shard)
+        status = put_chunk(sink, value_bytes_at(array, origin), &place, data, error);
+    buffer_pool_return(&packed);
+    return !status && place.shard && is_last_of_shard(sink, place.shard)
+               ? finish_shard(place.shard, error)
+               : status;
 }
 
 /* `data` has the array's `chunk_bytes`. */
 static duct_status store_chunk(struct chunk_sink *sink, const struct chunk_extent *chunk,
                                unsigned char *data, duct_error *error) {
-    struct placement place = {.length = chunk->array->chunk_bytes};
-    struct pooled_buffer packed = {0};
-    if (sink->save->tree.is_compressed) {
-        place.length = compress(sink, chunk->array, data, &packed);
-        data = packed.data;
-    }
-    duct_status status = place.length ? place_chunk(sink, chunk, &place, error)
-                                      : FAIL_MEMORY(error, sink->object.path);
-    if (!status)
-        status = put_chunk(sink, chunk, &place, data, error);
-    buffer_pool_return(&packed);
-    return !status && is_last_of_shard(sink, place.shard) ? finish_shard(place.shard, error)
-                                                          : status;
+    const duct_tensor *info = chunk->array->info;
+    uint64_t origin[LIMIT_RANK], element = chunk->start / duct_dtype_size(info->dtype);
+    for (uint32_t axis = info->rank; axis-- > 0; element /= info->shape[axis])
+        origin[axis] = element % info->shape[axis];
+    return chunk_sink_store(&sink->object, chunk->array, origin, data, chunk->array->omits_fill,
+                            error);
 }
 
 /* The last whose start is not after the offset: empty ones before it share that start. */
@@ -254,10 +307,12 @@ static const struct zarr_array *array_at(const struct zarr_tree *tree, uint64_t 
     return &tree->arrays[low];
 }
 
-/* The chunk that holds the byte. */
+/* The chunk that holds the byte, or all of an array that is staged. */
 static struct chunk_extent extent_at(const struct zarr_tree *tree, uint64_t offset) {
     const struct zarr_array *array = array_at(tree, offset);
     const duct_tensor *info = array->info;
+    if (array->way == ZARR_STAGED)
+        return (struct chunk_extent){array, 0, info->nbytes};
     uint64_t run_bytes =
         info->rank ? array->chunk_bytes / array->chunk_shape[array->cut] * info->shape[array->cut]
                    : info->nbytes;
@@ -308,7 +363,9 @@ static duct_status add_piece(struct chunk_sink *sink, struct chunk_extent extent
     memcpy(chunk->memory.data + within, data, length);
     if (!completes(sink, chunk, length))
         return DUCT_OK;
-    memset(chunk->memory.data + extent.nbytes, 0, extent.array->chunk_bytes - extent.nbytes);
+    size_t item_bytes = duct_dtype_size(extent.array->info->dtype);
+    fill_elements(chunk->memory.data + extent.nbytes, zarr_array_fill(extent.array), item_bytes,
+                  (extent.array->chunk_bytes - extent.nbytes) / item_bytes);
     duct_status status = store_chunk(sink, &extent, chunk->memory.data, error);
     free_chunk(chunk);
     return status;
@@ -322,7 +379,10 @@ static duct_status write_part(struct store_object *object, uint64_t offset, unsi
         struct chunk_extent extent = extent_at(&sink->save->tree, offset);
         uint64_t within = offset - extent.array->info->offset - extent.start;
         taken = smaller(extent.nbytes - within, length);
-        status = taken == extent.array->chunk_bytes
+        status = extent.array->way == ZARR_STAGED
+                     ? store_put(sink->save->staged, extent.array->staged_at + within, data, taken,
+                                 error)
+                 : taken == extent.array->chunk_bytes
                      ? store_chunk(sink, &extent, data, error)
                      : add_piece(sink, extent, within, data, taken, error);
     }

@@ -70,10 +70,11 @@ static duct_status keep_metadata(struct save *save, const struct catalog *catalo
 }
 
 /* Grows the chunk cache to two rows of chunks. Otherwise each row would be decoded again for every
- * index that it spans. */
+ * index that it spans. Zarr is written in tiles, which come back only to the indexes of shards. */
 static void make_room_for_rows(struct save *save, const struct catalog *catalog) {
-    uint64_t row_bytes = 0;
-    for (size_t index = 0; index < catalog->count; index++)
+    bool is_tiled = save->destination.writer->is_folder;
+    uint64_t row_bytes = is_tiled ? 8 * MIB : 0;
+    for (size_t index = 0; !is_tiled && index < catalog->count; index++)
         row_bytes = larger(row_bytes,
                            chunked_array_row_bytes(
                                (const struct chunked_array *)catalog->tensors[index].chunk.object));
@@ -86,18 +87,30 @@ static void make_room_for_rows(struct save *save, const struct catalog *catalog)
 static duct_status add_tensor(struct save *save, const struct catalog_tensor *tensor,
                               duct_error *error) {
     duct_tensor info = tensor->info;
-    if (tensor->grid)
-        chunked_array_begin_conversion((struct chunked_array *)tensor->chunk.object);
-    bool keeps_type =
-        save->destination.writer == &safetensors_writer && safetensors_has_type(info.stored_dtype);
+    struct chunked_array *array =
+        tensor->grid ? (struct chunked_array *)tensor->chunk.object : NULL;
+    if (array)
+        chunked_array_begin_conversion(array);
+    bool is_time = array && tensor->is_disguised;
+    bool keeps_type = save->destination.writer->is_folder
+                          ? is_time
+                          : save->destination.writer == &safetensors_writer &&
+                                safetensors_has_type(info.stored_dtype);
+    /* Version 2 may state no fill value, and its missing chunks still have values. */
+    if (is_time)
+        info.fill_value = chunked_array_coding(array)->fill;
     /* A type that we deliver as plain integers must not pass for those in the new file. */
     if (tensor->is_disguised && !keeps_type)
-        return FAIL(error, DUCT_ERROR_UNSUPPORTED, "tensor '%s' of %s is %s, which would be lost",
-                    info.name, info.file, info.stored_dtype);
+        return FAIL(error, DUCT_ERROR_UNSUPPORTED, "tensor '%s' of %s is %s, which would be lost%s",
+                    info.name, info.file, info.stored_dtype, is_time ? "; convert to Zarr" : "");
     info.stored_dtype = keeps_type ? info.stored_dtype : NULL;
     bool is_checked = tensor->checked_object && save->job->settings->checksums != DUCT_OFF;
-    return save_add_stored(save, &info, is_checked ? tensor->checked_object : tensor->chunk.object,
-                           tensor->chunk.offset, error);
+    struct origin *origin = &save->origins[save->count];
+    duct_status status =
+        save_add_stored(save, &info, is_checked ? tensor->checked_object : tensor->chunk.object,
+                        tensor->chunk.offset, error);
+    origin->array = array;
+    return status;
 }
 
 duct_status conversion_add(struct save *save, const struct catalog *source, const char *source_path,

@@ -7,6 +7,7 @@
 #include "save/commit.h"
 #include "save/folder_merge.h"
 #include "save/in_place.h"
+#include "save/members.h"
 #include "save/node_permissions.h"
 #include "save/old_folder.h"
 #include "save/output.h"
@@ -142,6 +143,8 @@ static duct_status write_document(void *context, size_t node, duct_error *error)
 
 static duct_status finish_folder(struct save *save, duct_error *error) {
     duct_status status = save_copy_verbatim(save, write_member, error);
+    if (!status)
+        status = members_write(save, write_member, error);
     if (status || (status = uploads_wait(save, error)))
         return status;
     return thread_for_each(save->tree.group_count + save->tree.array_count, SYNCING_THREADS,

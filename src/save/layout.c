@@ -5,7 +5,7 @@
 #include "base/limits.h"
 #include "save/model_folder.h"
 #include "save/readable.h"
-#include "transform/chunk/coding.h"
+#include "save/zarr_layout.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -132,20 +132,6 @@ static duct_status make_files(struct save *save, duct_error *error) {
     return DUCT_OK;
 }
 
-static duct_status make_tree(struct save *save, duct_error *error) {
-    struct zarr_tree *tree = &save->tree;
-    tree->is_compressed = save->options.compress == DUCT_ON;
-    tree->metadata = save->metadata;
-    duct_status status = codec_check_presence(&crc32c_codec, error);
-    if (!status && tree->is_compressed)
-        status = codec_check_presence(&blosc_codec, error);
-    if (!status && tree->is_compressed)
-        status = codec_check_presence(&zstd_codec, error);
-    if (!status && !zarr_tree_make(tree, &save->files->outgoing, save->options.max_shard_bytes))
-        return fail_memory(error);
-    return status;
-}
-
 duct_status save_lay_out(struct save *save, duct_error *error) {
     const struct writer *writer = save->destination.writer;
     duct_status status = make_files(save, error);
@@ -159,7 +145,7 @@ duct_status save_lay_out(struct save *save, duct_error *error) {
             status = readable_frame(save, file, error);
     }
     if (!status && writer->is_folder)
-        status = make_tree(save, error);
+        status = save_lay_out_zarr(save, error);
     if (!status)
         status = model_folder_check(save, error);
     return status ? status : readable_check(save, error);
@@ -168,10 +154,11 @@ duct_status save_lay_out(struct save *save, duct_error *error) {
 struct write_item save_item(const struct save *save, const struct save_file *file, size_t index) {
     struct outgoing_tensor *tensor = &file->outgoing.tensors[index];
     const struct origin *origin = &save->origins[tensor - save->tensors];
+    bool is_tiled = save->tree.arrays && save->tree.arrays[index].way == ZARR_IN_TILES;
     return (struct write_item){
         .target = &file->target,
         .offset = tensor->info.offset,
-        .nbytes = tensor->duplicate_of ? 0 : tensor->info.nbytes,
+        .nbytes = tensor->duplicate_of || is_tiled ? 0 : tensor->info.nbytes,
         .channel = origin->channel,
         .data = origin->data,
         .object = origin->object,

@@ -13,7 +13,9 @@ struct origin {
     /* With the dtype and the shape, tells which tensors have the same elements. */
     const void *identity;
     const int64_t *strides;
-    struct deferral *deferral; /* NULL if it is to be copied at once */
+    struct deferral *deferral;   /* NULL if it is to be copied at once */
+    struct chunked_array *array; /* that `object` is, or is a cast of; or NULL */
+    const uint64_t *shard_shape; /* that the caller asks for, or NULL */
 };
 
 /* Checks the source's dtype and shape, and gives its size. */

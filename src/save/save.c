@@ -11,11 +11,13 @@
 #include "format/writer_list.h"
 #include "save/in_place.h"
 #include "save/layout.h"
+#include "save/members.h"
 #include "save/model_files.h"
 #include "save/model_folder.h"
 #include "save/node_permissions.h"
 #include "save/other_weights.h"
 #include "save/output.h"
+#include "save/rechunk.h"
 #include "save/snapshot.h"
 #include "save/sources.h"
 
@@ -42,7 +44,10 @@ static duct_status run_step(duct_status (*step)(struct save *save, duct_error *e
 
 static duct_status begin_output(void *context, duct_error *error) {
     struct save *save = context;
-    return save->files[0].target.object ? DUCT_OK : run_step(save->output->begin, save, error);
+    if (save->files[0].target.object)
+        return DUCT_OK;
+    duct_status status = run_step(save->output->begin, save, error);
+    return status ? status : run_step(rechunk_begin, save, error);
 }
 
 /* Damage to a view of part of a storage must not be written under a fresh CRC. */
@@ -101,6 +106,7 @@ static void end_save(void *context) {
     snapshot_free_sources(save);
     for (size_t index = 0; index < save->file_count; index++)
         store_close(save->files[index].target.object);
+    rechunk_free(save);
     temp_dir_close(&save->temp_dir, NULL);
     commit_order_leave(&save->order);
     slab_lease_end(&save->snapshot);
@@ -165,9 +171,13 @@ static duct_status take_arguments(struct save *save, size_t capacity, duct_error
     if (options->compress == DUCT_ON && !save->destination.writer->is_folder)
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "only Zarr can be compressed; end the path in .zarr, or name a model folder");
+    if ((options->chunks || options->shards || options->member_count) &&
+        !save->destination.writer->is_folder)
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "only Zarr has chunks, shards and members; end the path in .zarr");
     duct_status status =
         options->metadata ? save_set_metadata(save, options->metadata, error) : DUCT_OK;
-    if (status)
+    if (status || (status = members_take(save, error)))
         return status;
     const char *versions = options->module_versions;
     if (versions &&
@@ -204,6 +214,7 @@ static duct_status start_job(struct save *save, size_t capacity, duct_error *err
 
 /* Frees the save, at once or through its job. */
 static duct_status abandon(struct save *save, const duct_error *failure) {
+    rechunk_abandon(save);
     if (save->job)
         abandon_job(save->job, failure);
     else

@@ -4,6 +4,7 @@
 #include "base/thread.h"
 #include "engine/route_snapshot.h"
 #include "engine/scheduler.h"
+#include "save/rechunk.h"
 #include "save/snapshot_places.h"
 
 #include <stdlib.h>
@@ -134,8 +135,10 @@ static void end_reader(void *context) {
 }
 
 void snapshot_stop_feeding(struct save *save) {
-    if (!--save->feeders)
-        scheduler_close_job(save->job);
+    if (--save->feeders)
+        return;
+    rechunk_submit(save);
+    scheduler_close_job(save->job);
 }
 
 static void free_snapshot(struct snapshot *snapshot) {

@@ -31,6 +31,73 @@ static duct_status add_named(struct save *save, const duct_source *source, duct_
     return status;
 }
 
+/* NULL stays NULL. Notes a lack of memory. */
+static void *keep(struct save *save, const void *data, size_t nbytes, bool *has_memory) {
+    void *copy = data ? arena_copy(&save->arena, data, nbytes) : NULL;
+    *has_memory &= copy || !data;
+    return copy;
+}
+
+static const char *keep_text(struct save *save, const char *text, bool *has_memory) {
+    return keep(save, text, text ? strlen(text) + 1 : 0, has_memory);
+}
+
+static duct_status check_description(const duct_source *source, duct_error *error) {
+    for (uint32_t axis = 0; axis < source->rank; axis++) {
+        const char *name = source->dimension_names ? source->dimension_names[axis] : NULL;
+        if (name && utf8_valid_length(name, strlen(name)) < strlen(name))
+            return FAIL(error, DUCT_ERROR_ARGUMENT, "the name of a dimension is not UTF-8");
+        uint64_t chunk = source->chunk_shape ? source->chunk_shape[axis] : 1;
+        uint64_t shard = source->shard_shape ? source->shard_shape[axis] : chunk;
+        if (!chunk || !shard || shard > INT64_MAX || shard % chunk ||
+            (source->shard_shape && !source->chunk_shape))
+            return FAIL(error, DUCT_ERROR_ARGUMENT,
+                        "its chunks must have positive lengths, and its shards whole chunks");
+    }
+    const char *text = source->attributes;
+    json_object *attributes = NULL;
+    duct_error failure;
+    duct_status status = text ? zarr_parse_attributes((struct json_span){text, text + strlen(text)},
+                                                      &attributes, &failure)
+                              : DUCT_OK;
+    if (status)
+        return FAIL(error, status == DUCT_ERROR_FORMAT ? DUCT_ERROR_ARGUMENT : status,
+                    "its attributes: %s", failure.message);
+    status =
+        text && !attributes ? FAIL(error, DUCT_ERROR_ARGUMENT, "its attributes are null") : DUCT_OK;
+    json_object_put(attributes);
+    return status;
+}
+
+/* What only Zarr can store of a source. */
+static duct_status describe(struct save *save, size_t index, const duct_source *source,
+                            duct_error *error) {
+    if (!source->dimension_names && !source->attributes && !source->fill_value &&
+        !source->chunk_shape && !source->shard_shape)
+        return DUCT_OK;
+    if (!save->destination.writer->is_folder)
+        return FAIL(error, DUCT_ERROR_UNSUPPORTED,
+                    "%s cannot hold its dimension names, attributes, fill value and chunks; end "
+                    "the path in .zarr, or leave those out",
+                    save->destination.writer->name);
+    duct_status status = check_description(source, error);
+    if (status)
+        return status;
+    duct_tensor *info = &save->tensors[index].info;
+    size_t shape_bytes = source->rank * sizeof(uint64_t);
+    bool has_memory = true;
+    const char **names = keep(save, (const void *)source->dimension_names,
+                              source->rank * sizeof *names, &has_memory);
+    for (uint32_t axis = 0; names && axis < source->rank; axis++)
+        names[axis] = keep_text(save, names[axis], &has_memory);
+    info->dimension_names = names;
+    info->attributes = keep_text(save, source->attributes, &has_memory);
+    info->fill_value = keep(save, source->fill_value, duct_dtype_size(source->dtype), &has_memory);
+    info->chunk_shape = keep(save, source->chunk_shape, shape_bytes, &has_memory);
+    save->origins[index].shard_shape = keep(save, source->shard_shape, shape_bytes, &has_memory);
+    return has_memory ? DUCT_OK : fail_memory(error);
+}
+
 duct_status save_add_source(struct save *save, const duct_source *source, duct_error *error) {
     size_t length = source->name ? strlen(source->name) : 0;
     if (!source->name || utf8_valid_length(source->name, length) < length)
@@ -40,10 +107,9 @@ duct_status save_add_source(struct save *save, const duct_source *source, duct_e
         return FAIL(error, DUCT_ERROR_LIMIT, "a name is over the limit of %d bytes",
                     LIMIT_NAME_BYTES);
     duct_status status = add_named(save, source, error);
-    if (status)
-        error_prefix(error, "tensor '%.400s'", source->name);
-    save->count += !status;
-    return status;
+    if (!status)
+        status = describe(save, save->count++, source, error);
+    return WITH_PREFIX(status, error, "tensor '%.400s'", source->name);
 }
 
 /* `mask` may be NULL. */

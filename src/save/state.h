@@ -45,6 +45,10 @@ struct save {
     size_t file_count;
     bool is_set;
     struct zarr_tree tree; /* of a folder, which is its one file */
+    duct_member *members;  /* the chunks among the caller's */
+    size_t member_count;
+    struct rechunk *rechunk;     /* or NULL */
+    struct store_object *staged; /* its scratch file for the arrays that are ZARR_STAGED */
 
     /* Of what it replaces. */
     struct permissions tensor_permissions, index_permissions;

@@ -26,7 +26,8 @@ static duct_status check_other_arrays(const struct save *save, const struct cata
         const duct_node *node = &catalog->nodes[index];
         bool is_copied = copy && copy->node == index;
         copy = is_copied ? copy->previous : copy;
-        if (node->problem && !(is_copied && save->destination.writer->is_folder))
+        if (node->problem && !members_have(save, node->name) &&
+            !(is_copied && save->destination.writer->is_folder))
             return FAIL(error, DUCT_ERROR_UNSUPPORTED,
                         "'%s' of %s would be lost, since %s; %s, or save the tensors that a load "
                         "gives",
@@ -63,6 +64,21 @@ static duct_status check_for_zarr(const struct save *save, const struct catalog 
         status = check_name(catalog, info->name, error);
     }
     return status;
+}
+
+static duct_status warn_of_lost_masks(const struct save *save, const struct catalog *catalog,
+                                      duct_error *error) {
+    struct bytes text = {0};
+    for (const struct zarr_verbatim *copy = catalog->verbatim; copy; copy = copy->previous)
+        if (copy->loses_mask && !members_have(save, copy->name))
+            bytes_print(&text, "%s'%s'", text.length ? ", " : "", copy->name);
+    if (!text.length && !text.has_failed)
+        return DUCT_OK;
+    bytes_add_text(&text, ": xarray masks no byte strings in Zarr version 3, so it will show their "
+                          "fill value where it showed NaN");
+    save->job->future->warning = bytes_text(&text) ? strdup(text.data) : NULL;
+    bytes_free(&text);
+    return save->job->future->warning ? DUCT_OK : fail_memory(error);
 }
 
 /* ---- To a format whose tensors have only names ---- */
@@ -153,7 +169,8 @@ duct_status save_take_zarr(struct save *save, const struct catalog *catalog, duc
     if (!save->destination.writer->is_folder)
         return (status = check_for_files(save, catalog, error)) ? status
                                                                 : keep_nodes(save, catalog, error);
-    status = check_for_zarr(save, catalog, error);
+    if (!(status = check_for_zarr(save, catalog, error)))
+        status = warn_of_lost_masks(save, catalog, error);
     return status || !is_lone(catalog) ? status : keep_lone_attributes(save, error);
 }
 
@@ -207,6 +224,8 @@ duct_status save_copy_verbatim(struct save *save, member_writer *write, duct_err
     duct_status status = DUCT_OK;
     for (const struct zarr_verbatim *array = source ? source->verbatim : NULL; !status && array;
          array = array->previous) {
+        if (members_have(save, array->name))
+            continue;
         status = thread_for_each(array->chunk_count, COPYING_THREADS, copy_chunk,
                                  &(struct copying){save, array, write}, error);
         /* A missing chunk means the fill value only while the array is there. */

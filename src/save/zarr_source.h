@@ -3,11 +3,7 @@
 #pragma once
 
 #include "catalog/catalog.h"
-#include "save/state.h"
-
-/* Writes a small file, whose name is relative to the new store's root. */
-typedef duct_status member_writer(const struct save *save, const char *name,
-                                  const struct bytes *contents, duct_error *error);
+#include "save/members.h"
 
 /* Call once the save has its metadata, and before the catalog's tensors are added in their order.
  * Messages do not name the destination. */

@@ -21,6 +21,7 @@ from .._loading.catalog import opened
 from .._loading.checkpoint import Source, unwrapped
 from .._loading.remote_options import StorageOptions
 from . import overlap, sides, sources
+from .lengths import Lengths, with_lengths
 from .sources import Named, Options
 
 Metadata = Mapping[str, Any] | None
@@ -74,7 +75,23 @@ def _is_array(value: object) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
+def _is_labelled(value: object) -> bool:
+    xarray = sys.modules.get("xarray")
+    kinds = (getattr(xarray, name, ()) for name in ("Dataset", "DataArray", "DataTree"))
+    return isinstance(value, tuple(kinds))
+
+
 def _take(path: str, tensors: Any, options: Options, stream: Any) -> tuple[Named, Options]:
+    if _is_labelled(tensors):
+        if _format_of(path, options.format) != "zarr":
+            raise UnsupportedError(
+                f"{path}: only Zarr keeps the coordinates and attributes of a "
+                f"{type(tensors).__name__}; end the path in .zarr, or save a mapping of names to "
+                "each variable's `.data`"
+            )
+        from . import datasets
+
+        return datasets.take(path, tensors, options, stream)
     if not isinstance(tensors, Mapping) and hasattr(tensors, "state_dict"):
         tensors = tensors.state_dict()
     is_torch = _format_of(path, options.format) == "torch"
@@ -123,12 +140,15 @@ def save(
     cache: str | None = None,
     progress: Progress = None,
     storage_options: StorageOptions = None,
+    chunks: Lengths = None,
+    shards: Lengths = None,
 ) -> None:
     """Save tensors. After any failure the path holds the whole old checkpoint or the whole new one.
 
     Args:
         tensors: A mapping of names to tensors of any framework, device and strides, or a module. A
             single torch file also takes whatever `torch.save` does, such as a training state.
+            Zarr also takes a Dataset, a DataArray or a DataTree of xarray.
         path: A file, whose ending gives the format; a folder; or a Zarr folder, ending in ".zarr".
             It may be a URL of S3, Google Cloud Storage or Azure.
         metadata: Strings by strings; for Zarr, any JSON by strings.
@@ -141,6 +161,9 @@ def save(
         overwrite: Go ahead though a Zarr dataset would lose arrays with dimension names, or a
             model folder's library would find no weights under these names.
         stream: The CUDA stream whose queued work must run first; by default the current one.
+        chunks: For Zarr: lengths by position, as `(1, 180, -1)`, or by dimension, as `{"time": 1}`.
+            -1 is a whole axis.
+        shards: Likewise, or False for none.
 
     The other arguments are those of `load`.
     """
@@ -148,6 +171,7 @@ def save(
     options = _options(
         path, metadata, format, max_shard_size, compress, atomic, durable, overwrite, route, cache
     )
+    options = with_lengths(path, options, chunks, shards)
     options = sources.with_access(path, options, storage_options)
     sources.start(path, *_take(path, tensors, options, stream), progress).wait()
 
@@ -171,6 +195,8 @@ def save_async(
     cache: str | None = None,
     progress: Progress = None,
     storage_options: StorageOptions = None,
+    chunks: Lengths = None,
+    shards: Lengths = None,
 ) -> Future[None]:
     """Like `save`, but return once a snapshot is taken. Later changes never reach the file.
 
@@ -187,6 +213,7 @@ def save_async(
     options = _options(
         path, metadata, format, max_shard_size, compress, atomic, durable, overwrite, route, cache
     )
+    options = with_lengths(path, options, chunks, shards)
     options = sources.with_access(path, options, storage_options)
     named, options = _take(path, tensors, options, stream)
     options = sources.with_snapshot(path, options, named, snapshot, budget)
@@ -211,12 +238,18 @@ def convert(
     progress: Progress = None,
     storage_options: StorageOptions = None,
     target_options: StorageOptions = None,
+    chunks: Lengths = None,
+    shards: Lengths = None,
+    budget: Size = None,
 ) -> None:
     """Save a checkpoint's tensors, as `save` does, without loading them. It keeps its metadata.
 
     `dtype` casts the floating-point tensors. From one model folder to another, the configuration,
     the tokenizer, the licence and the model card are copied too. A folder as `path` must exist, or
     be a string that ends in "/". `part` takes only the tensors under a prefix, without it.
+
+    From Zarr to Zarr, the chunks and shards are kept unless `chunks` and `shards` say otherwise.
+    `budget` bounds the memory for rechunking.
 
     `storage_options` are the source's. `target_options` are those of `path`, and by default the
     same, unless the source is a URL of another scheme. With a source on the hub or a web server,
@@ -226,6 +259,9 @@ def convert(
     options = _options(
         path, metadata, format, max_shard_size, compress, atomic, durable, overwrite, route, cache
     )
+    options = with_lengths(path, options, chunks, shards)
+    if budget is not None:
+        options = options._replace(budget_bytes=size_in_bytes(f"{path}: budget", budget, 1))
     if target_options is None and sides.are_only_targets(source, path, storage_options):
         storage_options, target_options = None, storage_options
     is_in_doubt = storage_options is not None and target_options is None and "://" in path

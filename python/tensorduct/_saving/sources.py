@@ -24,6 +24,20 @@ _NO_LIMIT = (1 << 64) - 1
 _SLACK_BYTES = 4096
 
 
+class Description(NamedTuple):
+    """What Zarr stores of a source besides its values, as in duct_source."""
+
+    dimension_names: tuple[str, ...]
+    attributes: str
+    fill_value: bytes | None
+    chunk_shape: bytes | None
+    shard_shape: bytes | None
+
+
+Members = tuple[tuple[str, bytes], ...]
+"""Keys and contents, as duct_member."""
+
+
 class Options(NamedTuple):
     """As duct_save_options, in the order that the extension reads them."""
 
@@ -47,6 +61,11 @@ class Options(NamedTuple):
     remote: tuple[str | None, Callable[[], bytes | str] | None] = (None, None)
     """From `remote_options.arguments`."""
     guard: tuple[str | None, bytes | None] = (None, None)
+    chunks: str | None = None
+    shards: str | None = None
+    members: Members = ()
+    descriptions: tuple[Description, ...] = ()
+    """One for each source, or none."""
 
 
 class Guarded(NamedTuple):

@@ -41,7 +41,7 @@ static void print_base64(struct bytes *text, double value) {
     bytes_add_text(text, "=\"");
 }
 
-static bool parse_base64(const char *text, double *value) {
+bool cf_parse_base64(const char *text, double *value) {
     if (!text || strspn(text, base64) != BASE64_DIGITS || strcmp(text + BASE64_DIGITS, "=") != 0)
         return false;
     uint64_t bits = 0;
@@ -121,12 +121,14 @@ static void print_version_2_mask(struct bytes *text, const duct_tensor *info, js
         print_fill_value(text, dtype, element);
 }
 
-static duct_status upgrade(const duct_tensor *info, struct arena *arena, const char **attributes,
-                           duct_error *error) {
+static duct_status upgrade(const struct catalog_tensor *tensor, struct arena *arena,
+                           const char **attributes, duct_error *error) {
+    const duct_tensor *info = &tensor->info;
     json_object *stored;
     struct bytes mask = {0}, text = {0};
     duct_status status = parse(info->attributes, &stored, error);
-    print_version_2_mask(&mask, info, stored);
+    if (!tensor->is_disguised) /* xarray masks none of NumPy's dates */
+        print_version_2_mask(&mask, info, stored);
     if (bytes_text(&mask))
         cf_print_for_version_3(&text, info->attributes, mask.length ? FILL_VALUE : NULL, mask.data);
     *attributes = !mask.has_failed && bytes_text(&text)
@@ -142,7 +144,7 @@ static duct_status upgrade(const duct_tensor *info, struct arena *arena, const c
 
 static void add_mask_value(struct cf_variable *variable, const char *key, json_object *stated) {
     double value = NAN;
-    if (!parse_base64(zarr_text(stated), &value) && stated && !zarr_text(stated))
+    if (!cf_parse_base64(zarr_text(stated), &value) && stated && !zarr_text(stated))
         value = json_object_get_double(stated);
     if (isnan(value))
         return;
@@ -240,7 +242,7 @@ duct_status cf_describe(const struct catalog *catalog, struct arena *arena,
         struct cf_variable *variable = &variables[index];
         *variable = (struct cf_variable){.attributes = tensor->info.attributes};
         if (tensor->is_zarr_v2 && tensor->info.dimension_names)
-            status = upgrade(&tensor->info, arena, &variable->attributes, error);
+            status = upgrade(tensor, arena, &variable->attributes, error);
         if (!status)
             status = read_attributes(variable->attributes, variable, coordinates, error);
     }

@@ -16,6 +16,9 @@ struct cf_variable {
 /* Whether any of its arrays names its dimensions, as xarray needs. */
 bool cf_is_dataset(const struct catalog *catalog);
 
+/* Reads a float's _FillValue as xarray writes it in version 3. Accepts NULL. */
+bool cf_parse_base64(const char *text, double *value);
+
 /* Fills one variable for each tensor. The strings are in the arena or the catalog. */
 duct_status cf_describe(const struct catalog *catalog, struct arena *arena,
                         struct cf_variable *variables, duct_error *error);

@@ -163,6 +163,8 @@ static duct_status read_array(struct reading *reading, struct catalog_tensor *te
         status = FAIL(reading->error, DUCT_ERROR_FORMAT, "it has no fill value");
     if (!status)
         status = zarr_fill_parse(fill_value, info->dtype, fill, reading->error);
+    if (!status && !fill_value && form.type.is_time) /* NaT, as zarr-python reads it */
+        memcpy(fill, &(int64_t){INT64_MIN}, sizeof(int64_t));
     if (!status)
         status = (is_v3(reading) ? zarr_coding_v3 : zarr_coding_v2)(&form, fields, array->codings,
                                                                     reading->error);

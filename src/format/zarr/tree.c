@@ -1,4 +1,4 @@
-/* Chooses the paths and the chunks of a save's arrays. */
+/* Chooses the paths of a save's arrays. */
 #include "base/arithmetic.h"
 #include "base/array.h"
 #include "format/zarr/verbatim.h"
@@ -7,11 +7,6 @@
 
 #include <stdio.h>
 
-/* A chunk fits a staging slot of the default size. */
-#define CHUNK_BYTES (2 * MIB)
-/* Large enough that there are few files to list and sync, and small enough that each soon leaves
- * the page cache. */
-#define SHARD_BYTES (256 * MIB)
 enum { MOST_NAME_BYTES = 255 };
 
 /* Places the tensors end to end. The object that is written to splits them into chunks. */
@@ -24,40 +19,6 @@ const struct writer zarr_writer = {.name = "zarr",
                                    .endings = (const char *const[]){".zarr", NULL},
                                    .is_folder = true,
                                    .frame = frame_tensors};
-
-/* The length, at most `most`, that divides `length` into equal parts with the least padding. */
-static uint64_t even_part(uint64_t length, uint64_t most) {
-    return divide_up(length, divide_up(length, larger(most, 1)));
-}
-
-static bool cut_array(struct zarr_array *array, uint64_t file_bytes, struct arena *arena) {
-    const duct_tensor *info = array->info;
-    uint64_t *chunk = array->chunk_shape = arena_allocate(arena, 2 * sizeof *chunk * info->rank);
-    if (!chunk)
-        return false;
-    array->shard_shape = chunk + info->rank;
-    array->chunk_bytes = duct_dtype_size(info->dtype);
-    bool is_whole = true; /* so far */
-    for (uint32_t axis = info->rank; axis-- > 0; array->chunk_bytes *= chunk[axis]) {
-        uint64_t length = larger(info->shape[axis], 1);
-        array->cut = is_whole ? axis : array->cut;
-        chunk[axis] =
-            is_whole ? even_part(length, smaller(CHUNK_BYTES, file_bytes) / array->chunk_bytes) : 1;
-        is_whole &= chunk[axis] == length;
-    }
-    array->chunks_in_shard = 1;
-    is_whole = info->nbytes > 0 && info->rank < LIMIT_RANK;
-    for (uint32_t axis = info->rank; axis-- > 0;) {
-        uint64_t count = divide_up(larger(info->shape[axis], 1), chunk[axis]);
-        uint64_t taken =
-            is_whole ? even_part(count, file_bytes / array->chunk_bytes / array->chunks_in_shard)
-                     : 1;
-        array->shard_shape[axis] = taken * chunk[axis];
-        array->chunks_in_shard *= taken;
-        is_whole &= taken == count;
-    }
-    return true;
-}
 
 /* Rejects names that Zarr forbids, that readers would misinterpret, or that a file system may
  * refuse. Zarr reserves two leading underscores, but xarray stores an unnamed array under such a
@@ -133,6 +94,8 @@ static bool find_groups(struct zarr_tree *tree) {
     for (size_t index = 0; is_valid && index < tree->array_count; index++)
         if (is_fit_path(tree->arrays[index].info->name, tree->is_dataset))
             is_valid = add_parents(tree, tree->arrays[index].info->name);
+    for (size_t index = 0; is_valid && index < tree->given_count; index++)
+        is_valid = add_with_parents(tree, (struct zarr_group){.path = tree->given[index].path});
     if (!is_valid || (tree->source && !add_source_nodes(tree)))
         return false;
     qsort(tree->groups, tree->group_count, sizeof *tree->groups, compare_paths);
@@ -145,6 +108,10 @@ static bool find_groups(struct zarr_tree *tree) {
             tree->groups[kept - 1] = *group;
     }
     tree->group_count = kept;
+    for (const struct zarr_group *given = tree->given;
+         given && given < tree->given + tree->given_count; given++)
+        *(struct zarr_group *)bsearch(given, tree->groups, kept, sizeof *given, compare_paths) =
+            *given;
     return true;
 }
 
@@ -166,20 +133,17 @@ static const char *path_for(struct zarr_tree *tree, size_t index) {
     }
 }
 
-bool zarr_tree_make(struct zarr_tree *tree, const struct outgoing_file *file,
-                    uint64_t most_file_bytes) {
+bool zarr_tree_make(struct zarr_tree *tree, const struct outgoing_file *file) {
     tree->arrays = calloc(file->count + 1, sizeof *tree->arrays);
     if (!tree->arrays)
         return false;
     tree->array_count = file->count;
     for (size_t index = 0; index < file->count; index++)
         tree->arrays[index] = (struct zarr_array){.info = &file->tensors[index].info, .path = ""};
-    bool is_lone = file->count == 1 && !*file->tensors->info.name;
+    bool is_lone = file->count == 1 && !*file->tensors->info.name && !tree->given_count;
     bool is_valid = is_lone || find_groups(tree);
-    uint64_t file_bytes = most_file_bytes ? most_file_bytes : SHARD_BYTES;
-    for (size_t index = 0; is_valid && index < file->count; index++)
-        is_valid = (is_lone || (tree->arrays[index].path = path_for(tree, index))) &&
-                   cut_array(&tree->arrays[index], file_bytes, &tree->arena);
+    for (size_t index = 0; is_valid && !is_lone && index < file->count; index++)
+        is_valid = (tree->arrays[index].path = path_for(tree, index)) != NULL;
     return is_valid;
 }
 

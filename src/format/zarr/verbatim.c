@@ -68,14 +68,15 @@ static bool print_compressor(struct bytes *text, json_object *compressor) {
 }
 
 /* xarray masks a version 2 fill value. In version 3 it reads no _FillValue for strings, but masks a
- * missing_value, which cannot be bytes. */
+ * missing_value. That cannot be bytes, so those lose their mask. */
 static bool print_fill_and_attributes(struct bytes *text, const struct zarr_stored_array *array,
-                                      bool is_text) {
+                                      bool is_text, bool *loses_mask) {
     json_object *fill = zarr_field(array->fields, "fill_value");
     struct bytes quoted = {0};
     bytes_add_json_string(&quoted, fill ? json_object_get_string(fill) : "");
     const char *value = bytes_text(&quoted) ? quoted.data : "";
-    bool is_mask = fill && array->dimension_names;
+    bool is_mask = fill && array->dimension_names && is_text;
+    *loses_mask = fill && array->dimension_names && !is_text;
     text->has_failed |= quoted.has_failed;
     bytes_print(text, ",\"fill_value\":%s,\"attributes\":", value);
     if (array->dimension_names)
@@ -85,17 +86,17 @@ static bool print_fill_and_attributes(struct bytes *text, const struct zarr_stor
         bytes_add_text(text, array->attribute_text ? array->attribute_text : "{}");
     bytes_free(&quoted);
     return !zarr_field(array->attributes, "_FillValue") &&
-           (!is_mask || (is_text && !zarr_field(array->attributes, "missing_value")));
+           (!is_mask || !zarr_field(array->attributes, "missing_value"));
 }
 
 static bool print_version_2(struct bytes *text, const struct zarr_stored_array *array,
-                            uint32_t rank) {
+                            struct zarr_verbatim *copy) {
     const char *type = zarr_text(zarr_field(array->fields, "dtype"));
     return type && strlen(type) >= 2 &&
-           (rank < 2 || !zarr_text_is(zarr_field(array->fields, "order"), "F")) &&
+           (copy->rank < 2 || !zarr_text_is(zarr_field(array->fields, "order"), "F")) &&
            print_string_type(text, type, zarr_field(array->fields, "filters")) &&
            print_compressor(text, zarr_field(array->fields, "compressor")) &&
-           print_fill_and_attributes(text, array, type[1] != 'S');
+           print_fill_and_attributes(text, array, type[1] != 'S', &copy->loses_mask);
 }
 
 duct_status zarr_verbatim_describe(struct zarr_verbatim *copy,
@@ -115,7 +116,7 @@ duct_status zarr_verbatim_describe(struct zarr_verbatim *copy,
     zarr_print_array_start(&text, copy->rank, array->shape, array->chunk_shape,
                            array->dimension_names);
     bool has_words =
-        array->is_v3 ? print_version_3(&text, array) : print_version_2(&text, array, copy->rank);
+        array->is_v3 ? print_version_3(&text, array) : print_version_2(&text, array, copy);
     bytes_add_text(&text, "}");
     copy->document = bytes_text(&text) ? arena_copy_text(arena, text.data, text.length) : NULL;
     bytes_free(&text);

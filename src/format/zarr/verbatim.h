@@ -17,6 +17,7 @@ struct zarr_verbatim {
     uint64_t chunk_count;
     bool has_key_letter;
     char separator;
+    bool loses_mask; /* xarray masks its fill value, and will not in version 3 */
 };
 
 struct zarr_stored_array {

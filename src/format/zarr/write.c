@@ -20,7 +20,7 @@ static void print_numbers(struct bytes *text, const uint64_t *numbers, uint32_t 
 
 static void print_codecs(const struct zarr_tree *tree, const struct zarr_array *array,
                          struct bytes *text) {
-    if (array->chunks_in_shard > 1) {
+    if (array->is_sharded) {
         bytes_add_text(text, "[{\"name\":\"sharding_indexed\",\"configuration\":{\"chunk_shape\":");
         print_numbers(text, array->chunk_shape, array->info->rank);
         bytes_add_text(text, ",\"index_location\":\"end\",\"index_codecs\":[" LITTLE_ENDIAN_BYTES
@@ -33,7 +33,7 @@ static void print_codecs(const struct zarr_tree *tree, const struct zarr_array *
                     "\"shuffle\":\"shuffle\",\"typesize\":%zu,\"blocksize\":%zu}}," CRC32C,
                     PACKING_LEVEL, duct_dtype_size(array->info->dtype),
                     PACKING_PLANE_BYTES * duct_dtype_size(array->info->dtype));
-    bytes_add_text(text, array->chunks_in_shard > 1 ? "]}}]" : "]");
+    bytes_add_text(text, array->is_sharded ? "]}}]" : "]");
 }
 
 struct copying {
@@ -77,11 +77,11 @@ bool zarr_has_attributes(const char *attributes) {
     return copy_attributes(attributes, &counting) || counting.count;
 }
 
-/* If the root is an array, its attributes are the save's metadata. */
+/* If the root is an array, the save's metadata takes the place of its attributes. */
 static void print_attributes(const struct zarr_tree *tree, const struct zarr_array *array,
                              struct bytes *text) {
     const duct_tensor *info = array->info;
-    const char *given = tree->group_count ? info->attributes : tree->metadata;
+    const char *given = tree->group_count || !tree->metadata ? info->attributes : tree->metadata;
     struct copying copying = {text, 0};
     bytes_add_text(text, ",\"attributes\":{");
     if (copy_attributes(given, &copying))
@@ -123,13 +123,35 @@ void zarr_print_array_start(struct bytes *text, uint32_t rank, const uint64_t *s
     zarr_print_dimension_names(text, rank, dimension_names);
 }
 
+/* `name` is such as "<M8[ns]" or "timedelta64[10s]". */
+static void print_time_type(struct bytes *text, const char *name) {
+    const char *bracket = strchr(name, '[');
+    char *unit = "generic";
+    unsigned long scale = bracket ? strtoul(bracket + 1, &unit, 10) : 1;
+    bool is_date = *name == 'd' || strstr(name, "M8") == name + 1;
+    bytes_print(text, "{\"name\":\"numpy.%s64\",\"configuration\":{\"unit\":",
+                is_date ? "datetime" : "timedelta");
+    bytes_add_json_text(text, unit, strcspn(unit, "]"));
+    bytes_print(text, ",\"scale_factor\":%lu}}", scale ? scale : 1);
+}
+
+const unsigned char *zarr_array_fill(const struct zarr_array *array) {
+    static const unsigned char zeros[MOST_ELEMENT_BYTES];
+    return array->info->fill_value ? array->info->fill_value : zeros;
+}
+
 static void print_array(const struct zarr_tree *tree, const struct zarr_array *array,
                         struct bytes *text) {
     const duct_tensor *info = array->info;
     duct_dtype dtype = zarr_storage_dtype(info->dtype);
     zarr_print_array_start(text, info->rank, info->shape, array->shard_shape,
                            info->dimension_names);
-    bytes_print(text, ",\"data_type\":\"%s\",\"fill_value\":", duct_dtype_name(dtype));
+    bytes_add_text(text, ",\"data_type\":");
+    if (info->stored_dtype)
+        print_time_type(text, info->stored_dtype);
+    else
+        bytes_add_json_string(text, duct_dtype_name(dtype));
+    bytes_add_text(text, ",\"fill_value\":");
     zarr_fill_print(text, dtype, info->fill_value);
     bytes_add_text(text, ",\"codecs\":");
     print_codecs(tree, array, text);

@@ -6,16 +6,30 @@
 #include "catalog/grid.h"
 #include "format/writer.h"
 
-/* A chunk is a contiguous run of the tensor: one index on each axis before `cut`, a range on axis
- * `cut`, and all of the later axes. */
-struct zarr_array {
-    const duct_tensor *info;
-    const char *path; /* empty for the root */
-    uint32_t cut;
-    uint64_t *chunk_shape, *shard_shape;
-    uint64_t chunk_bytes;
-    uint64_t chunks_in_shard; /* 1: it has no shards */
+/* How an array's values reach its chunks. */
+enum zarr_way {
+    ZARR_IN_RUNS,  /* in C order, through the chunk sink */
+    ZARR_IN_TILES, /* see save/rechunk.h */
+    ZARR_STAGED,   /* in C order to a scratch file, and from there in tiles */
 };
+
+struct zarr_array {
+    const duct_tensor *info; /* `stored_dtype` is set only for NumPy's dates and durations */
+    const char *path;        /* empty for the root */
+    uint64_t *chunk_shape, *shard_shape; /* equal if it has no shards */
+    uint64_t chunk_bytes, chunks_in_shard;
+    bool is_sharded;
+    bool omits_fill; /* chunks that hold only the fill value */
+    /* Each chunk and shard is a contiguous run of the tensor. A chunk then has one index on each
+     * axis before `cut`, a range on axis `cut`, and all of the later axes. */
+    bool has_runs;
+    uint32_t cut;
+    enum zarr_way way;
+    uint64_t staged_at;
+};
+
+/* One element. */
+const unsigned char *zarr_array_fill(const struct zarr_array *array);
 
 /* A node that holds no tensor. */
 struct zarr_group {
@@ -29,6 +43,8 @@ struct zarr_tree {
     const char *metadata;
     const struct catalog *source; /* a Zarr store, whose other nodes are kept; or NULL */
     bool is_dataset;              /* that store names its dimensions */
+    struct zarr_group *given;     /* the caller's own nodes, which replace those of the source */
+    size_t given_count;
 
     struct zarr_array *arrays; /* in the order of the tensors */
     size_t array_count;
@@ -37,9 +53,8 @@ struct zarr_tree {
     struct arena arena;
 };
 
-/* `most_file_bytes` may be 0. Free the tree also after a failure. False when out of memory. */
-bool zarr_tree_make(struct zarr_tree *tree, const struct outgoing_file *file,
-                    uint64_t most_file_bytes);
+/* Leaves the arrays to be cut. Free the tree also after a failure. False when out of memory. */
+bool zarr_tree_make(struct zarr_tree *tree, const struct outgoing_file *file);
 void zarr_tree_free(struct zarr_tree *tree);
 
 /* Nodes are numbered groups first. The root's document holds all the others too. */
