@@ -14,6 +14,7 @@
 #include "save/bucket_source.h"
 #include "save/in_place.h"
 #include "save/layout.h"
+#include "save/members.h"
 #include "save/model_files.h"
 #include "save/other_weights.h"
 #include "save/sources.h"
@@ -123,6 +124,8 @@ duct_status conversion_add(struct save *save, const struct catalog *source, cons
         make_room_for_rows(save, source);
     for (size_t index = 0; !status && index < source->count; index++)
         status = add_tensor(save, &source->tensors[index], error);
+    if (!status)
+        status = members_describe_tensors(save, error);
     if (!status)
         status = save_lay_out(save, error);
     if (!status && save->destination.makes_folder)

@@ -28,6 +28,13 @@ bool members_have(const struct save *save, const char *path) {
     return find_node(save, path);
 }
 
+/* NULL when out of memory. */
+static const char *attributes_of(struct save *save, const struct zarr_document *document) {
+    struct json_span text = document->attributes;
+    return text.start ? arena_copy_text(&save->arena, text.start, (size_t)(text.end - text.start))
+                      : "{}";
+}
+
 static duct_status take_document(struct save *save, const duct_member *member, const char *path,
                                  duct_error *error) {
     const char *text = member->data;
@@ -44,13 +51,8 @@ static duct_status take_document(struct save *save, const duct_member *member, c
                                            : status;
     struct zarr_group *node = &save->tree.given[save->tree.given_count++];
     *node = (struct zarr_group){.path = path, .document = is_array ? text : NULL};
-    struct json_span found = document.attributes;
-    if (is_array)
-        return DUCT_OK;
-    node->attributes =
-        found.start ? arena_copy_text(&save->arena, found.start, (size_t)(found.end - found.start))
-                    : "{}";
-    return node->attributes ? DUCT_OK : fail_memory(error);
+    return is_array || (node->attributes = attributes_of(save, &document)) ? DUCT_OK
+                                                                           : fail_memory(error);
 }
 
 /* NULL when out of memory. */
@@ -108,6 +110,47 @@ duct_status members_take(struct save *save, duct_error *error) {
         if (!compare_paths(&tree->given[index - 1], &tree->given[index]))
             return FAIL(error, DUCT_ERROR_ARGUMENT, "member '%s/zarr.json' appears twice",
                         tree->given[index].path);
+    for (size_t index = 0; !status && index < save->member_count; index++)
+        status = check_chunk(save, save->members[index].key, error);
+    return status;
+}
+
+static duct_status describe(struct save *save, const char *text, duct_tensor *info,
+                            duct_error *error) {
+    struct zarr_document document;
+    duct_status status =
+        zarr_document_read((struct json_span){text, text + strlen(text)}, &document, error);
+    json_object *given = zarr_field(document.fields, "dimension_names");
+    if (!status && (!json_object_is_type(given, json_type_array) ||
+                    json_object_array_length(given) != info->rank))
+        status = FAIL(error, DUCT_ERROR_ARGUMENT,
+                      "member '%s/zarr.json' must name each dimension of that tensor", info->name);
+    const char **names = (const char **)arena_allocate(&save->arena, info->rank * sizeof *names);
+    bool has_memory = names && (info->attributes = attributes_of(save, &document));
+    for (uint32_t axis = 0; !status && has_memory && axis < info->rank; axis++) {
+        const char *name = zarr_text(json_object_array_get_idx(given, axis));
+        names[axis] = name ? arena_copy_text(&save->arena, name, strlen(name)) : NULL;
+        has_memory = names[axis] || !name;
+    }
+    json_object_put(document.fields);
+    info->dimension_names = names;
+    return status || has_memory ? status : fail_memory(error);
+}
+
+duct_status members_describe_tensors(struct save *save, duct_error *error) {
+    struct zarr_tree *tree = &save->tree;
+    duct_status status = DUCT_OK;
+    size_t kept = 0;
+    for (size_t index = 0; !status && index < tree->given_count; index++) {
+        const struct zarr_group *node = &tree->given[index];
+        const struct catalog_tensor *tensor = catalog_find(save->source, node->path);
+        if (tensor && node->document)
+            status = describe(save, node->document,
+                              &save->tensors[tensor - save->source->tensors].info, error);
+        else
+            tree->given[kept++] = *node;
+    }
+    tree->given_count = kept;
     for (size_t index = 0; !status && index < save->member_count; index++)
         status = check_chunk(save, save->members[index].key, error);
     return status;

@@ -219,8 +219,12 @@ static duct_status save_and_convert(const struct field *field) {
     if (status || (status = finish(future)) ||
         (status = duct_checkpoint_open("old.zarr", &opening, &old, &last_error)))
         return status;
+    options.members = &(duct_member)MEMBER(
+        "g/a/zarr.json", "{\"node_type\":\"array\",\"dimension_names\":[null,\"lat\",\"x\"],"
+                         "\"attributes\":{\"units\":\"K\"}}");
+    options.member_count = 1;
     options.chunks = "-1,1,2";
-    options.shards = "y=2";
+    options.shards = "lat=2";
     options.budget_bytes = 400;
     status = convert(old, &options);
     duct_checkpoint_close(old);

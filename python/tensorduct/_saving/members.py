@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import struct
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,11 @@ def group(name: str, attributes: Mapping[Any, Any]) -> Member:
     return _document(name, "group", attributes=attributes)
 
 
+def description(name: str, dimensions: Sequence[str], attributes: Mapping[Any, Any]) -> Member:
+    """For a tensor of a conversion, in place of its source's."""
+    return _document(name, "array", dimension_names=dimensions, attributes=attributes)
+
+
 def _extension(name: str, **configuration: Any) -> dict[str, Any]:
     return {"name": name, "configuration": configuration}
 
@@ -44,7 +50,7 @@ def _variable_length(values: Any) -> bytes:
 def strings(
     name: str,
     values: Any,
-    dimensions: Sequence[str] | None,
+    dimensions: Sequence[str],
     attributes: Mapping[Any, Any],
     chunks: Sequence[int] | None,
 ) -> Iterator[Member]:
@@ -69,6 +75,12 @@ def strings(
     fill = attributes.pop("_FillValue", None)
     if isinstance(fill, str) and not is_bytes:
         attributes.setdefault("missing_value", fill)
+    elif fill is not None:
+        warnings.warn(
+            f"{name!r}: xarray masks no byte strings in Zarr version 3, so it will show their fill "
+            "value where it showed NaN",
+            stacklevel=2,
+        )
     fill = (fill.encode() if isinstance(fill, str) else fill) or b""
     yield _document(
         name,
@@ -80,7 +92,7 @@ def strings(
         fill_value=(base64.b64encode(fill) if is_bytes else fill).decode(),
         codecs=[codec],
         attributes=attributes,
-        **({} if dimensions is None else {"dimension_names": dimensions}),
+        dimension_names=dimensions,
     )
     counts = (-(-length // chunk) for length, chunk in zip(values.shape, chunks, strict=True))
     for place in numpy.ndindex(*counts):

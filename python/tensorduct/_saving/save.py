@@ -248,8 +248,8 @@ def convert(
     the tokenizer, the licence and the model card are copied too. A folder as `path` must exist, or
     be a string that ends in "/". `part` takes only the tensors under a prefix, without it.
 
-    From Zarr to Zarr, the chunks and shards are kept unless `chunks` and `shards` say otherwise.
-    `budget` bounds the memory for rechunking.
+    From Zarr or NetCDF to Zarr, the chunks and shards are kept unless `chunks` and `shards` say
+    otherwise. `budget` bounds the memory for rechunking.
 
     `storage_options` are the source's. `target_options` are those of `path`, and by default the
     same, unless the source is a URL of another scheme. With a source on the hub or a web server,
@@ -272,7 +272,13 @@ def convert(
         if target_options is None and (not is_url or path.startswith(f"{scheme}://")):
             target_options = storage_options
         options = sources.with_access(path, options, target_options)
-        if catalog.format != "zarr":  # whose other arrays are copied, or refused
+        losses: list[str] = []
+        if catalog.format == "hdf5" and _format_of(path, format) == "zarr":
+            from . import netcdf
+
+            members, losses = netcdf.take(catalog)
+            options = options._replace(members=tuple(members))
+        elif catalog.format not in ("zarr", "hdf5", "kerchunk"):  # these copy them, or refuse
             catalog.warn_of_omitted()
         try:
             cast = None if dtype is None else name_rules.dtype_name(dtype)
@@ -285,6 +291,7 @@ def convert(
     for message in (
         extras and f"it holds {extras}, and the result has only its arrays and metadata",
         left_out and os.fsdecode(left_out),
+        f"Zarr cannot hold {', '.join(losses)}" if losses else None,
     ):
         if message:
             shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in message)

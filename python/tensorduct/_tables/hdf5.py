@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 from h5py import h5l
@@ -37,15 +37,26 @@ def _naming_damage(path: str) -> Iterator[None]:
         raise FormatError(f"{path}: HDF5 cannot read it: {error}") from error
 
 
+class Variable(NamedTuple):
+    dataset: Any
+    dimension_names: list[str | None] | None
+    shape: tuple[int, ...] | None
+
+
 class Hdf5File:
     """It stays open as long as the checkpoint, to list each dataset's chunks on its first read."""
 
     file: Any
     """The h5py.File, which reads the same version of the file as the table does."""
+    variables: dict[str, Variable]
+    """By their paths, whether they are omitted or not."""
+    groups: dict[str, Any]
+    scales: dict[str, int]
+    """The length of each dimension, by its path."""
 
     def __init__(self, table: Table) -> None:
         self._source = SourceFile(table)
-        self._groups: list[tuple[str, Any]] = []
+        self.variables, self.groups, self.scales = {}, {}, {}
         self._datasets: list[tuple[str, Any, Identity]] = []
         self._problems: list[tuple[str, str]] = []
         with _naming_damage(table.path):
@@ -66,7 +77,7 @@ class Hdf5File:
                 self._problems.append((path, "it is one of too many links to the same groups"))
                 continue
             seen.add(ancestors[-1])
-            self._groups.append((path, group))
+            self.groups[path] = group
             for name in group:
                 inner = f"{path}/{hdf5_attributes.text_of(name)}".removeprefix("/")
                 try:
@@ -96,13 +107,15 @@ class Hdf5File:
         return member, identity
 
     def _fill(self, table: Table) -> None:
-        for path, group in self._groups:
+        for path, group in self.groups.items():
             values, types = hdf5_attributes.read(group)
             table.add(path, json.dumps(_GROUP | {"attributes": values}), attribute_types=types)
         for path, problem in self._problems:
             table.add(path, None, problem=problem)
         dimensions = Dimensions(self._datasets, "_NCProperties" in self.file.attrs)
         for path, dataset, identity in self._datasets:
+            if dimensions.is_scale(identity) and (shape := dimensions.shape_of(dataset, identity)):
+                self.scales[path] = shape[0]
             if not (dimensions.is_scale(identity) and is_only_dimension(dataset)):
                 self._add_dataset(table, path, dataset, identity, dimensions)
 
@@ -112,9 +125,11 @@ class Hdf5File:
         folder, slash, name = path.rpartition("/")
         path = folder + slash + name.removeprefix(NON_COORDINATE)
         values, types = hdf5_attributes.read(stored, dimensions.is_scale(identity))
+        names, shape = dimensions.names_of(identity), dimensions.shape_of(stored, identity)
+        self.variables[path] = Variable(stored, names, shape)
         try:
-            dataset = Dataset(stored, self._source, dimensions.shape_of(stored, identity))
-            metadata = dataset.metadata(dimensions.names_of(identity))
+            dataset = Dataset(stored, self._source, shape)
+            metadata = dataset.metadata(names)
         except UnreadableError as problem:
             table.add(path, None, json.dumps(values), attribute_types=types, problem=str(problem))
             return

@@ -69,3 +69,9 @@ def read(node: Any, is_scale: bool = False) -> Attributes:
         if hasattr(stored, "dtype") and stored.dtype.kind in "biufc":
             types[text_of(name)] = stored.dtype.name
     return Attributes(values, types)
+
+
+def left_out(node: Any) -> list[str]:
+    """The attributes that JSON cannot hold, besides those that only describe dimensions."""
+    kept = read(node).values.keys() | _NETCDF | _OF_DIMENSIONS
+    return [name for name in map(text_of, node.attrs) if name not in kept]

@@ -1,0 +1,113 @@
+"""What a conversion from HDF5 to Zarr needs besides the numbers, for xarray to see the same."""
+
+import base64
+import json
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy
+
+from .. import _native
+from .._errors import UnsupportedError
+from .._loading.catalog import Catalog
+from .._tables import hdf5_attributes
+from . import members
+
+
+def _dimension_names(file: Any) -> dict[str, list[str]]:
+    """xarray needs a name for every axis. Those without get h5netcdf's, by their lengths."""
+    known: dict[tuple[str, int], list[str]] = defaultdict(list)
+    for path, length in file.scales.items():
+        group, _, name = path.rpartition("/")
+        known[group, length].append(name)
+    needed: dict[str, Counter[int]] = defaultdict(Counter)
+    for path, (_, names, shape) in file.variables.items():
+        needed[path.rpartition("/")[0]] |= Counter(() if names and all(names) else shape or ())
+    count = 0
+    for group, lengths in needed.items():
+        for length, wanted in lengths.items():
+            while len(known[group, length]) < wanted:
+                known[group, length].append(f"phony_dim_{count}")
+                count += 1
+    found = {}
+    for path, (_, names, shape) in file.variables.items():
+        taken = list(names or [None] * len(shape or ()))
+        for axis, length in enumerate(shape or ()):
+            free = (each for each in known[path.rpartition("/")[0], length] if each not in taken)
+            taken[axis] = taken[axis] or next(free)
+        found[path] = taken
+    return found
+
+
+def _with_mask_of_zarr(attributes: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """In version 3, xarray takes a float's `_FillValue` only as the base64 of a double."""
+
+    def packed(number: float) -> str:
+        return base64.b64encode(struct.pack("<d", number)).decode()
+
+    mask = attributes.get("_FillValue")
+    if dtype.startswith("complex") and isinstance(mask, list):
+        return attributes | {"_FillValue": list(map(packed, mask))}
+    if dtype.startswith("float") and isinstance(mask, int | float):
+        return attributes | {"_FillValue": packed(mask)}
+    return attributes
+
+
+def _strings(dataset: Any, shape: tuple[int, ...]) -> Any:
+    """`shape` may exceed the dataset's own, for an unlimited dimension."""
+    stored = numpy.asarray(dataset[...], dataset.dtype)
+    values: Any = numpy.full(shape, dataset.fillvalue or b"", stored.dtype)
+    values[(*map(slice, stored.shape), ...)] = stored
+    if values.dtype.kind == "O":
+        values.flat = [hdf5_attributes.text_of(each) for each in values.flat]
+    return values
+
+
+def _losses(name: str, node: Any) -> Iterator[str]:
+    for attribute in hdf5_attributes.left_out(node):
+        yield f"the attribute {attribute!r} of '/{name}'"
+    is_enum = isinstance(node, h5py.Dataset) and h5py.check_enum_dtype(node.dtype)
+    if is_enum:
+        yield f"the names of the values of '/{name}'"
+
+
+def take(catalog: Catalog) -> tuple[list[members.Member], list[str]]:
+    """The members for the conversion, and phrases for what Zarr cannot hold."""
+    file, dimensions = catalog.table, _dimension_names(catalog.table)
+    part = (catalog.part or "").rstrip("./")
+    found: list[members.Member] = []
+    losses: list[str] = []
+
+    def path_of(name: str) -> str:
+        paths = (f"{part}/{name}", f"{part}.{name}") if part else (name,)
+        return next((each for each in paths if each in file.variables), paths[0].rstrip("/"))
+
+    for name, (_, dtype, _, _) in catalog.entries.items():
+        attributes = json.loads(_native.storage(catalog.handle(), name)[-1] or "{}")
+        attributes = _with_mask_of_zarr(attributes, dtype)
+        found.append(members.description(name, dimensions[path_of(name)], attributes))
+        losses += _losses(name, file.variables[path_of(name)].dataset)
+    for name, text, problem in catalog.nodes:
+        if not problem:
+            losses += _losses(name, file.groups[path_of(name)])
+            continue
+        dataset, _, shape = file.variables.get(path_of(name), (None, None, None))
+        if (
+            shape is None
+            or dataset.id.get_type().get_class() != h5py.h5t.STRING
+            or dataset.is_virtual
+        ):
+            raise UnsupportedError(
+                f"{catalog.path}: {name!r} would be lost, since {catalog.omitted[name]}; open the "
+                "file with xarray, and `save` the variables that you need"
+            )
+        values = _strings(dataset, shape)
+        attributes = json.loads(text or "{}")
+        found += members.strings(
+            name, values, dimensions[path_of(name)], attributes, dataset.chunks
+        )
+        losses += _losses(name, dataset)
+    return found, losses
