@@ -652,7 +652,7 @@ typedef struct duct_request {
     const duct_slice *slices; /* for the first `slice_count` axes; the others are whole */
     size_t slice_count;
     /* Casts among float64, float32, float16 and bfloat16. It rounds once, to the nearest, ties to
-     * even. */
+     * even. Integers may be cast to those too, to the narrower two by way of float32. */
     duct_dtype dtype;
     /* In bytes, for each of the tensor's axes; `data` is the first element. NULL for C order. On a
      * GPU, short runs along the last axis are slow: load those densely, and permute them there.
@@ -662,6 +662,9 @@ typedef struct duct_request {
      * 16 KiB, a destination on a GPU is filled by way of host memory of its own size. */
     const duct_index_list *lists;
     size_t list_count;
+    /* ON: masks and scales the values by the array's attributes, as xarray does; see docs/zarr.md.
+     * They arrive as `dtype`, which is then float32 by default. */
+    duct_switch decode;
 } duct_request;
 
 #define DUCT_REQUEST_INIT DUCT_INIT(duct_request)

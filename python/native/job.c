@@ -114,19 +114,20 @@ static PyObject *job_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
  */
 bool parse_request(PyObject *row, PyObject *owners, duct_request *request) {
     unsigned long data, stream;
-    int on_gpu;
+    int on_gpu, decodes = false;
     const char *slices, *dtype;
     Py_ssize_t slice_bytes, stride_bytes;
     PyObject *owner, *lists = Py_None, *arrays;
     *request = (duct_request)DUCT_REQUEST_INIT;
-    if (!PyArg_ParseTuple(row, "skkpky#sz#O|O", &request->name, &data, &request->nbytes, &on_gpu,
+    if (!PyArg_ParseTuple(row, "skkpky#sz#O|Op", &request->name, &data, &request->nbytes, &on_gpu,
                           &stream, &slices, &slice_bytes, &dtype, &request->strides, &stride_bytes,
-                          &owner, &lists))
+                          &owner, &lists, &decodes))
         return false;
     Py_ssize_t list_bytes = 0;
     if (lists != Py_None && !PyArg_ParseTuple(lists, "y#O", &request->lists, &list_bytes, &arrays))
         return false;
     request->list_count = (size_t)list_bytes / sizeof(duct_index_list);
+    request->decode = decodes ? DUCT_ON : DUCT_OFF;
     request->data = (void *)data;
     request->memory = on_gpu ? DUCT_MEMORY_CUDA : stream ? DUCT_MEMORY_PINNED : DUCT_MEMORY_HOST;
     request->stream = (void *)stream;

@@ -10,6 +10,7 @@
 #include "engine/batch_builder.h"
 #include "engine/engine.h"
 #include "engine/mirrors.h"
+#include "format/cf_decoding.h"
 #include "format/dcp/archives.h"
 #include "plan/chunk_plan.h"
 #include "plan/lists.h"
@@ -25,7 +26,10 @@ struct load {
     void *user;
     struct partial_reads partial_reads;
     struct mirror *mirrors;
+    struct arena arena; /* for the casts that decode */
 };
+
+enum { REMEMBERED_DECODINGS = 31 };
 
 struct duct_loader {
     duct_checkpoint *checkpoint;
@@ -34,6 +38,12 @@ struct duct_loader {
     size_t request_count;
     struct read_plan *plan; /* of the batch being added */
     bool plans_chunks;
+    /* A batch of patches would otherwise parse the same attributes for each. */
+    struct decoded {
+        const struct catalog_tensor *tensor;
+        duct_dtype dtype;
+        struct cast cast;
+    } decoded[REMEMBERED_DECODINGS];
 };
 
 static void end_load(void *context) {
@@ -41,6 +51,7 @@ static void end_load(void *context) {
     duct_checkpoint_close(load->checkpoint);
     partial_reads_free(&load->partial_reads);
     mirrors_free(&load->mirrors, NULL);
+    arena_free(&load->arena);
     free(load);
 }
 
@@ -121,6 +132,36 @@ static duct_status note_partial_read(const struct job *job, const struct catalog
                : fail_memory(error);
 }
 
+/* Such as dates, or values narrower than a byte. */
+static bool is_disguised(const struct catalog_tensor *tensor) {
+    const duct_tensor *info = &tensor->info;
+    return tensor->is_disguised ||
+           (info->rank && info->rank == info->stored_rank &&
+            info->shape[info->rank - 1] != info->stored_shape[info->rank - 1]);
+}
+
+static duct_status find_cast(duct_loader *loader, const struct catalog_tensor *tensor,
+                             const duct_request *request, struct cast *cast, duct_error *error) {
+    bool decodes = request->decode == DUCT_ON;
+    duct_dtype to = decodes && !request->dtype ? DUCT_FLOAT32 : request->dtype;
+    if (to && to != tensor->info.dtype && is_disguised(tensor))
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "cannot cast %s, which is only delivered as %s",
+                    tensor->info.stored_dtype, duct_dtype_name(tensor->info.dtype));
+    if (!decodes)
+        return cast_make(tensor->info.dtype, to, cast, error);
+    struct load *load = loader->job->options.context;
+    struct decoded *known =
+        &loader->decoded[(uintptr_t)tensor / sizeof *tensor % REMEMBERED_DECODINGS];
+    if (known->tensor != tensor || known->dtype != to) {
+        duct_status status = cf_decoding_cast(tensor, to, &load->arena, cast, error);
+        if (status)
+            return status;
+        *known = (struct decoded){tensor, to, *cast};
+    }
+    *cast = known->cast;
+    return DUCT_OK;
+}
+
 /* Redirects the request, with its index and channel, if its lists are too thin for a GPU. */
 static duct_status mirror_if_thin(duct_loader *loader, struct batch_builder *builder,
                                   const struct catalog_tensor *tensor, duct_request *request,
@@ -165,7 +206,7 @@ static duct_status add_request(duct_loader *loader, struct batch_builder *builde
     uint64_t planned = loader->plan->base.nbytes;
     struct cast cast;
     if (!status)
-        status = cast_make(tensor->dtype, request.dtype, &cast, error);
+        status = find_cast(loader, (const struct catalog_tensor *)tensor, &request, &cast, error);
     if (!status && request.list_count && channel && !channel->place.memory->is_addressable)
         status = mirror_if_thin(loader, builder, stored, &request, cast, &index, &channel, error);
     if (!status)

@@ -75,7 +75,7 @@ static void survey_uses(const struct task *task, const struct gpu_recipe *recipe
         delivered += cast_bytes(cast, used.selected_bytes);
         has_partial_use |= !used.is_all;
         question->growth = larger(question->growth, cast_growth(cast));
-        question->host_seconds += cast.to ? PASS_SECONDS * (double)used.selected_bytes : 0;
+        question->host_seconds += side_cast_seconds(cast) * (double)used.selected_bytes;
     }
     double nbytes = (double)task_bytes(task);
     bool is_compressed = recipe->chunk.codec != GPU_RAW;

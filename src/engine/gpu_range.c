@@ -5,8 +5,6 @@
 #include "transform/crc_check.h"
 #include "transform/gpu/recipe.h"
 
-/* Per byte, on one CPU. */
-#define CAST_SECONDS (1 / 14e9)
 /* Rows that go to separate places take the link this much longer. */
 #define SPREAD_CROSSING 1.2
 
@@ -36,9 +34,8 @@ static bool describe_move(const struct piece *piece, struct cast cast, struct gp
                               .to = piece->data,
                               .from_layout = GPU_ONE_ELEMENT,
                               .to_layout = GPU_ONE_ELEMENT,
-                              .conversion = {.item_bytes = (uint32_t)from_bytes,
-                                             .float_dtype = cast.from,
-                                             .cast_dtype = cast.to}};
+                              .conversion.item_bytes = (uint32_t)from_bytes};
+    gpu_conversion_add_cast(&move->conversion, cast);
     gpu_layout_add_axis(&move->from_layout, piece->rows, (int64_t)piece->row_stride);
     gpu_layout_add_axis(&move->from_layout, row_length, (int64_t)from_bytes);
     if (!scatter)
@@ -58,7 +55,7 @@ static struct side_question question_for(const struct task *task, bool is_dma) {
         /* The parts of a coalesced request use one slot in turn, so they cannot wait. */
         .has_kernels = task->first_part == task && !task->next_part && !task->plan->may_change,
         .needs_gpu = is_dma,
-        .host_seconds = cast.to ? CAST_SECONDS : 0,
+        .host_seconds = side_cast_seconds(cast),
         .host_crossing = (double)cast_bytes(cast, task_bytes(task)) / nbytes,
         .gpu_crossing = (double)transfer->range.length / nbytes,
         .scratch_bytes = transfer->range.length,

@@ -3,6 +3,7 @@
 #include "engine/gpu_batches.h"
 #include "engine/io_queues.h"
 #include "memory/cuda/scratch.h"
+#include "transform/mask_scale.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -12,6 +13,8 @@
 #define LINK_SECONDS (1 / 50e9) /* PCIe 5; a slower link only adds to the gain from fewer bytes */
 #define SLOW_LINK_SECONDS (1 / 12e9) /* PCIe 3, assumed where the GPU's side sends more */
 #define SERVER_SECONDS (1 / 2e9)
+#define CAST_SECONDS (1 / 14e9)
+#define MASK_SCALE_SECONDS (1 / 1.5e9) /* per element */
 /* Making and freeing scratch memory, and the first loading of the kernels. */
 #define JOB_SECONDS 1e-3
 #define LOADING_SECONDS 30e-3
@@ -22,6 +25,13 @@
 #define STALLED_WAITS 6.0
 /* So many wait for the kernels to be loaded. */
 enum { FIRST_TASKS = 8 };
+
+double side_cast_seconds(struct cast cast) {
+    struct mask_scale step;
+    if (cast_find_mask_scale(cast, &step))
+        return MASK_SCALE_SECONDS / (double)duct_dtype_size(cast.from);
+    return cast.to ? CAST_SECONDS : 0;
+}
 
 static double seconds_saved(const struct task *task, const struct side_question *question) {
     double cpus = task->job->settings->threads;

@@ -27,3 +27,6 @@ void side_release(struct task *task);
 
 /* Starts the task over, with a slot. `side` is why it stays off the GPU, or else SIDE_NONE. */
 enum task_state side_start_over(struct task *task, enum side side);
+
+/* What the cast takes on one CPU, per stored byte. */
+double side_cast_seconds(struct cast cast);

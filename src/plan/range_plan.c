@@ -117,7 +117,8 @@ static bool can_extend(const struct range_plan *plan, const struct transfer *tra
     return item->object == transfer->range.object && item->channel == transfer->memory.channel &&
            !item->slabs == !transfer->memory.pieces[0].listed_bytes &&
            item->cast.from == transfer->cast.from && item->cast.to == transfer->cast.to &&
-           offset >= end && offset - end <= LONGEST_GAP && offset + least <= block_end;
+           item->cast.mask_scale == transfer->cast.mask_scale && offset >= end &&
+           offset - end <= LONGEST_GAP && offset + least <= block_end;
 }
 
 /* Elements of an unaligned file straddle the multiples of the block size, so a cast goes past them.

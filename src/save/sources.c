@@ -144,7 +144,7 @@ duct_status save_add_stored(struct save *save, const duct_tensor *info, struct s
     saved->attributes = variable ? variable->attributes : info->attributes;
     *origin = (struct origin){
         .channel = save->host, .object = object, .position = position, .identity = object};
-    struct cast cast = {info->dtype, save->options.dtype};
+    struct cast cast = {info->dtype, save->options.dtype, NULL};
     if (!cast.to || cast.to == cast.from || !dtype_is_castable(cast.from) || info->no_cast_reason ||
         (variable && variable->must_stay_exact))
         return DUCT_OK;

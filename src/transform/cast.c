@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "transform/cast_kernels.h"
+#include "transform/mask_scale.h"
 
 #include <string.h>
 
@@ -20,12 +21,20 @@ duct_status cast_make(duct_dtype from, duct_dtype to, struct cast *cast, duct_er
         return DUCT_OK;
     if (!duct_dtype_name(to))
         return FAIL(error, DUCT_ERROR_ARGUMENT, "%d is no dtype", (int)to);
-    if (!dtype_is_castable(from) || !dtype_is_castable(to))
+    if (!(dtype_is_castable(from) || dtype_is_integer(from)) || !dtype_is_castable(to))
         return FAIL(error, DUCT_ERROR_ARGUMENT,
-                    "cannot cast %s to %s: casts are among float64, float32, float16 and bfloat16",
+                    "cannot cast %s to %s: casts are among float64, float32, float16 and bfloat16, "
+                    "and from integers to those",
                     duct_dtype_name(from), duct_dtype_name(to));
-    *cast = (struct cast){from, to};
+    *cast = (struct cast){from, to, NULL};
     return DUCT_OK;
+}
+
+bool cast_find_mask_scale(struct cast cast, struct mask_scale *step) {
+    if (!cast.mask_scale && !dtype_is_integer(cast.from))
+        return false;
+    *step = cast.mask_scale ? *cast.mask_scale : mask_scale_of_cast(cast.from, cast.to);
+    return true;
 }
 
 uint64_t cast_bytes(struct cast cast, uint64_t nbytes) {
@@ -67,8 +76,30 @@ static cast_kernel *single_step(const struct cast_kernels *kernels, struct cast 
     return cast.to == DUCT_FLOAT32 ? first_half(kernels, cast) : NULL;
 }
 
+static void cast_by_mask_scale(const struct cast_kernels *kernels, const struct mask_scale *step,
+                               duct_dtype dtype, unsigned char *to, const unsigned char *from,
+                               size_t count) {
+    size_t from_bytes = duct_dtype_size((duct_dtype)step->from), to_bytes = duct_dtype_size(dtype);
+    _Alignas(64) double strip[STRIP_ELEMENTS];
+    for (size_t done = 0, taken; done < count; done += taken) {
+        taken = smaller(count - done, STRIP_ELEMENTS);
+        size_t start = to_bytes > from_bytes ? count - done - taken : done;
+        mask_scale_elements(step, strip, from + start * from_bytes, taken);
+        if (dtype == DUCT_FLOAT64)
+            memcpy(to + start * to_bytes, strip, taken * to_bytes);
+        else
+            cast_elements_by(kernels, (struct cast){DUCT_FLOAT64, dtype, NULL},
+                             to + start * to_bytes, strip, taken);
+    }
+}
+
 void cast_elements_by(const struct cast_kernels *kernels, struct cast cast, void *to,
                       const void *from, size_t count) {
+    struct mask_scale step;
+    if (cast_find_mask_scale(cast, &step)) {
+        cast_by_mask_scale(kernels, &step, cast.to, to, from, count);
+        return;
+    }
     cast_kernel *single = single_step(kernels, cast);
     if (single) {
         single(to, from, count);

@@ -19,7 +19,7 @@ double cast_to_double(duct_dtype dtype, const void *element) {
     if (dtype == DUCT_FLOAT64)
         memcpy(&value, element, sizeof value);
     else
-        cast_elements((struct cast){dtype, DUCT_FLOAT64}, &value, element, 1);
+        cast_elements((struct cast){dtype, DUCT_FLOAT64, NULL}, &value, element, 1);
     return value;
 }
 
@@ -29,7 +29,7 @@ bool cast_is_exact(struct cast cast) {
 
 static uint32_t bits_of(duct_dtype dtype, double value) {
     uint64_t bits = 0;
-    cast_elements((struct cast){DUCT_FLOAT64, dtype}, &bits, &value, 1);
+    cast_elements((struct cast){DUCT_FLOAT64, dtype, NULL}, &bits, &value, 1);
     return (uint32_t)bits;
 }
 

@@ -89,7 +89,7 @@ static void vectorised_and_portable_casts_agree(void **state) {
     if (!avx2_cast_kernels())
         skip();
     for (size_t pair = 0; pair < 16; pair++) {
-        struct cast cast = {floats[pair / 4], floats[pair % 4]};
+        struct cast cast = {floats[pair / 4], floats[pair % 4], NULL};
         if (cast.from == cast.to)
             continue;
         size_t nbytes = COUNT * duct_dtype_size(cast.from);

@@ -311,7 +311,7 @@ static void a_wrong_cast_or_stride_is_refused(void **state) {
         int64_t stride;
         const char *cause;
     } wrongs[] = {
-        {DUCT_FLOAT16, 1, "cannot cast uint8 to float16"},
+        {DUCT_INT16, 1, "cannot cast uint8 to int16"},
         {(duct_dtype)99, 1, "99 is no dtype"},
         {DUCT_UINT8, 0, "elements share memory"},
         {DUCT_AS_STORED, INT64_MIN, "strides overflow"},

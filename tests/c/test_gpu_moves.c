@@ -176,27 +176,6 @@ static void decode_by(const struct codec *codec, const struct gpu_conversion *co
     assert_null(codec->decode(&stage, &decoding));
 }
 
-static void integer_to_float(const struct gpu_conversion *conversion, unsigned char *element) {
-    struct number_type type;
-    static struct number_strip strip;
-    assert_true(number_type_of((duct_dtype)conversion->integer_dtype, &type));
-    numbers_load(&strip, type, element, 1);
-    bool is_masked = false;
-    for (size_t index = 0; index < conversion->mask_count; index++)
-        is_masked |= strip.wholes[0] == (uint64_t)conversion->masks[index];
-    if (!is_masked && conversion->scaling != GPU_MULTIPLY) {
-        decode_by(conversion->scaling ? &scale_offset_codec : &astype_codec, conversion, element,
-                  element);
-        return;
-    }
-    numbers_convert(&strip, (struct number_type){NUMBER_FLOAT, sizeof(double)});
-    volatile double scaled = strip.reals[0] * conversion->scale; /* rounded before the sum */
-    strip.reals[0] = is_masked ? NAN : scaled + conversion->offset;
-    numbers_store(&strip,
-                  (struct number_type){NUMBER_FLOAT, GPU_FLOAT_BYTES(conversion->float_dtype)},
-                  element);
-}
-
 UNWATCHED static void convert(const struct gpu_conversion *conversion, unsigned char *to,
                               const unsigned char *from) {
     unsigned char element[16];
@@ -204,11 +183,22 @@ UNWATCHED static void convert(const struct gpu_conversion *conversion, unsigned 
     for (size_t byte = 0; byte < conversion->item_bytes; byte++)
         element[byte] = from[byte ^ flip];
     if (conversion->integer_dtype)
-        integer_to_float(conversion, element);
-    if (conversion->cast_dtype && conversion->cast_dtype != conversion->float_dtype)
-        cast_elements(
-            (struct cast){(duct_dtype)conversion->float_dtype, (duct_dtype)conversion->cast_dtype},
-            element, element, 1);
+        decode_by(conversion->is_scaled ? &scale_offset_codec : &astype_codec, conversion, element,
+                  element);
+    if (conversion->mask_scale.from) {
+        /* Enough copies for the host's vectorised form. */
+        unsigned char copies[4 * sizeof(double)];
+        size_t width = duct_dtype_size((duct_dtype)conversion->float_dtype);
+        for (size_t index = 0; index < 4; index++)
+            memcpy(copies + index * width, element, width);
+        cast_elements((struct cast){(duct_dtype)conversion->float_dtype,
+                                    (duct_dtype)conversion->cast_dtype, &conversion->mask_scale},
+                      copies, copies, 4);
+        memcpy(element, copies, sizeof(double));
+    } else if (conversion->cast_dtype && conversion->cast_dtype != conversion->float_dtype)
+        cast_elements((struct cast){(duct_dtype)conversion->float_dtype,
+                                    (duct_dtype)conversion->cast_dtype, NULL},
+                      element, element, 1);
     memcpy(to, element, GPU_CONVERTED_BYTES(conversion));
 }
 
@@ -292,11 +282,9 @@ static struct gpu_conversion any_integer_conversion(void) {
     duct_dtype dtype = (duct_dtype)(DUCT_UINT8 + random_below(8));
     return (struct gpu_conversion){.item_bytes = (uint32_t)duct_dtype_size(dtype),
                                    .integer_dtype = dtype,
-                                   .scaling = (uint32_t)random_below(3),
+                                   .is_scaled = (uint32_t)random_below(2),
                                    .scale = scales[random_below(COUNT_OF(scales))],
                                    .offset = random_below(2) ? 273.15 : 0,
-                                   .mask_count = (uint32_t)random_below(GPU_MASK_VALUES + 1),
-                                   .masks = {-1, 0, 255, -128, 65535, 7, -32768, 200},
                                    .float_dtype = floats[2 + random_below(2)],
                                    .cast_dtype = random_below(2) ? 0 : floats[random_below(4)]};
 }
@@ -306,15 +294,13 @@ static void integers_become_the_hosts_floats(void **state) {
     static uint16_t all[65536];
     for (size_t index = 0; index < COUNT_OF(all); index++)
         all[index] = (uint16_t)index;
-    for (uint32_t scaling = GPU_UNSCALED; scaling <= GPU_MULTIPLY; scaling++)
+    for (uint32_t is_scaled = 0; is_scaled < 2; is_scaled++)
         add_dense_move(
             (struct gpu_conversion){.item_bytes = 2,
-                                    .integer_dtype = scaling % 2 ? DUCT_UINT16 : DUCT_INT16,
-                                    .scaling = scaling,
+                                    .integer_dtype = is_scaled ? DUCT_UINT16 : DUCT_INT16,
+                                    .is_scaled = is_scaled,
                                     .scale = 0.013,
                                     .offset = 250.7,
-                                    .mask_count = 2,
-                                    .masks = {-32767, 65535},
                                     .float_dtype = DUCT_FLOAT32},
             all, COUNT_OF(all), 0);
     /* The last would round to even by way of float64. */
@@ -336,15 +322,49 @@ static void integers_become_the_hosts_floats(void **state) {
     }
 #ifdef __x86_64__
     const double oddities[][2] = {{0, 1}, {INFINITY, -INFINITY}, {NAN, 1}, {2, -NAN}};
-    for (size_t index = 0; index < 2 * COUNT_OF(oddities); index++)
+    for (size_t index = 0; index < COUNT_OF(oddities); index++)
         add_dense_move((struct gpu_conversion){.item_bytes = 8,
                                                .integer_dtype = DUCT_INT64,
-                                               .scaling = index % 2 ? GPU_DIVIDE : GPU_MULTIPLY,
-                                               .scale = oddities[index / 2][0],
-                                               .offset = oddities[index / 2][1],
+                                               .is_scaled = true,
+                                               .scale = oddities[index][0],
+                                               .offset = oddities[index][1],
                                                .float_dtype = DUCT_FLOAT64},
                        edges, COUNT_OF(edges), 0);
 #endif
+    run_and_compare();
+}
+
+static struct gpu_conversion any_masked_conversion(void) {
+    static const double scales[] = {1, 0, 0.1, -3e-7, 1e-320, 1e300, 3e42};
+    static const duct_dtype precisions[] = {DUCT_FLOAT16, DUCT_FLOAT32, DUCT_FLOAT64};
+    duct_dtype from = (duct_dtype)(DUCT_UINT8 + random_below(DUCT_FLOAT64 - DUCT_UINT8 + 1));
+    return (struct gpu_conversion){
+        .item_bytes = (uint32_t)duct_dtype_size(from),
+        .float_dtype = from,
+        .cast_dtype = floats[random_below(4)],
+        .mask_scale = {.from = from,
+                       .precision = precisions[random_below(3)],
+                       .mask_count = (uint32_t)random_below(MASK_SCALE_VALUES + 1),
+                       .scale = scales[random_below(COUNT_OF(scales))],
+                       .offset = random_below(2) ? 273.15 : -0.0,
+                       .masks = {-1, 0, 255, -128, 65535, INFINITY, -32768, 200}}};
+}
+
+static void masks_and_scales_give_the_hosts_bits(void **state) {
+    (void)state;
+    const uint64_t edges[] = {0,
+                              UINT64_MAX,
+                              0x80008000ff7f00c8,
+                              0x7f800000ff800001,
+                              0x7c00fc017f80ff81,
+                              0x7ff0000000000000,
+                              0xfff0000000000001,
+                              0x1000001000000001};
+    for (size_t round = 0; round < 400; round++) {
+        struct gpu_conversion conversion = any_masked_conversion();
+        add_dense_move(conversion, edges, sizeof edges / conversion.item_bytes, any_misalignment());
+        add_dense_move(conversion, NULL, 50, any_misalignment());
+    }
     run_and_compare();
 }
 
@@ -352,7 +372,7 @@ static struct gpu_conversion any_conversion(void) {
     struct gpu_conversion conversion = {.item_bytes = 1U << random_below(5)};
     duct_dtype from = floats[random_below(4)];
     if (!random_below(8))
-        conversion = any_integer_conversion();
+        conversion = random_below(2) ? any_integer_conversion() : any_masked_conversion();
     else if (!random_below(3))
         conversion = (struct gpu_conversion){.item_bytes = (uint32_t)duct_dtype_size(from),
                                              .float_dtype = from,
@@ -500,6 +520,7 @@ int main(void) {
         cmocka_unit_test(a_wrong_sum_refuses_its_chunk_alone),
         cmocka_unit_test(casts_give_the_hosts_bits),
         cmocka_unit_test(integers_become_the_hosts_floats),
+        cmocka_unit_test(masks_and_scales_give_the_hosts_bits),
         cmocka_unit_test(any_layouts_and_shuffles_are_moved),
         cmocka_unit_test(whole_chunks_are_unshuffled_into_rows),
         cmocka_unit_test(a_move_may_start_beyond_32_bits),

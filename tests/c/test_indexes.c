@@ -1,8 +1,11 @@
-/* Lists of indices and reversed axes, from each kind of storage into each kind of memory. */
+/* Lists of indices, reversed axes and decoding, from each kind of storage into each kind of memory.
+ */
 #include "support_gpu.h"
 
+#include "memory/cuda/scratch.h"
 #include "transform/chunk/coding.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -37,6 +40,7 @@ static int set_up(void **state) {
     mkdir("raw", 0777);
     write_text("raw/.zarray", "{\"zarr_format\":2,\"shape\":[5,26,4200],\"chunks\":[5,26,4200],"
                               "\"dtype\":\"<f4\",\"order\":\"C\",\"fill_value\":0}");
+    write_text("raw/.zattrs", "{\"scale_factor\":0.5,\"add_offset\":3,\"missing_value\":[4250]}");
     FILE *file = fopen("raw/0.0.0", "wb");
     return failure || !file || fwrite(values, sizeof values, 1, file) != 1 || fclose(file);
 }
@@ -96,10 +100,11 @@ static void draw(struct trial *trial) {
             draw_list(trial, axis);
     }
     trial->request.dtype = random_below(3) ? DUCT_FLOAT32 : DUCT_FLOAT64;
+    trial->request.decode = random_below(2) ? DUCT_ON : DUCT_OFF;
     draw_destination(trial, duct_dtype_size(trial->request.dtype));
 }
 
-UNWATCHED static void expect(const struct trial *trial, unsigned char *expected) {
+UNWATCHED static void expect(const struct trial *trial, bool is_packed, unsigned char *expected) {
     size_t item_bytes = duct_dtype_size(trial->request.dtype);
     for (uint64_t at = 0; at < trial->request.nbytes / item_bytes; at++) {
         uint64_t places[RANK], rest = at, element = 0;
@@ -114,9 +119,11 @@ UNWATCHED static void expect(const struct trial *trial, unsigned char *expected)
                                   : ((uint64_t)trial->indices[axis][places[leader]] + shape[axis]) %
                                         shape[axis]);
         }
-        double wide = values[element];
-        memcpy(expected + offset, item_bytes == sizeof wide ? (void *)&wide : &values[element],
-               item_bytes);
+        float value = values[element];
+        if (is_packed && trial->request.decode == DUCT_ON)
+            value = value == 0 || value == 4250 ? NAN : value / 2 + 3;
+        double wide = value;
+        memcpy(expected + offset, item_bytes == sizeof wide ? (void *)&wide : &value, item_bytes);
     }
 }
 
@@ -139,7 +146,7 @@ static void assert_trials(duct_checkpoint *checkpoint, duct_memory memory) {
         size_t start = index * trials[0].reach;
         requests[index] = trials[index].request;
         requests[index].data = (char *)duct_buffer_data(holder) + start + trials[index].first;
-        expect(&trials[index], expected + start);
+        expect(&trials[index], !strcmp(duct_checkpoint_path(checkpoint), "raw"), expected + start);
     }
     _Atomic size_t arrivals = 0;
     duct_load_options options = {sizeof options, .on_tensor = count_arrival, .user = &arrivals};
@@ -167,6 +174,40 @@ static void any_selection_arrives(void **state) {
         duct_checkpoint_close(checkpoint);
     }
     duct_engine_destroy(runner);
+}
+
+static void a_range_of_integers_is_cast_on_the_gpu(void **state) {
+    (void)state;
+    enum { LENGTH = 200001 };
+    if (!has_gpu() || !gpu_has_kernels())
+        skip();
+    struct sample sample =
+        sample_write("integers", &(struct sample_tensor){2, {1, 1, LENGTH}, "I16"}, 1, 9);
+    static float expected[LENGTH];
+    for (size_t at = 0; at < LENGTH; at++)
+        expected[LENGTH - 1 - at] = ((const int16_t *)sample.data)[at];
+    duct_engine_options options = small_blocks(3, 8);
+    options.decode_on = DUCT_DECODE_GPU;
+    duct_engine *runner = engine_with(options);
+    duct_checkpoint *checkpoint = open_on(runner, "integers");
+    duct_buffer *holder = buffer_of(DUCT_MEMORY_CUDA, sizeof expected);
+    duct_request request = {sizeof request,
+                            "t0",
+                            (float *)duct_buffer_data(holder) + LENGTH - 1,
+                            sizeof expected,
+                            .strides = (int64_t[]){0, 0, -4},
+                            .decode = DUCT_ON};
+    duct_future *future = NULL;
+    assert_ok(duct_load_async(checkpoint, &request, 1, NULL, &future, &last_error));
+    assert_ok(duct_future_wait(future, &last_error));
+    assert_int_equal(duct_future_report(future)->decoding_count, 1);
+    assert_string_equal(duct_future_report(future)->decodings[0]->side, "gpu");
+    assert_buffer_holds(holder, 0, (const unsigned char *)expected, sizeof expected);
+    duct_future_release(future);
+    duct_buffer_destroy(holder);
+    duct_checkpoint_close(checkpoint);
+    duct_engine_destroy(runner);
+    sample_free(&sample);
 }
 
 static void wrong_lists_are_refused(void **state) {
@@ -208,6 +249,7 @@ int main(void) {
         cmocka_unit_test_prestate(any_selection_arrives, &no_gpu),
         cmocka_unit_test_prestate(any_selection_arrives, &host),
         cmocka_unit_test_prestate(any_selection_arrives, &gpu),
+        cmocka_unit_test(a_range_of_integers_is_cast_on_the_gpu),
         cmocka_unit_test(wrong_lists_are_refused),
     };
     return cmocka_run_group_tests(tests, set_up, end);

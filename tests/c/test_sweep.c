@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static unsigned char *old_data, *new_data, *found;
@@ -115,6 +116,52 @@ static void in_a_load(void **state) {
             sweep_calls(&trial, READS);
         }
     }
+}
+
+static duct_status load_points(const struct trial *trial, duct_engine *runner) {
+    duct_index_list list = {(const int64_t[]){5, -1, 2}, 3, 0, 0};
+    duct_request request = {
+        sizeof request,   "", trial->to, 3 * sizeof(float), .lists = &list, .list_count = 1,
+        .decode = DUCT_ON};
+    duct_open_options options = {sizeof options, .engine = runner};
+    duct_checkpoint *checkpoint = NULL;
+    duct_status status = duct_checkpoint_open(trial->path, &options, &checkpoint, &last_error);
+    if (!status)
+        status = duct_load(checkpoint, &request, 1, NULL, &last_error);
+    duct_checkpoint_close(checkpoint);
+    return status;
+}
+
+static void check_points(const struct trial *trial, duct_status status) {
+    float scale = strstr(trial->path, ".zarr") ? 2 : 1;
+    float expected[] = {scale * 'f', scale * 'h', scale * 'c'};
+    if (!status)
+        assert_buffer_holds(buffer, 0, (const unsigned char *)expected, sizeof expected);
+    assert_ok(duct_buffer_write(buffer, 0, (float[3]){0}, sizeof expected, &last_error));
+}
+
+static void in_decoding_points_for_host_or_gpu(void **state) {
+    (void)state;
+    duct_source source = {sizeof source, "", DUCT_UINT8, 1, (uint64_t[]){8}, .data = "abcdefgh"};
+    assert_ok(duct_save("points.safetensors", &source, 1, NULL, &last_error));
+    mkdir("points.zarr", 0777);
+    write_text(
+        "points.zarr/.zarray",
+        "{\"zarr_format\":2,\"shape\":[8],\"chunks\":[4],\"dtype\":\"|u1\",\"order\":\"C\"}");
+    write_text("points.zarr/.zattrs", "{\"scale_factor\":2}");
+    write_text("points.zarr/0", "abcd");
+    write_text("points.zarr/1", "efgh");
+    buffer = buffer_of(has_gpu() ? DUCT_MEMORY_CUDA : DUCT_MEMORY_HOST, 3 * sizeof(float));
+    for (int is_zarr = 0; is_zarr < 2; is_zarr++) {
+        struct format_sample sample = {.path = is_zarr ? "points.zarr" : "points.safetensors"};
+        struct trial trial = load_of(&sample, ".");
+        trial.run = load_points;
+        trial.check = check_points;
+        trial.to = duct_buffer_data(buffer);
+        sweep_calls(&trial, ALLOCATIONS);
+    }
+    duct_buffer_destroy(buffer);
+    buffer = NULL;
 }
 
 static void in_a_load_onto_a_gpu(void **state) {
@@ -393,6 +440,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(in_a_remote_read),
         cmocka_unit_test(in_a_save_to_a_bucket),
         cmocka_unit_test(in_a_load_onto_a_gpu),
+        cmocka_unit_test(in_decoding_points_for_host_or_gpu),
         cmocka_unit_test(in_a_snapshot),
     };
     return cmocka_run_group_tests(tests, write_samples, remove_samples);

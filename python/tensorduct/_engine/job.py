@@ -17,11 +17,11 @@ Progress = Callable[[int, int], object] | bool | None
 
 Request = (
     tuple[str, int, int, bool, int, bytes, str, bytes | None, object]
-    | tuple[str, int, int, bool, int, bytes, str, bytes | None, object, object]
+    | tuple[str, int, int, bool, int, bytes, str, bytes | None, object, object, bool]
 )
 """Name, address, bytes, whether on a GPU, stream, packed slices, dtype, packed strides, and the
-memory's owner; and perhaps the lists of an index. Host memory with a stream other than 0 waits for
-it if it is pinned."""
+memory's owner; and perhaps the lists of an index, and whether to decode. Host memory with a stream
+other than 0 waits for it if it is pinned."""
 
 # The longest delay before Ctrl-C is handled or progress is reported.
 POLL_SECONDS = 0.05

@@ -231,7 +231,7 @@ def _lists_of(groups: list[_Group], shape: Shape) -> Lists | None:
             assert axis is not None
             if indices.size:
                 _check_bounds(int(indices.min()), int(indices.max()), axis, shape[axis])
-            rows.append((axis, number, numpy.require(indices, numpy.int64, "CA")))
+            rows.append((axis, number, numpy.require(indices, numpy.int64, ["C", "A"])))
     rows.sort(key=lambda row: row[0])
     packed = [struct.pack("PQII", each.ctypes.data, each.size, *where) for *where, each in rows]
     return Lists(b"".join(packed), [row[2] for row in rows]) if rows else None

@@ -31,8 +31,17 @@ def _parts(catalog: Catalog, name: str, indices: Iterable[Any]) -> list[_Part]:
     return parts
 
 
+def _spec(catalog: Catalog, name: str, dtype: Any, device: Any, decode: bool) -> TensorSpec:
+    return narrowed(catalog, name, ..., "float32" if decode and dtype is None else dtype, device)
+
+
 def _allocate(
-    catalog: Catalog, allocator: Allocator, spec: TensorSpec, shape: Shape, parts: list[_Part]
+    catalog: Catalog,
+    allocator: Allocator,
+    spec: TensorSpec,
+    shape: Shape,
+    parts: list[_Part],
+    decode: bool,
 ) -> tuple[Any, list[Request]]:
     """A tensor of that shape, and the requests that fill it with the parts, end to end."""
     name, dtype, on_gpu, stream = spec.name, spec.dtype, allocator.on_gpu, allocator.stream
@@ -49,7 +58,7 @@ def _allocate(
             strides = struct.pack(f"{len(steps)}q", *steps)
         if nbytes:
             requests.append(
-                (name, data, nbytes, on_gpu, stream, slices, dtype, strides, tensor, lists)
+                (name, data, nbytes, on_gpu, stream, slices, dtype, strides, tensor, lists, decode)
             )
     return tensor, requests
 
@@ -59,9 +68,9 @@ def _start(
 ) -> Job[Any]:
     device = catalog.device_for(options)
     device = name_rules.by_name(device)(name) if name_rules.is_rule(device) else device
-    spec = narrowed(catalog, name, ..., options.dtype, device)
+    spec = _spec(catalog, name, options.dtype, device, options.decode)
     allocator = allocator_on(catalog, options, device)
-    tensor, requests = _allocate(catalog, allocator, spec, shape, parts)
+    tensor, requests = _allocate(catalog, allocator, spec, shape, parts, options.decode)
     return catalog.start(requests, options, tensor)
 
 
@@ -86,12 +95,13 @@ def start_many(
 ) -> Job[list[Any]]:
     allocators = Allocators(catalog, options)
     device_of = name_rules.device_rule(catalog, catalog.device_for(options))
-    cast_of = name_rules.cast_rule(catalog, options.dtype)
+    cast_of = name_rules.cast_rule(catalog, options.dtype, is_for_all=options.decode)
     tensors, requests = [], []
     for name, index in selections:
         parts = _parts(catalog, name, [index])
-        spec = narrowed(catalog, name, ..., cast_of(name), device_of(name))
-        tensor, own = _allocate(catalog, allocators.on(spec.device), spec, parts[0][0], parts)
+        spec = _spec(catalog, name, cast_of(name), device_of(name), options.decode)
+        allocator = allocators.on(spec.device)
+        tensor, own = _allocate(catalog, allocator, spec, parts[0][0], parts, options.decode)
         tensors.append(tensor)
         requests += own
     return catalog.start(requests, options, tensors)

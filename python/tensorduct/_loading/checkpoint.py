@@ -84,6 +84,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         device: Any = None,
         dtype: Any = None,
         *,
+        decode: bool = False,
         framework: str | None = None,
         stream: Any = None,
         route: str | None = None,
@@ -91,7 +92,9 @@ class Checkpoint(Mapping[str, StoredTensor]):
         progress: Progress = None,
     ) -> list[Any]:
         """Read `self[name][index]` for each pair in one call. The rest is as for `load`."""
-        options = LoadOptions(device, dtype, framework, stream, route, cache, progress)
+        options = LoadOptions(
+            device, dtype, framework, stream, route, cache, progress, decode=decode
+        )
         return batches.start_many(self._catalog, selections, options).wait()
 
     def read_batch_async(
@@ -100,6 +103,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         device: Any = None,
         dtype: Any = None,
         *,
+        decode: bool = False,
         framework: str | None = None,
         stream: Any = None,
         route: str | None = None,
@@ -107,7 +111,9 @@ class Checkpoint(Mapping[str, StoredTensor]):
         progress: Progress = None,
     ) -> Future[list[Any]]:
         """Like `read_batch`, but return once the tensors are allocated."""
-        options = LoadOptions(device, dtype, framework, stream, route, cache, progress)
+        options = LoadOptions(
+            device, dtype, framework, stream, route, cache, progress, decode=decode
+        )
         return Future(batches.start_many(self._catalog, selections, options))
 
     def close(self) -> None:

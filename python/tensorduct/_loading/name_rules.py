@@ -11,6 +11,7 @@ from .catalog import Catalog
 
 ITEM_BYTES = _native.dtype_sizes()
 CASTABLE = frozenset(["float64", "float32", "float16", "bfloat16"])
+_INTEGERS = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 
 def is_rule(argument: Any) -> bool:
@@ -67,10 +68,11 @@ def can_deliver(stored: str, wanted: str) -> bool:
 
 
 def check_cast(stored: str, wanted: str) -> None:
-    if not can_deliver(stored, wanted):
+    """For a cast that is asked of this very tensor."""
+    if not can_deliver(stored, wanted) and not (stored in _INTEGERS and wanted in CASTABLE):
         raise ArgumentError(
             f"cannot cast {stored} to {wanted}: "
-            "casts are among float64, float32, float16 and bfloat16"
+            "casts are among float64, float32, float16 and bfloat16, and from integers to those"
         )
 
 
@@ -91,7 +93,7 @@ def _refuse_keys(catalog: Catalog, keyword: str, unknown: list[str]) -> None:
         raise MissingTensorError(f"{catalog.path}: {keyword} names {unknown[0]!r}, but {cause}")
 
 
-def cast_rule(catalog: Catalog, dtype: Any) -> Callable[[str], Any]:
+def cast_rule(catalog: Catalog, dtype: Any, is_for_all: bool = False) -> Callable[[str], Any]:
     """What cannot or must not be cast is left alone, unless a mapping names that very tensor."""
     if dtype is not None and not is_rule(dtype):
         try:
@@ -103,6 +105,8 @@ def cast_rule(catalog: Catalog, dtype: Any) -> Callable[[str], Any]:
     if dtype is None:
         return rule
     _refuse_keys(catalog, "dtype", _unknown_keys(catalog, dtype))
+    if is_for_all:
+        return rule
     handle = catalog.handle()
 
     def may_cast(name: str) -> bool:

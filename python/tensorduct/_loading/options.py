@@ -27,3 +27,4 @@ class LoadOptions(NamedTuple):
     part: str | None = None
     group: Any = None
     budget: int | str = DEFAULT_BUDGET
+    decode: bool = False

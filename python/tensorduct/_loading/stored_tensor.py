@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .. import _native
 from .._engine.future import Future
 from .._engine.job import Progress
+from .._errors import ArgumentError
 from .._frameworks.base import Shape
 from . import batches
 from .advanced_index import Outer
 from .catalog import Catalog
+from .host_array import HostArray, slab_shape, token_of
 from .options import LoadOptions
 
 
@@ -47,6 +50,15 @@ class StoredTensor:
         self.chunk_shape, self.dimension_names, self._fill, self._attributes = stored[6:]
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of its elements."""
+        return math.prod(self.shape)
+
+    @property
     def attributes(self) -> dict[str, Any]:
         """A Zarr array's. Empty if it has none."""
         stored: dict[str, Any] = json.loads(self._attributes or "{}")
@@ -72,6 +84,7 @@ class StoredTensor:
         device: Any = None,
         dtype: Any = None,
         *,
+        decode: bool = False,
         framework: str | None = None,
         stream: Any = None,
         route: str | None = None,
@@ -81,9 +94,12 @@ class StoredTensor:
         """Read `tensor[index]` into a new contiguous tensor.
 
         The index means what it does in NumPy. `device` and `framework` default to those given to
-        `open`. `dtype` casts it on the way.
+        `open`. `dtype` casts it on the way. `decode` masks and scales it by its attributes as
+        xarray does, to float32 unless `dtype` says otherwise.
         """
-        options = LoadOptions(device, dtype, framework, stream, route, cache, progress)
+        options = LoadOptions(
+            device, dtype, framework, stream, route, cache, progress, decode=decode
+        )
         return batches.start_one(self._catalog, self.name, index, options).wait()
 
     def read_batch(
@@ -92,6 +108,7 @@ class StoredTensor:
         device: Any = None,
         dtype: Any = None,
         *,
+        decode: bool = False,
         framework: str | None = None,
         stream: Any = None,
         route: str | None = None,
@@ -99,7 +116,9 @@ class StoredTensor:
         progress: Progress = None,
     ) -> Any:
         """Read `tensor[index]` for each index, stacked along a new first axis, as `read` does."""
-        options = LoadOptions(device, dtype, framework, stream, route, cache, progress)
+        options = LoadOptions(
+            device, dtype, framework, stream, route, cache, progress, decode=decode
+        )
         return batches.start_stacked(self._catalog, self.name, indices, options).wait()
 
     def read_batch_async(
@@ -108,6 +127,7 @@ class StoredTensor:
         device: Any = None,
         dtype: Any = None,
         *,
+        decode: bool = False,
         framework: str | None = None,
         stream: Any = None,
         route: str | None = None,
@@ -115,8 +135,51 @@ class StoredTensor:
         progress: Progress = None,
     ) -> Future[Any]:
         """Like `read_batch`, but return once the batch is allocated."""
-        options = LoadOptions(device, dtype, framework, stream, route, cache, progress)
+        options = LoadOptions(
+            device, dtype, framework, stream, route, cache, progress, decode=decode
+        )
         return Future(batches.start_stacked(self._catalog, self.name, indices, options))
+
+    def copy(self) -> HostArray:
+        """Another handle, whose indexing gives NumPy arrays. `dask.array.from_array` takes it."""
+        return HostArray(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False:
+            error = ArgumentError("it is in storage, so it cannot be an array without a copy")
+            raise self._catalog.with_tensor(self.name, error)
+        array = self.read(device="cpu", framework="numpy")
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+        """dask calls `copy` only on what has this."""
+        if any(isinstance(each, StoredTensor) for each in keywords.get("out", ())):
+            return NotImplemented
+        if method == "at" and isinstance(inputs[0], StoredTensor):
+            return NotImplemented
+        if isinstance(keywords.get("where"), StoredTensor):
+            keywords["where"] = keywords["where"].__array__()
+        arrays = [each.__array__() if isinstance(each, StoredTensor) else each for each in inputs]
+        return getattr(ufunc, method)(*arrays, **keywords)
+
+    def __dask_tokenize__(self) -> tuple[Any, ...]:
+        return token_of(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self!r} has no axes, and so no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        """Whatever its length, so that `checkpoint.get(name) or ...` tells whether it is there."""
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        """Reads many short rows at a time, and whole chunks if it can."""
+        length, step = len(self), slab_shape(self)[0]
+        if self.chunk_shape and step > self.chunk_shape[0]:
+            step -= step % self.chunk_shape[0]
+        return (row for start in range(0, length, step) for row in self[start : start + step])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredTensor, (self._catalog, self.name)

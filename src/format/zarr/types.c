@@ -112,7 +112,7 @@ static bool parse_float(json_object *value, duct_dtype dtype, unsigned char *to)
     else if (isnan(number) && dtype == DUCT_BFLOAT16)
         memcpy(to, &(uint16_t){0x7fc0}, width);
     else
-        cast_elements((struct cast){DUCT_FLOAT64, dtype}, to, &number, 1);
+        cast_elements((struct cast){DUCT_FLOAT64, dtype, NULL}, to, &number, 1);
     return text ? number != 0 : is_number(value);
 }
 

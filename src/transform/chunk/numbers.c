@@ -24,14 +24,14 @@ static void widen(double *to, const void *from, size_t width, size_t count) {
     if (width == sizeof(double))
         memcpy(to, from, count * width);
     else
-        cast_elements((struct cast){float_of_width(width), DUCT_FLOAT64}, to, from, count);
+        cast_elements((struct cast){float_of_width(width), DUCT_FLOAT64, NULL}, to, from, count);
 }
 
 static void narrow(void *to, const double *from, size_t width, size_t count) {
     if (width == sizeof(double))
         memcpy(to, from, count * width);
     else
-        cast_elements((struct cast){DUCT_FLOAT64, float_of_width(width)}, to, from, count);
+        cast_elements((struct cast){DUCT_FLOAT64, float_of_width(width), NULL}, to, from, count);
 }
 
 double number_round(double value, size_t width) {

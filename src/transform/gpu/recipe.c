@@ -30,7 +30,7 @@ static bool convert_integers(const struct stage *stage, struct gpu_conversion *c
     *conversion = (struct gpu_conversion){
         .item_bytes = (uint32_t)stored.width,
         .integer_dtype = integers[stored.kind][stored.width / 2],
-        .scaling = stage->codec == &scale_offset_codec ? GPU_DIVIDE : GPU_UNSCALED,
+        .is_scaled = stage->codec == &scale_offset_codec,
         .scale = stage->scale,
         .offset = stage->offset,
         .float_dtype = plain.width == sizeof(float) ? DUCT_FLOAT32 : DUCT_FLOAT64};
@@ -93,6 +93,14 @@ bool gpu_layout_add_axis(struct gpu_layout *layout, uint64_t length, int64_t str
     return true;
 }
 
+void gpu_conversion_add_cast(struct gpu_conversion *conversion, struct cast cast) {
+    if (!cast.to)
+        return;
+    conversion->float_dtype = cast.from;
+    conversion->cast_dtype = cast.to;
+    cast_find_mask_scale(cast, &conversion->mask_scale);
+}
+
 bool gpu_recipe_move(const struct gpu_recipe *recipe, const struct box *box, uint64_t from,
                      struct cast cast, struct gpu_move *move) {
     int64_t plain = (int64_t)recipe->plain_item_bytes, stored = recipe->conversion.item_bytes;
@@ -101,10 +109,7 @@ bool gpu_recipe_move(const struct gpu_recipe *recipe, const struct box *box, uin
                               .from_layout = GPU_ONE_ELEMENT,
                               .to_layout = GPU_ONE_ELEMENT,
                               .conversion = recipe->conversion};
-    if (cast.to) {
-        move->conversion.float_dtype = cast.from;
-        move->conversion.cast_dtype = cast.to;
-    }
+    gpu_conversion_add_cast(&move->conversion, cast);
     for (uint32_t axis = 0; axis < box->rank; axis++) {
         move->count *= (uint32_t)box->shape[axis];
         if (!gpu_layout_add_axis(&move->from_layout, box->shape[axis],

@@ -22,6 +22,8 @@ bool gpu_recipe_find(const struct coding *coding, struct gpu_recipe *recipe);
 void gpu_recipe_add_chunk(const struct gpu_recipe *recipe, const unsigned char *stored,
                           size_t stored_bytes, unsigned char *decoded, struct gpu_work *work);
 
+void gpu_conversion_add_cast(struct gpu_conversion *conversion, struct cast cast);
+
 /* Describes the move of a box that starts at byte `from` of the plain chunk, but for its `chunk`
  * and `to`. False if it has too many axes. */
 bool gpu_recipe_move(const struct gpu_recipe *recipe, const struct box *box, uint64_t from,

@@ -2,10 +2,12 @@
  * All pointers are to GPU memory. */
 #pragma once
 
+#include "transform/mask_scale.h"
+
 #include <tensorduct.h>
 
 /* Offsets within a chunk take 27 bits. */
-enum { GPU_MOST_CHUNK_BYTES = 1 << 27, GPU_RANK = 6, GPU_MASK_VALUES = 8 };
+enum { GPU_MOST_CHUNK_BYTES = 1 << 27, GPU_RANK = 6 };
 
 /* Kernels may read, but not write, from the multiple of this before a chunk's `stored`, `decoded`
  * or the heap, to the multiple after its end. `decoded` and the heap start at such a multiple. */
@@ -58,23 +60,17 @@ struct gpu_layout {
     int64_t strides[GPU_RANK];
 };
 
-enum gpu_scaling {
-    GPU_UNSCALED,
-    GPU_DIVIDE,   /* value / scale + offset, as numcodecs' fixedscaleoffset */
-    GPU_MULTIPLY, /* value * scale + offset, as the CF conventions */
-};
-
 /* What becomes of each element, in this order. The dtypes are duct_dtype. */
 struct gpu_conversion {
     uint32_t item_bytes; /* as stored: 1, 2, 4, 8 or 16 */
     uint32_t swap_bytes; /* if not 0, each part of this width has its bytes reversed */
-    /* If not 0, an integer of this dtype becomes a `float_dtype`, which is float32 or float64. It
-     * is scaled in float64, with each step rounded. One that equals a mask value becomes NaN. */
-    uint32_t integer_dtype;
-    uint32_t scaling, mask_count;
+    /* If not 0, an integer of this dtype becomes a `float_dtype`, which is float32 or float64. If
+     * it is scaled, that is value / scale + offset in float64, as in numcodecs' fixedscaleoffset.
+     */
+    uint32_t integer_dtype, is_scaled;
     double scale, offset;
-    int64_t masks[GPU_MASK_VALUES];
     uint32_t float_dtype, cast_dtype; /* as cast_elements, unless `cast_dtype` is 0 */
+    struct mask_scale mask_scale;     /* of that cast, unless its `from` is 0 */
 };
 
 /* The size of an element after its conversion. A macro, since both sides use it. */

@@ -124,7 +124,7 @@ def test_devices_go_by_rule_too(mixed, device):
     [
         (torch.int8, "cannot cast float32 to int8"),
         ("half precision", "must be a dtype or a name"),
-        ({"ids": "float32"}, "tensor 'ids': cannot cast int64 to float32"),
+        ({"ids": "int32"}, "tensor 'ids': cannot cast int64 to int32"),
         (lambda _: torch.float8_e5m2, r"tensor 'layers\.1\.weight': cannot cast"),
     ],
 )

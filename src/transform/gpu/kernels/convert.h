@@ -18,8 +18,7 @@ DEVICE quad reverse_parts(quad bytes, uint32_t width) {
 
 /* A step's NaN is what x86-64 gives: its operand if that is one, or else a negative one. */
 DEVICE uint64_t scale_value(const struct gpu_conversion *conversion, double value) {
-    double scaled =
-        conversion->scaling == GPU_DIVIDE ? value / conversion->scale : value * conversion->scale;
+    double scaled = value / conversion->scale;
     uint64_t bits = float64_bits(scaled + conversion->offset);
     if (!float64_is_nan(bits))
         return bits;
@@ -29,23 +28,11 @@ DEVICE uint64_t scale_value(const struct gpu_conversion *conversion, double valu
 }
 
 DEVICE uint64_t float_of_integer(const struct gpu_conversion *conversion, uint64_t bits) {
-    uint32_t dtype = conversion->integer_dtype;
-    bool is_signed =
-        dtype == DUCT_INT8 || dtype == DUCT_INT16 || dtype == DUCT_INT32 || dtype == DUCT_INT64;
-    bool is_narrow = conversion->float_dtype == DUCT_FLOAT32;
-    uint64_t sign = (uint64_t)is_signed << (8 * conversion->item_bytes - 1);
-    bits = (bits ^ sign) - sign;
-    ROLLED
-    for (uint32_t index = 0; index < conversion->mask_count; index++)
-        if ((int64_t)bits == conversion->masks[index])
-            return is_narrow ? narrow_float64(FLOAT64_NAN) : FLOAT64_NAN;
-    /* By way of float64, 64 bits would be rounded twice. */
-    if (conversion->scaling == GPU_UNSCALED && is_narrow)
-        return float32_bits(is_signed ? (float)(int64_t)bits : (float)bits);
-    double value = is_signed ? (double)(int64_t)bits : (double)bits;
-    bits =
-        conversion->scaling == GPU_UNSCALED ? float64_bits(value) : scale_value(conversion, value);
-    return is_narrow ? narrow_float64(bits) : bits;
+    bool is_single = conversion->float_dtype == DUCT_FLOAT32;
+    double value =
+        integer_value(conversion->integer_dtype, bits, is_single && !conversion->is_scaled);
+    bits = conversion->is_scaled ? scale_value(conversion, value) : float64_bits(value);
+    return is_single ? narrow_float64(bits) : bits;
 }
 
 DEVICE bool has_cast(const struct gpu_conversion *conversion) {
@@ -61,7 +48,11 @@ DEVICE uint64_t convert_element(const struct gpu_conversion *conversion, uint64_
     uint32_t from = conversion->float_dtype, to = conversion->cast_dtype;
     if (conversion->integer_dtype)
         bits = float_of_integer(conversion, bits);
-    if (!has_cast(conversion))
+    if (conversion->mask_scale.from) {
+        bits = mask_scale_element(&conversion->mask_scale, bits);
+        from = DUCT_FLOAT64;
+    }
+    if (!to || to == from)
         return bits;
     uint32_t single = from == DUCT_FLOAT32    ? (uint32_t)bits
                       : from == DUCT_FLOAT16  ? widen_float16((uint16_t)bits)
@@ -75,7 +66,7 @@ DEVICE uint64_t convert_element(const struct gpu_conversion *conversion, uint64_
 }
 
 DEVICE bool converts_by_quads(const struct gpu_conversion *conversion) {
-    return !conversion->integer_dtype &&
+    return !conversion->integer_dtype && !conversion->mask_scale.from &&
            (!has_cast(conversion) ||
             (conversion->float_dtype != DUCT_FLOAT64 && conversion->cast_dtype != DUCT_FLOAT64));
 }

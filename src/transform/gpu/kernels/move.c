@@ -67,6 +67,14 @@ DEVICE void store_first_bytes(uint64_t address, quad bytes, uint32_t nbytes) {
     }
 }
 
+/* These have 8 bytes at most, since one of 16 is a whole group. */
+DEVICE uint64_t convert_from_group(const struct gpu_conversion *conversion, quad bytes,
+                                   uint32_t index) {
+    uint32_t item_bytes = conversion->item_bytes, start = index * item_bytes;
+    uint64_t bits = (start < 8 ? quad_low(bytes) : quad_high(bytes)) >> start % 8 * 8;
+    return convert_element(conversion, bits & UINT64_MAX >> (64 - 8 * item_bytes) % 64);
+}
+
 DEVICE void write_group(const struct gpu_move *move, quad bytes, uint32_t first, uint32_t count,
                         uint32_t to_bytes) {
     const struct gpu_conversion *conversion = &move->conversion;
@@ -82,15 +90,24 @@ DEVICE void write_group(const struct gpu_move *move, quad bytes, uint32_t first,
             store_first_bytes(to + place.offset + QUAD_BYTES, more, QUAD_BYTES);
         return;
     }
-    /* These have 8 bytes at most, since one of 16 is a whole group. */
+    /* Neighbours are stored together, up to 16 bytes at a time. */
+    uint32_t stored_bytes = !place.starts_run || count * item_bytes != QUAD_BYTES ? to_bytes
+                            : nbytes < QUAD_BYTES                                 ? nbytes
+                                                                                  : QUAD_BYTES;
+    uint32_t held = 0;
+    uint64_t low = 0, high = 0;
     ROLLED
-    for (uint32_t index = 0; index < count; index++, place.offset += to_bytes) {
+    for (uint32_t index = 0; index < count; index++) {
         if (!place.starts_run && index)
             place.offset = locate_element(&move->to_layout, first + index, 1, to_bytes).offset;
-        uint32_t start = index * item_bytes;
-        uint64_t bits = (start < 8 ? quad_low(bytes) : quad_high(bytes)) >> start % 8 * 8;
-        bits = convert_element(conversion, bits & UINT64_MAX >> (64 - 8 * item_bytes) % 64);
-        store_first_bytes(to + place.offset, quad_of(bits, 0), to_bytes);
+        uint64_t bits = convert_from_group(conversion, bytes, index) << held % 8 * 8;
+        low |= held < 8 ? bits : 0;
+        high |= held < 8 ? 0 : bits;
+        if ((held += to_bytes) < stored_bytes)
+            continue;
+        store_first_bytes(to + place.offset, quad_of(low, high), stored_bytes);
+        place.offset += stored_bytes;
+        low = high = held = 0;
     }
 }
 
