@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "format/dcp/dcp.h"
+#include "format/foreign.h"
 #include "format/gguf/gguf.h"
 #include "format/index.h"
 #include "format/library_names.h"
@@ -142,6 +143,6 @@ const char *folder_usual_name(size_t number) {
 }
 
 bool folder_is_cache(const struct store_listing *entries) {
-    return store_listing_has(entries, "snapshots") &&
+    return store_listing_has(entries, "snapshots") && !foreign_check_folder("", entries, NULL) &&
            (store_listing_has(entries, "blobs") || store_listing_has(entries, "refs"));
 }

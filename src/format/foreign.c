@@ -1,6 +1,7 @@
 #include "format/foreign.h"
 
 #include "base/arithmetic.h"
+#include "base/array.h"
 #include "base/error.h"
 
 #include <fnmatch.h>
@@ -12,7 +13,6 @@
 
 #define HDF5_SIGNATURE "\211HDF\r\n\032\n"
 #define TO_NETCDF_4 "; make NetCDF-4 of it with `nccopy -k nc4`, or open it with xarray"
-#define PARQUET_REFERENCES "kerchunk references in Parquet are not read; have kerchunk write JSON"
 
 static duct_status fail_hdf5(const char *path, duct_error *error) {
     return FAIL(error, DUCT_ERROR_UNSUPPORTED,
@@ -22,22 +22,29 @@ static duct_status fail_hdf5(const char *path, duct_error *error) {
 /* Version 1 starts with one of its few fields. Version 0 starts with any of Zarr's keys, whose
  * value is a reference or a document. */
 static bool is_references(const struct file_head *head) {
-    static const char *const starts[] = {
-        "{\"@(refs|templates|gen)\":[[{]*",
-        "{\"version\":1,\"@(refs|templates|gen)\":*",
-        "{\"*([!\"])@(.zgroup|.zarray|.zattrs|zarr.json)\":*",
-        "{\"*([!\"])[0-9]\":@(\\[\"+([!\"])\"@(\\]|,[0-9])|\"base64:)*",
-    };
+    static const char *const starts[] = {"{\"refs\":{", "{\"templates\":{", "{\"gen\":["};
+    static const char *const documents[] = {".zgroup", ".zarray", ".zattrs", "zarr.json"};
     char text[sizeof head->bytes + 1], *end = text;
     const char *at = format_text_start(head->bytes, head->length);
     for (; at < head->bytes + head->length; at++)
         if (!strchr(" \t\r\n", *at) || !*at)
             *end++ = *at;
     *end = '\0';
-    for (size_t index = 0; *text == '{' && index < COUNT_OF(starts); index++)
-        if (fnmatch(starts[index], text, FNM_EXTMATCH) == 0)
-            return !strstr(text, "\"weight_map\"");
-    return false;
+    if (strncmp(text, "{\"", 2) != 0 || strstr(text, "\"weight_map\""))
+        return false;
+    if (fnmatch("{\"version\":[0-9],*", text, 0) == 0)
+        memmove(text + 1, strchr(text, ',') + 1, strlen(strchr(text, ',')));
+    for (size_t index = 0; index < COUNT_OF(starts); index++)
+        if (strncmp(text, starts[index], strlen(starts[index])) == 0)
+            return true;
+    char *key = text + 2, *key_end = text[1] ? strstr(key, "\":") : NULL;
+    if (!key_end || key_end == key)
+        return false;
+    *key_end = '\0';
+    const char *name = store_last_name(key);
+    bool is_chunk = *name && !name[strspn(name, "0123456789.c")];
+    return is_among(name, documents, COUNT_OF(documents)) ||
+           (is_chunk && (key_end[2] == '"' || key_end[2] == '['));
 }
 
 static bool starts_with(const struct file_head *head, const char *start) {

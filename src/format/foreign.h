@@ -16,3 +16,5 @@ duct_status foreign_check_folder(const char *path, const struct store_listing *e
 
 /* The Python package looks for these words. */
 #define READ_IN_PYTHON "in Python, tensorduct.open reads it and tensorduct.convert makes Zarr of it"
+
+#define PARQUET_REFERENCES "kerchunk references in Parquet are not read; have kerchunk write JSON"

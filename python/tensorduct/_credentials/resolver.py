@@ -25,7 +25,7 @@ def flattened(options: Mapping[str, Any]) -> Options:
     return flat
 
 
-def _with_environment(given: Mapping[str, Any] | None) -> Options:
+def with_environment(given: Mapping[str, Any] | None) -> Options:
     if given is not None and not (given and given.keys() <= _DESCRIBING):
         return flattened(given)
     try:
@@ -77,7 +77,7 @@ class Resolver:
             ) from error
 
     def resolve(self, given: Mapping[str, Any] | None) -> Options:
-        options = _with_environment(given)
+        options = with_environment(given)
         options["_searched"] = True
         for service, urls in self._urls.items():
             origin = service.prepare(options, urls)

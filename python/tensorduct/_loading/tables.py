@@ -6,7 +6,9 @@ from typing import Any
 
 from .. import _native
 from .._errors import UnsupportedError
+from .._tables import references
 from .._tables.table import Access, Table
+from .reference_targets import ReferenceTargets
 from .remote_options import StorageOptions
 
 # As in src/format/foreign.c.
@@ -35,5 +37,8 @@ def open(
 ) -> tuple[_native.CheckpointHandle, Any]:
     """The checkpoint, and for HDF5 the `Hdf5File`."""
     table = Table(path, part, access)
-    reader = _read_hdf5(table)
-    return table.open(format), reader
+    if format == "hdf5":
+        reader = _read_hdf5(table)
+        return table.open(format), reader
+    references.fill(table, ReferenceTargets(table, path, options))
+    return table.open(format), None

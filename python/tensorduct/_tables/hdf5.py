@@ -68,7 +68,8 @@ class Hdf5File:
 
     def _walk(self) -> None:
         root = self.file["/"]
-        queue = deque([("", root, (identity_of(root.id),))])
+        queue: deque[tuple[str, Any, tuple[Identity, ...]]] = deque()
+        queue.append(("", root, (identity_of(root.id),)))
         seen: set[Identity] = set()
         repeated = 0
         while queue:

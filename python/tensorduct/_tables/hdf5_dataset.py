@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import math
 import operator
@@ -11,9 +10,10 @@ from typing import Any
 
 import h5py
 import numpy
-from h5py import h5d, h5p, h5t
+from h5py import h5d, h5t
 from h5py._objects import phil
 
+from . import hdf5_index
 from .source_file import SourceFile
 from .table import Chunks
 
@@ -44,7 +44,6 @@ _OTHER_CLASSES = {
     h5t.REFERENCE: "references",
     h5t.OPAQUE: "opaque",
 }
-_DONT_FILTER_PARTIAL_CHUNKS = 2
 _PIECE_BYTES = 1 << 20
 
 
@@ -193,35 +192,17 @@ class Dataset:
             else:
                 chunks.add(index, offset, nbytes)
 
-    def _leaves_edges_unfiltered(self) -> bool:
-        """The filter mask does not show this option, and h5py has no call for it."""
-        flags = ctypes.c_uint()
-        settings = ctypes.c_int64(self._settings.id)
-        if ctypes.PyDLL(h5p.__file__).H5Pget_chunk_opts(settings, ctypes.byref(flags)) < 0:
-            raise OSError("H5Pget_chunk_opts failed")
-        return bool(flags.value & _DONT_FILTER_PARTIAL_CHUNKS)
-
-    def _base_offset(self) -> int:
-        """Some versions of HDF5 count a chunk's offset from the end of the user block."""
-        first = self._dataset.file.userblock_size and self._dataset.id.chunk_iter(lambda info: info)
-        if not first:
-            return 0
-        self._dataset.id.read_direct_chunk(first.chunk_offset)
-        base: int = self._source.last_offset - first.byte_offset
-        if base not in (0, self._dataset.file.userblock_size):
-            raise OSError("HDF5 reads a chunk from another place than it lists")
-        return base
-
     def _list_chunked(self, chunks: Chunks) -> None:
-        own_shape, chunk_shape, base = self._dataset.shape, self._chunk_shape, self._base_offset()
+        own_shape, chunk_shape = self._dataset.shape, self._chunk_shape
+        base = hdf5_index.base_offset(self._dataset)
         counts = [-(-length // each) for length, each in zip(self._shape, chunk_shape, strict=True)]
         steps = [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
         last_whole = [length - each for length, each in zip(own_shape, chunk_shape, strict=True)]
         all_filters = (1 << len(self._codecs)) - 1
-        has_raw_edges = all_filters and self._leaves_edges_unfiltered()
+        has_raw_edges = all_filters and hdf5_index.leaves_edges_unfiltered(self._settings)
 
-        def add(info: Any) -> None:
-            origin, mask, offset, nbytes = info
+        def add(chunk: hdf5_index.Listed) -> None:
+            origin, mask, offset, nbytes = chunk
             if any(map(operator.ge, origin, own_shape)):
                 return
             if has_raw_edges and any(map(operator.gt, origin, last_whole)):
@@ -230,4 +211,4 @@ class Dataset:
             # The first codec is `bytes`, which is no filter.
             chunks.add(index, base + offset, nbytes, 0, (mask & all_filters) << 1)
 
-        self._dataset.id.chunk_iter(add)
+        hdf5_index.each_chunk(self._dataset, self._source, add)

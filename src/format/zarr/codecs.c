@@ -303,6 +303,7 @@ static const struct known_codec {
     {"blosc", &blosc_codec, add_compressor},
     {"bz2", &bzip2_codec, add_compressor},
     {"gzip", &gzip_codec, add_compressor},
+    {"hdf5_lz4", &hdf5_lz4_codec, add_compressor},
     {"lz4", &lz4_codec, add_compressor},
     {"lzma", &lzma_codec, add_compressor},
     {"zlib", &zlib_codec, add_compressor},

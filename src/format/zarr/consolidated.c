@@ -3,6 +3,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/limits.h"
+#include "format/foreign.h"
 #include "format/format.h"
 #include "format/zarr/document.h"
 #include "format/zarr/member.h"
@@ -139,6 +140,13 @@ static duct_status list_v3(struct json_span text, struct members *members, bool 
 
 duct_status zarr_add_consolidated(const char *key, struct json_span text, struct catalog *catalog,
                                   bool *is_found, duct_error *error) {
+    /* Taken for Zarr, such a folder would seem to have no chunks. */
+    struct json_span record_size = {0};
+    if (memmem(text.start, (size_t)(text.end - text.start), "record_size", strlen("record_size")) &&
+        !zarr_find_member(text, "record_size", &record_size, NULL) && record_size.start) {
+        *is_found = true;
+        return FAIL(error, DUCT_ERROR_FORMAT, "%s: " PARQUET_REFERENCES, catalog->folder->path);
+    }
     struct members members = {.document_key = key};
     bool is_v3 = !strcmp(store_last_name(key), "zarr.json"), is_listed = true;
     duct_status status = !find_prefix(&members, catalog->folder) ? fail_memory(error)

@@ -100,6 +100,7 @@ static const struct key {
     {"retries", COUNT, ANY_SERVICE, FIELD(retries)},
     {"immutable", FLAG, ANY_SERVICE, FIELD(is_immutable)},
     {"consolidated", SWITCH, ANY_SERVICE, FIELD(consolidated)},
+    {"trusted_hosts", UNNEEDED, ANY_SERVICE, 0}, /* for Python, of kerchunk's references */
     {"client_kwargs", NESTED, ANY_SERVICE, 0},
     {"config_kwargs", NESTED, ANY_SERVICE, 0},
     {"s3", NESTED, ANY_SERVICE, 0},

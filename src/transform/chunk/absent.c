@@ -25,6 +25,7 @@ size_t zstd_compress(void *to, const void *from, size_t nbytes, enum zstd_style 
 
 #ifdef DUCT_LACKS_LZ4
 const struct codec lz4_codec = ABSENT("lz4", "liblz4-dev");
+const struct codec hdf5_lz4_codec = ABSENT("hdf5_lz4", "liblz4-dev");
 #endif
 
 #ifdef DUCT_LACKS_BZIP2

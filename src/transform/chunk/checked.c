@@ -32,17 +32,37 @@ static uint64_t fold(uint64_t sum) {
     return sum ? (sum - 1) % UINT16_MAX + 1 : 0;
 }
 
+/* Each lane sums its own words, so that the compiler can use vectors. A block's sums fit 32 bits.
+ */
+enum { LANES = 16, ROWS = 256, BLOCK_BYTES = 2 * LANES * ROWS };
+
+static void add_block(const unsigned char *bytes, uint64_t *low, uint64_t *high) {
+    uint32_t sums[LANES] = {0}, totals[LANES] = {0};
+    for (size_t row = 0; row < ROWS; row++, bytes += sizeof(uint16_t) * LANES) {
+        uint16_t words[LANES];
+        memcpy(words, bytes, sizeof words);
+        for (size_t lane = 0; lane < LANES; lane++)
+            totals[lane] += sums[lane] += (uint16_t)(words[lane] << 8 | words[lane] >> 8);
+    }
+    *high += *low * LANES * ROWS;
+    for (uint64_t lane = 0; lane < LANES; lane++) {
+        *high += (uint64_t)totals[lane] * LANES - lane * sums[lane];
+        *low += sums[lane];
+    }
+}
+
 /* Over big-endian words. An odd last byte is a word's high half. */
 static uint32_t fletcher32_of(const void *data, size_t length) {
     const unsigned char *bytes = data;
     uint64_t low = 0, high = 0;
-    for (size_t at = 0; at < length; low = fold(low), high = fold(high)) {
-        for (size_t end = smaller(at + MIB, length); at < end; at += 2) {
-            low += (uint64_t)bytes[at] << 8 | (at + 1 < length ? bytes[at + 1] : 0);
-            high += low;
-        }
+    size_t at = 0;
+    for (; length - at >= BLOCK_BYTES; at += BLOCK_BYTES, low = fold(low), high = fold(high))
+        add_block(bytes + at, &low, &high);
+    for (; at < length; at += 2) {
+        low += (uint64_t)bytes[at] << 8 | (at + 1 < length ? bytes[at + 1] : 0);
+        high += low;
     }
-    return (uint32_t)(high << 16 | low);
+    return (uint32_t)(fold(high) << 16 | fold(low));
 }
 
 static codec_problem check_fletcher32(const struct stage *stage, struct decoding *decoding) {

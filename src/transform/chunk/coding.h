@@ -35,7 +35,7 @@ struct codec {
 };
 
 extern const struct codec blosc_codec, bzip2_codec, lz4_codec, lzma_codec, zstd_codec;
-extern const struct codec gzip_codec, zlib_codec;
+extern const struct codec gzip_codec, zlib_codec, hdf5_lz4_codec;
 extern const struct codec adler32_codec, crc32_codec, crc32c_codec, fletcher32_codec;
 extern const struct codec astype_codec, delta_codec, packbits_codec, scale_offset_codec;
 extern const struct codec shuffle_codec, swap_codec, transpose_codec, shard_codec;

@@ -2,11 +2,12 @@
 #include "transform/box.h"
 #include "transform/chunk/coding.h"
 #include "transform/chunk/packing.h"
+#include "transform/chunk/planes.h"
 
 #include <string.h>
 
-static inline void interleave(unsigned char *restrict to, const unsigned char *restrict from,
-                              size_t count, size_t width) {
+static void interleave(unsigned char *restrict to, const unsigned char *restrict from, size_t count,
+                       size_t width) {
     for (size_t index = 0; index < count; index++)
         for (size_t byte = 0; byte < width; byte++)
             to[index * width + byte] = from[byte * count + index];
@@ -17,10 +18,11 @@ static codec_problem unshuffle(const struct stage *stage, struct decoding *decod
     size_t length = decoding->input_bytes, width = stage->width, count = length / width;
     if (length > decoding->output_bytes)
         return CODEC_TOO_LONG;
-    if (width == 2) /* a constant lets the compiler unroll */
-        interleave(decoding->output, decoding->input, count, 2);
-    else if (width == 4)
-        interleave(decoding->output, decoding->input, count, 4);
+    const unsigned char *planes[MOST_JOINED_PLANES];
+    for (size_t byte = 0; byte < width && byte < MOST_JOINED_PLANES; byte++)
+        planes[byte] = decoding->input + byte * count;
+    if (width <= MOST_JOINED_PLANES)
+        planes_join(decoding->output, planes, count, width);
     else
         interleave(decoding->output, decoding->input, count, width);
     memcpy(decoding->output + count * width, decoding->input + count * width, length % width);

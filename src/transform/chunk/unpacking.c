@@ -5,10 +5,11 @@
 #include "transform/chunk/blosc_format.h"
 #include "transform/chunk/coding.h"
 #include "transform/chunk/packing.h"
+#include "transform/chunk/planes.h"
 
 #include <string.h>
 
-enum { MOST_WIDTH = 4, VECTOR_ITEMS = 64, MOST_BLOCK_BYTES = 1 << 20 };
+enum { MOST_WIDTH = 4, MOST_BLOCK_BYTES = 1 << 20 };
 
 struct frame {
     const unsigned char *start;
@@ -33,40 +34,6 @@ static const unsigned char *read_stream(const struct frame *frame, size_t *at, u
     return !zstd_codec.decode(NULL, &decoding) && decoding.output_bytes == nbytes ? room : NULL;
 }
 
-/* A fixed number of elements lets the compiler use vectors. */
-static void join_2(unsigned char *restrict to, const unsigned char *restrict first,
-                   const unsigned char *restrict second) {
-    for (size_t index = 0; index < VECTOR_ITEMS; index++) {
-        to[2 * index] = first[index];
-        to[2 * index + 1] = second[index];
-    }
-}
-
-static void join_4(unsigned char *restrict to, const unsigned char *restrict first,
-                   const unsigned char *restrict second, const unsigned char *restrict third,
-                   const unsigned char *restrict fourth) {
-    for (size_t index = 0; index < VECTOR_ITEMS; index++) {
-        to[4 * index] = first[index];
-        to[4 * index + 1] = second[index];
-        to[4 * index + 2] = third[index];
-        to[4 * index + 3] = fourth[index];
-    }
-}
-
-static void join_planes(unsigned char *to, const unsigned char *const *planes, size_t count,
-                        size_t width) {
-    size_t at = 0;
-    for (; at + VECTOR_ITEMS <= count; at += VECTOR_ITEMS) {
-        if (width == 2)
-            join_2(to + 2 * at, planes[0] + at, planes[1] + at);
-        else
-            join_4(to + 4 * at, planes[0] + at, planes[1] + at, planes[2] + at, planes[3] + at);
-    }
-    for (; at < count; at++)
-        for (size_t byte = 0; byte < width; byte++)
-            to[at * width + byte] = planes[byte][at];
-}
-
 static bool read_block(const struct frame *frame, size_t at, unsigned char *to, size_t nbytes,
                        bool is_split) {
     size_t width = frame->width, count = nbytes / width;
@@ -84,7 +51,7 @@ static bool read_block(const struct frame *frame, size_t at, unsigned char *to, 
         if (!planes[byte])
             return false;
     }
-    join_planes(to, planes, count, width);
+    planes_join(to, planes, count, width);
     return true;
 }
 
