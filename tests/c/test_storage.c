@@ -3,6 +3,8 @@
 #include "store/local/page_cache.h"
 #include "support.h"
 
+#include "store/local/io.h"
+#include "store/local/local.h"
 #include "store/local/uring.h"
 #include "store/store.h"
 
@@ -197,6 +199,24 @@ static void a_read_error_is_reported(void **state) {
     assert_in_child(load_from_failing_disk, NULL);
 }
 
+/* The thread that loses the race to open a file for O_DIRECT closes its own descriptor. */
+static void lose_race_on_failing_mount(void *context) {
+    (void)context;
+    enum { ANOTHER_THREADS = -2 }; /* not yet seen as open, and no longer replaceable */
+    struct local_file *file;
+    int descriptor;
+    assert_int_equal(local_open_raw("model", "model", O_WRONLY, &file, &last_error), DUCT_OK);
+    file->direct = ANOTHER_THREADS;
+    block_system_call(SYS_close, 0, EDQUOT);
+    assert_int_equal(local_borrow(file, LOCAL_DIRECT, &descriptor, &last_error), DUCT_OK);
+    assert_failure(local_sync(file, &last_error), DUCT_ERROR_IO, "model", "quota");
+}
+
+static void a_lost_write_is_reported_by_whichever_close_hears_of_it(void **state) {
+    (void)state;
+    assert_in_child(lose_race_on_failing_mount, NULL);
+}
+
 static duct_status load_after(void (*change)(void), duct_route route) {
     duct_checkpoint *checkpoint = open_on(engine, "model");
     duct_request *requests = sample_requests(&model, duct_buffer_data(buffer));
@@ -280,6 +300,7 @@ int main(void) {
         TEST(cold_data_is_kept_on_kernels_before_5_14),
         TEST(cold_data_is_read_plainly_before_linux_5_18),
         TEST(a_read_error_is_reported),
+        TEST(a_lost_write_is_reported_by_whichever_close_hears_of_it),
         TEST(a_file_that_shrinks_during_the_load_is_an_error),
         TEST(a_file_overwritten_in_place_is_an_error),
         TEST(a_file_replaced_by_rename_still_gives_the_old_data),

@@ -54,7 +54,7 @@ duct_status local_borrow(struct local_file *file, enum local_access access, int 
     int kept = -1;
     if (!status && file->buffered >= 0 &&
         !atomic_compare_exchange_strong(&file->direct, &kept, *descriptor)) {
-        close(*descriptor);
+        local_close_descriptor(file, *descriptor);
         *descriptor = kept;
     }
     return status;
@@ -66,7 +66,7 @@ duct_status local_borrow_own(struct local_file *file, int *descriptor, duct_erro
     return local_borrow(file, LOCAL_BUFFERED, descriptor, error);
 }
 
-/* NFS and FUSE may report a full disk or quota only now. */
+/* NFS and FUSE may report a full disk or quota only now, also for what other descriptors wrote. */
 void local_close_descriptor(struct local_file *file, int descriptor) {
     if (close(descriptor) != 0 && errno != EINTR && file->access_mode != O_RDONLY)
         atomic_compare_exchange_strong(&file->sync_errno, &(int){0}, errno);
