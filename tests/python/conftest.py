@@ -4,6 +4,7 @@ import gc
 import inspect
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import tensorduct
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 no_identity.enforce()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 if "PYTEST_XDIST_WORKER" in os.environ:  # every CPU has a worker, and idle OpenMP threads spin
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile(

@@ -15,6 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.numpy import load_file, save_file
 from samples import BUILD, contents_of, faults_environment, held_by, program, run_python
+from stand_in_servers import Files, serving
 
 import tensorduct
 import tensorduct.dcp
@@ -170,8 +171,9 @@ def test_the_dcp_writer_takes_no_url_for_a_folder(tmp_path, monkeypatch):
     assert writer.path == "s3://bucket/step-1"
     with pytest.raises(tensorduct.ArgumentError, match="gs://: pathlib drops one of the slashes"):
         writer.reset(Path("gs://bucket/step-1"))
-    with pytest.raises(dcp.CheckpointException, match="can only be read"):
-        dcp.save({"w": torch.ones(2)}, checkpoint_id="http://127.0.0.1:9/a", storage_writer=writer)
+    refused = pytest.raises(dcp.CheckpointException, match="can only be read")
+    with serving(Files(tmp_path)) as server, refused:
+        dcp.save({"w": torch.ones(2)}, checkpoint_id=f"{server.url}/a", storage_writer=writer)
     assert not os.listdir(tmp_path)
 
 
