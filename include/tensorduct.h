@@ -954,6 +954,111 @@ duct_status duct_snapshot_prepare_async(duct_engine *engine, int gpu, uint64_t n
  * also after the engine is trimmed or destroyed. Takes NULL. */
 void duct_snapshot_release(duct_snapshot *snapshot);
 
+/* ---- Writing arrays -------------------------------------------------------------------------- */
+
+/* A Zarr array or group, in a folder or a bucket, whose arrays are changed in place. Each chunk or
+ * shard is replaced atomically. docs/writing-arrays.md has the rules. A change to an array that
+ * someone else has removed, replaced or reshaped since it was opened fails with the system error
+ * ESTALE. A call that fails may have made part of its change. The calls may wait for the engine's
+ * threads, so do not make them from a future's callback. */
+typedef struct duct_store duct_store;
+
+enum {
+    DUCT_STORE_CREATE = 1, /* an empty group, if the path is missing or empty */
+    DUCT_STORE_NO_SYNC = 2 /* a power cut may then damage what was written shortly before */
+};
+
+/* The options' callbacks may run in any later call, and `on_expired` until the writes have ended.
+ */
+duct_status duct_store_open(const char *path, unsigned flags, const duct_open_options *options,
+                            duct_store **store, duct_error *error);
+
+/* Writes in progress go on; they keep what they need. Wait for their futures before you exit. */
+void duct_store_close(duct_store *store);
+
+/* The store as it is after its changes so far, for listing and loading. Close it when done. A load
+ * sees the writes whose futures have resolved. */
+duct_status duct_store_checkpoint(duct_store *store, duct_checkpoint **checkpoint,
+                                  duct_error *error);
+
+/* Each list has `rank` members. */
+typedef struct duct_array_options {
+    size_t size;
+    duct_dtype dtype;
+    uint32_t rank;
+    const uint64_t *shape;
+    const uint64_t *chunk_shape;        /* NULL: about 2 MiB */
+    const uint64_t *shard_shape;        /* multiples of `chunk_shape`; NULL for no shards */
+    const char *const *dimension_names; /* or NULL, and then xarray cannot open its group */
+    const void *fill_value;             /* one element; NULL for zeros */
+    const char *attributes;             /* the text of a JSON object, or NULL */
+    duct_switch compress;               /* losslessly, unless it is OFF */
+} duct_array_options;
+
+#define DUCT_ARRAY_OPTIONS_INIT DUCT_INIT(duct_array_options)
+
+/* Both create the groups that the name has before its slashes, in the root's version of Zarr. If
+ * the name is taken, they fail with the system error EEXIST. */
+duct_status duct_store_create_array(duct_store *store, const char *name,
+                                    const duct_array_options *options, duct_error *error);
+duct_status duct_store_create_group(duct_store *store, const char *name, duct_error *error);
+
+/* Sets the members of a JSON object, which may be NULL, as attributes of an array or a group, and
+ * removes those that are named. The others stay. The root's name is "". */
+duct_status duct_store_set_attributes(duct_store *store, const char *name, const char *attributes,
+                                      const char *const *removed, size_t removed_count,
+                                      duct_error *error);
+
+#define DUCT_MOST_AXES 64
+
+/* The shape that writes to this array go by. */
+duct_status duct_store_shape(duct_store *store, const char *name, uint64_t shape[DUCT_MOST_AXES],
+                             uint32_t *rank, duct_error *error);
+
+/* First waits for the process's writes to the array. New elements have the fill value. */
+duct_status duct_store_resize(duct_store *store, const char *name, const uint64_t *shape,
+                              uint32_t rank, duct_error *error);
+
+/* Part of an array, and the values for it. The fields are as in duct_request. */
+typedef struct duct_region {
+    size_t size;
+    const char *name;
+    const void *data;
+    uint64_t nbytes; /* the region's elements times the size of `dtype` */
+    duct_memory memory;
+    void *stream;
+    const duct_slice *slices;
+    size_t slice_count;
+    /* Of the values; by default the array's. Floats are rounded to the array's. Any other cast that
+     * would change a value, and an overflow, fail the write with DUCT_ERROR_ARGUMENT. */
+    duct_dtype dtype;
+    const int64_t *strides; /* they may be negative, or 0 to repeat the values along an axis */
+} duct_region;
+
+#define DUCT_REGION_INIT DUCT_INIT(duct_region)
+
+typedef struct duct_write_options {
+    size_t size;
+    /* ON: subtracts the array's add_offset, divides by its scale_factor, rounds for an array of
+     * integers, and stores NaN as its _FillValue. OFF: stores the values as they are. So does the
+     * default, but it refuses floats for an array that is scaled. */
+    duct_switch encode;
+    duct_switch snapshot; /* OFF: return at once, and read the values until the future resolves */
+} duct_write_options;
+
+#define DUCT_WRITE_OPTIONS_INIT DUCT_INIT(duct_write_options)
+
+/* A process's writes to one chunk or shard take effect in the order of their calls, also through
+ * different handles. After a failure or a cancel, each chunk or shard is wholly old or new. */
+duct_status duct_store_write(duct_store *store, const duct_region *region,
+                             const duct_write_options *options, duct_error *error);
+
+/* Returns once the values have been copied, and may be changed or freed. The process's writes hold
+ * about 1 GiB of such copies; beyond that, the call waits for storage. */
+duct_status duct_store_write_async(duct_store *store, const duct_region *region,
+                                   const duct_write_options *options, duct_future **future,
+                                   duct_error *error);
+
 /* ---- Buckets --------------------------------------------------------------------------------- */
 
 /* The objects under a URL of S3, Google Cloud Storage or Azure, for a program that keeps several

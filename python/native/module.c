@@ -122,6 +122,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                    PyModule_AddFunctions(module, memory_functions) ||
                    PyModule_AddFunctions(module, queue_functions) ||
                    PyModule_AddFunctions(module, save_functions) ||
+                   PyModule_AddFunctions(module, store_functions) ||
                    PyModule_AddFunctions(module, stream_functions) ||
                    PyModule_AddFunctions(module, table_functions) ||
                    PyModule_AddStringConstant(module, "version", duct_version())))

@@ -32,6 +32,10 @@ duct_future *future_of(PyObject *job);
 PyObject *wrap_checkpoint(duct_status status, duct_checkpoint *checkpoint, PyObject *owner,
                           const duct_error *error);
 
+/* The capsule of a checkpoint that has been opened with this status, or else NULL. */
+PyObject *wrap_checkpoint(duct_status status, duct_checkpoint *checkpoint, PyObject *renew,
+                          const duct_error *error);
+
 /* Takes the future, also if it fails, and keeps `owners` until nothing is in flight. */
 PyObject *job_of_future(duct_future *future, PyObject *owners);
 
@@ -60,4 +64,4 @@ bool parse_range(PyObject *row, duct_range *range);
 
 extern PyMethodDef bucket_functions[], checkpoint_functions[], credentials_functions[],
     file_functions[], index_functions[], job_functions[], notice_functions[], memory_functions[],
-    queue_functions[], save_functions[], stream_functions[], table_functions[];
+    queue_functions[], save_functions[], store_functions[], stream_functions[], table_functions[];

@@ -31,11 +31,13 @@ from ._errors import (
 from ._frameworks.pinned import pinned_buffer
 from ._in_place.load_into import load_into, load_into_async
 from ._in_place.matching import UnmatchedNames
-from ._loading.checkpoint import Checkpoint, open
+from ._loading.checkpoint import Checkpoint
 from ._loading.load import load, load_async, stream
 from ._loading.stored_tensor import StoredTensor
 from ._offloading.offload import offload
 from ._saving.save import convert, save, save_async
+from ._writing.array import WritableArray
+from ._writing.store import Store, open
 
 __version__ = _native.version
 
@@ -61,10 +63,12 @@ __all__ = [
     "Settings",
     "SliceError",
     "StorageError",
+    "Store",
     "StoredTensor",
     "TensorChangedError",
     "UnmatchedNames",
     "UnsupportedError",
+    "WritableArray",
     "configure",
     "convert",
     "last_report",

@@ -293,3 +293,45 @@ def bucket_copy(bucket: BucketHandle, source: bytes, target: bytes, /) -> None: 
 def bucket_remove(
     bucket: BucketHandle, objects: tuple[tuple[bytes, bytes | None], ...], /
 ) -> None: ...
+
+class StoreHandle: ...
+
+def store_open(
+    path: bytes,
+    may_create: bool,
+    is_durable: bool,
+    storage_options: str | None,
+    renew: Callable[[], bytes | str] | None,
+    /,
+) -> StoreHandle: ...
+def store_checkpoint(store: StoreHandle, /) -> CheckpointHandle: ...
+def store_create_array(
+    store: StoreHandle,
+    name: str,
+    dtype: str,
+    shape: bytes,
+    chunk_shape: bytes | None,
+    shard_shape: bytes | None,
+    dimension_names: tuple[str | None, ...],
+    fill_value: bytes | None,
+    attributes: str | None,
+    compress: bool,
+    /,
+) -> None: ...
+def store_create_group(store: StoreHandle, name: str, /) -> None: ...
+def store_shape(store: StoreHandle, name: str, /) -> tuple[int, ...]: ...
+def store_resize(store: StoreHandle, name: str, shape: bytes, /) -> None: ...
+def store_set_attributes(
+    store: StoreHandle, name: str, attributes: str | None, removed: tuple[str, ...], /
+) -> None: ...
+def store_write(
+    store: StoreHandle,
+    name: str,
+    slices: bytes,
+    strides: bytes,
+    dtype: str,
+    source: tuple[int, int, int, int, object],
+    encode: int,
+    snapshot: int,
+    /,
+) -> JobHandle: ...

@@ -29,6 +29,7 @@ struct job_options {
     job_step *before, *after;        /* the first transfer; the last, if all went well. Or NULL */
     void (*on_end)(void *context);   /* runs last before the future resolves. Or NULL */
     void *context;
+    const struct own_route *own_route; /* or NULL */
 };
 
 /* What a batch waits for on one of the caller's streams. */

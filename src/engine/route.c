@@ -128,6 +128,8 @@ static enum task_state route_local(struct task *task) {
 
 enum task_state route_begin(struct task *task) {
     const struct store_object *object = task->transfer.range.object;
+    if (task->job->options.own_route)
+        return task->job->options.own_route->begin(task);
     if (task->job->options.route == DUCT_ROUTE_REMOTE && !object->is_from_server)
         return refuse_remote(task);
     if (object->kind == STORE_LOCAL_FILE)

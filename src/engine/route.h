@@ -3,6 +3,14 @@
 
 #include "engine/delivery.h"
 
+/* For a job whose transfers depend on each other, and have steps of their own. */
+struct own_route {
+    /* Whether its plan can yield a transfer now. Runs under the scheduler's lock. It is asked again
+     * when one of its transfers ends, and now and then while none is in flight. */
+    bool (*has_transfer)(struct job *job);
+    task_step *begin;
+};
+
 /* The size for the plan's next transfer: a block at most. Needs the scheduler's lock. */
 size_t route_block_bytes(const struct job *job, const struct plan *plan);
 

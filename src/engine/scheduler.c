@@ -356,6 +356,15 @@ static void start_task(struct worker *worker, struct job *job) {
     run_task(worker, task, is_light);
 }
 
+/* A job that has nothing in flight waits for another, which may run on another engine. */
+static bool has_transfer(struct job *job, double *next_look) {
+    if (!job->options.own_route || job->options.own_route->has_transfer(job))
+        return true;
+    if (!job->in_flight)
+        *next_look = fmin(*next_look, clock_now() + LONGEST_POLL_SECONDS);
+    return false;
+}
+
 /* Does one step for the first job that has one. If none has, says when to look again. */
 static bool serve_a_job(struct worker *worker, double *next_look) {
     struct scheduler *scheduler = worker->scheduler;
@@ -366,7 +375,8 @@ static bool serve_a_job(struct worker *worker, double *next_look) {
             place_job(scheduler, job);
         } else if (job->options.before) {
             start_blocking_step(scheduler, job, &job->options.before);
-        } else if (job->first_is_open && is_within_share(scheduler, job)) {
+        } else if (job->first_is_open && is_within_share(scheduler, job) &&
+                   has_transfer(job, next_look)) {
             start_task(worker, job);
         } else if (!job->first_is_open && job->next_poll <= clock_now()) {
             poll_job(scheduler, job);

@@ -189,6 +189,12 @@ def in_background(save: Job[None]) -> Future[None]:
     return future
 
 
+def wait_for(future: Future[Any]) -> None:
+    """Leaves its error unseen. A parent process's future is not waited for."""
+    if future in _running:
+        future._join()
+
+
 def drain(origin: object) -> None:
     """Wait for the futures of one origin. Raise the first error of a write that nobody has seen."""
     for future in list(_running):

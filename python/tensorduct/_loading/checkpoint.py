@@ -1,4 +1,4 @@
-"""`open`, and the `Checkpoint` that it returns."""
+"""An open checkpoint, as users get it."""
 
 from __future__ import annotations
 
@@ -120,6 +120,10 @@ class Checkpoint(Mapping[str, StoredTensor]):
         """Close the files, once the loads in progress have ended. Tensors stay valid."""
         self._catalog.close()
 
+    def _for_loading(self) -> Catalog:
+        """A store first waits for its writes."""
+        return self._catalog
+
     def __getitem__(self, name: str) -> StoredTensor:
         return StoredTensor(self._catalog, name)
 
@@ -149,25 +153,8 @@ Source = Paths | Checkpoint
 
 
 def catalog_of(checkpoint: Checkpoint) -> Catalog:
-    return checkpoint._catalog
+    return checkpoint._for_loading()
 
 
 def unwrapped(source: Source) -> Paths | Catalog:
     return catalog_of(source) if isinstance(source, Checkpoint) else source
-
-
-def open(
-    path: Paths,
-    device: Any = None,
-    *,
-    part: str | None = None,
-    framework: str = "torch",
-    storage_options: StorageOptions = None,
-) -> Checkpoint:
-    """Open a checkpoint or a Zarr array or group, by paths or URLs, reading only its metadata.
-
-    `device` and `framework` are the defaults for reading its tensors. `storage_options` is for
-    URLs: a mapping, or a function that gives one, and is called again when a server refuses it.
-    With `part`, such as "model", it has only the tensors under that prefix, without the prefix.
-    """
-    return Checkpoint(path, device, part=part, framework=framework, storage_options=storage_options)

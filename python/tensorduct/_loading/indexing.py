@@ -69,7 +69,7 @@ def _span(part: slice, length: int) -> range:
     return span if len(span) > 1 else range(span.start, span.start + len(span))
 
 
-def _expanded(shape: Shape, index: Any) -> Sequence[Any]:
+def expanded(shape: Shape, index: Any) -> Sequence[Any]:
     """The index, with Ellipsis and omitted axes written as whole slices."""
     parts = index if isinstance(index, tuple) else (index,)
     unindexed, gaps = len(shape), []
@@ -92,7 +92,7 @@ def select(shape: Shape, index: Any) -> Selection:
     spans: list[range] = []
     lengths: list[int] = []
     axes: list[int | None] = []
-    for part in _expanded(shape, index):
+    for part in expanded(shape, index):
         axis = len(spans)
         if part is None:
             lengths.append(1)

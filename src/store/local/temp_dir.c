@@ -250,7 +250,8 @@ duct_status temp_dir_open(struct temp_dir *temp_dir, duct_error *error) {
         return fail_errno(error, errno, temp_dir->name, "cannot open its folder");
     struct sweep sweep = {.own = temp_dir};
     system_line(sweep.boot, "/proc/sys/kernel/random/boot_id");
-    system_list(sweep_one, &sweep, "%s", temp_dir->folder_path);
+    if (!temp_dir->skips_sweep)
+        system_list(sweep_one, &sweep, "%s", temp_dir->folder_path);
     int number = EEXIST;
     for (int tries = 0; number == EEXIST && tries < MOST_TRIES; tries++)
         number = make_and_lock(temp_dir, sweep.boot);

@@ -16,6 +16,7 @@ struct temp_dir {
     char *path;
     int folder, descriptor;
     bool is_durable;
+    bool skips_sweep; /* for what crashes left, which takes a listing of the folder */
     struct bytes journal;
 };
 

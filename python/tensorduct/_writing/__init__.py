@@ -1,0 +1,1 @@
+"""Writing to the arrays of an open Zarr store."""

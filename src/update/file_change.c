@@ -1,0 +1,266 @@
+#include "update/file_change.h"
+
+#include "base/arithmetic.h"
+#include "base/array.h"
+#include "base/error.h"
+#include "base/thread.h"
+#include "format/zarr/keys.h"
+#include "transform/chunk/shard.h"
+
+/* Less does not repay starting a thread. */
+#define BYTES_PER_THREAD MIB
+
+void patch_apply(const struct patch *patch, const struct coding *coding, unsigned char *chunk) {
+    int64_t strides[LIMIT_RANK];
+    uint64_t stride = coding->item_bytes;
+    for (uint32_t axis = coding->rank; axis-- > 0; stride *= patch->count[axis])
+        strides[axis] = (int64_t)stride;
+    struct box box;
+    box.rank = 0;
+    for (uint32_t axis = 0; axis < coding->rank; axis++) {
+        uint64_t each = (uint64_t)coding->strides[axis];
+        box_add_axis(&box, patch->count[axis], strides[axis], (int64_t)(each * patch->step[axis]));
+        chunk += patch->first[axis] * each;
+    }
+    box_copy(&box, coding->item_bytes, chunk, patch->data);
+}
+
+void chunk_clear(const struct coding *coding, unsigned char *chunk) {
+    struct box box;
+    box.rank = 0;
+    box_add_axis(&box, coding->nbytes / coding->item_bytes, 0, (int64_t)coding->item_bytes);
+    box_copy(&box, coding->item_bytes, chunk, coding->fill);
+}
+
+/* Where version 2 has no fill value, a missing chunk's elements are undefined. */
+bool chunk_encode(const struct target *target, const unsigned char *chunk,
+                  struct pooled_buffer *stored, size_t *nbytes) {
+    const struct coding *coding = chunked_array_coding(target->array);
+    *nbytes = 0;
+    return (target->info->fill_value && coding_is_fill(coding, chunk)) ||
+           coding_encode(coding, chunk, stored, nbytes);
+}
+
+struct file_change *file_change_create(uint32_t rank) {
+    return calloc(1, sizeof(struct file_change) + rank * sizeof(uint64_t));
+}
+
+void file_change_free(struct file_change *change) {
+    for (struct chunk_change *chunk; change && (chunk = change->chunks);) {
+        change->chunks = chunk->next;
+        buffer_pool_return(&chunk->memory);
+        free(chunk);
+    }
+    free(change);
+}
+
+/* An old chunk that is decoded, changed and encoded again. */
+struct merge {
+    size_t place;
+    const struct chunk_change *patch; /* NULL if it is trimmed */
+    struct pooled_buffer stored;
+};
+
+/* One attempt at a file's new bytes. */
+struct draft {
+    const struct target *target;
+    const struct file_change *change;
+    char key[ZARR_CHUNK_NAME_BYTES];
+    struct old_object old;
+    struct iovec *chunks;
+    struct merge *merges;
+    size_t merge_count, merge_capacity;
+    atomic_bool has_changed;
+    struct shard_parts parts;
+};
+
+static void clear_draft(struct draft *draft) {
+    old_object_release(&draft->old);
+    free(draft->chunks);
+    for (size_t index = 0; index < draft->merge_count; index++)
+        buffer_pool_return(&draft->merges[index].stored);
+    free(draft->merges);
+    shard_parts_free(&draft->parts);
+}
+
+/* How much of a chunk, on each axis, lies within the kept shape. Returns its elements. */
+static uint64_t find_kept(const struct draft *draft, size_t place, uint64_t *kept) {
+    const struct grid *grid = &draft->target->array->grid;
+    const uint64_t *chunk_shape = grid->cells[grid->level_count - 1];
+    uint64_t elements = 1;
+    for (uint32_t axis = grid->rank; axis-- > 0;) {
+        uint64_t across = grid->cells[0][axis] / chunk_shape[axis];
+        uint64_t origin = draft->change->origin[axis] + place % across * chunk_shape[axis];
+        uint64_t end = draft->change->kept_shape[axis];
+        place /= across;
+        elements *= kept[axis] = smaller(chunk_shape[axis], end - smaller(origin, end));
+    }
+    return elements;
+}
+
+/* Says whether that has changed anything. */
+static bool trim(const struct draft *draft, size_t place, const unsigned char *old,
+                 unsigned char *chunk) {
+    const struct coding *coding = chunked_array_coding(draft->target->array);
+    uint64_t kept[LIMIT_RANK];
+    find_kept(draft, place, kept);
+    struct box box;
+    box.rank = 0;
+    for (uint32_t axis = 0; axis < coding->rank; axis++)
+        box_add_axis(&box, kept[axis], coding->strides[axis], coding->strides[axis]);
+    chunk_clear(coding, chunk);
+    box_copy(&box, coding->item_bytes, chunk, old);
+    return memcmp(chunk, old, coding->nbytes) != 0;
+}
+
+static duct_status merge_chunk(void *context, size_t index, duct_error *error) {
+    struct draft *draft = context;
+    struct merge *merge = &draft->merges[index];
+    const struct coding *coding = chunked_array_coding(draft->target->array);
+    const struct chunk_change *patch = merge->patch;
+    struct iovec *stored = &draft->chunks[merge->place];
+    struct pooled_buffer old = {0}, trimmed = {0};
+    duct_status status = buffer_pool_take(&old, coding->nbytes) &&
+                                 (patch || buffer_pool_take(&trimmed, coding->nbytes))
+                             ? DUCT_OK
+                             : fail_memory(error);
+    if (!status && stored->iov_len)
+        status = coding_decode(coding, stored->iov_base, stored->iov_len, old.data, error);
+    else if (!status)
+        chunk_clear(coding, old.data);
+    if (!status && patch)
+        patch_apply(&(struct patch){patch->bounds, patch->bounds + coding->rank,
+                                    draft->change->steps, patch->memory.data},
+                    coding, old.data);
+    if (!status && (patch || trim(draft, merge->place, old.data, trimmed.data))) {
+        draft->has_changed = true;
+        if (!chunk_encode(draft->target, patch ? old.data : trimmed.data, &merge->stored,
+                          &stored->iov_len))
+            status = fail_memory(error);
+        stored->iov_base = merge->stored.data;
+    }
+    buffer_pool_return(&old);
+    buffer_pool_return(&trimmed);
+    return status;
+}
+
+static bool add_merge(struct draft *draft, size_t place, const struct chunk_change *patch) {
+    if (!array_reserve(&draft->merges, &draft->merge_capacity, draft->merge_count + 1,
+                       sizeof *draft->merges))
+        return false;
+    draft->merges[draft->merge_count++] = (struct merge){.place = place, .patch = patch};
+    return true;
+}
+
+static bool list_changes(struct draft *draft) {
+    const struct grid *grid = &draft->target->array->grid;
+    for (const struct chunk_change *chunk = draft->change->chunks; chunk; chunk = chunk->next) {
+        draft->has_changed = true;
+        if (!chunk->is_patch)
+            draft->chunks[chunk->place] = (struct iovec){chunk->memory.data, chunk->nbytes};
+        else if (!add_merge(draft, chunk->place, chunk))
+            return false;
+    }
+    for (size_t place = 0; draft->change->kept_shape && place < grid->chunks_in_cell[0]; place++) {
+        if (!draft->chunks[place].iov_len)
+            continue;
+        uint64_t kept[LIMIT_RANK], nbytes = find_kept(draft, place, kept) * grid->item_bytes;
+        if (!nbytes) {
+            draft->chunks[place].iov_len = 0;
+            draft->has_changed = true;
+        } else if (nbytes < grid->chunk_bytes && !add_merge(draft, place, NULL)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Messages name no file. */
+static duct_status compose(struct draft *draft, unsigned threads, duct_error *error) {
+    const struct chunked_array *array = draft->target->array;
+    if (!(draft->chunks = calloc(array->grid.chunks_in_cell[0], sizeof *draft->chunks)))
+        return fail_memory(error);
+    duct_status status =
+        draft->old.is_there ? shard_split(array->codings[0],
+                                          (struct iovec){draft->old.memory.data, draft->old.nbytes},
+                                          draft->chunks, error)
+                            : DUCT_OK;
+    if (status || !list_changes(draft))
+        return status ? status : fail_memory(error);
+    uint64_t shares = 1 + draft->merge_count * array->grid.chunk_bytes / BYTES_PER_THREAD;
+    status = thread_for_each(draft->merge_count, (unsigned)smaller(threads, shares), merge_chunk,
+                             draft, error);
+    return status || shard_join(array->codings[0], draft->chunks, &draft->parts)
+               ? status
+               : fail_memory(error);
+}
+
+static duct_status make_draft(struct draft *draft, struct mutable_folder *folder, unsigned threads,
+                              duct_error *error) {
+    target_key(draft->target, draft->change->origin, draft->key);
+    const struct coding *coding = draft->target->array->codings[0];
+    uint64_t most_bytes = coding_is_shard(coding) ? INT64_MAX : coding->stored.nbytes;
+    duct_status status =
+        draft->change->is_whole
+            ? DUCT_OK
+            : mutable_folder_read(folder, draft->key, most_bytes, &draft->old, error);
+    if (!status && (status = compose(draft, threads, error)))
+        store_name_key(folder->reader, draft->key, error);
+    return status;
+}
+
+static bool needs_replacing(const struct draft *draft) {
+    return draft->change->is_whole ||
+           (draft->has_changed && (draft->old.is_there || draft->parts.count));
+}
+
+/* Leaves the changes that have lost in `changes`. */
+static duct_status attempt(const struct target *target, struct mutable_folder *folder,
+                           const struct file_change **changes, size_t *count, unsigned threads,
+                           duct_error *error) {
+    struct draft drafts[MOST_FILES_IN_COMMIT];
+    struct replacement replacements[MOST_FILES_IN_COMMIT];
+    size_t made = 0;
+    duct_status status = DUCT_OK;
+    for (size_t index = 0; !status && index < *count; index++) {
+        struct draft *draft = &drafts[made];
+        *draft = (struct draft){.target = target, .change = changes[index]};
+        status = make_draft(draft, folder, threads, error);
+        if (status || !needs_replacing(draft))
+            clear_draft(draft);
+        else
+            replacements[made++] =
+                (struct replacement){.key = draft->key,
+                                     .parts = draft->parts.all,
+                                     .count = draft->parts.count,
+                                     .old = draft->change->is_whole ? NULL : &draft->old};
+    }
+    /* If another process has grown the array by now, what was to be cleared may be its data. */
+    if (!status && made && drafts->change->kept_shape)
+        status = target_check(target, error);
+    if (!status)
+        status = mutable_folder_replace(folder, replacements, made, error);
+    *count = 0;
+    for (size_t index = 0; index < made; index++) {
+        if (replacements[index].has_lost)
+            changes[(*count)++] = drafts[index].change;
+        clear_draft(&drafts[index]);
+    }
+    return status;
+}
+
+duct_status file_changes_commit(const struct target *target, struct mutable_folder *folder,
+                                struct file_change *const *changes, size_t count, unsigned threads,
+                                duct_error *error) {
+    const struct file_change *left[MOST_FILES_IN_COMMIT];
+    for (size_t index = 0; index < count; index++)
+        left[index] = changes[index];
+    duct_status status = attempt(target, folder, left, &count, threads, error);
+    for (unsigned losses = 1; !status && count; losses++) {
+        char key[ZARR_CHUNK_NAME_BYTES];
+        target_key(target, left[0]->origin, key);
+        if (!(status = mutable_folder_back_off(folder, key, losses, error)))
+            status = attempt(target, folder, left, &count, threads, error);
+    }
+    return status;
+}
