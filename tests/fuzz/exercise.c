@@ -124,7 +124,7 @@ static void verify(duct_checkpoint *checkpoint) {
     duct_future_release(future);
 }
 
-static void read_checkpoint(duct_checkpoint *checkpoint) {
+void exercise_checkpoint(duct_checkpoint *checkpoint) {
     demand_object(duct_checkpoint_metadata(checkpoint));
     const duct_node *node;
     for (size_t index = 0; (node = duct_checkpoint_node(checkpoint, index)); index++) {
@@ -161,7 +161,7 @@ void exercise(const char *name) {
     if (status)
         demand_blames_file(status, &error);
     else
-        read_checkpoint(checkpoint);
+        exercise_checkpoint(checkpoint);
     duct_checkpoint_close(checkpoint);
     DEMAND(nftw(folder(), remove_entry, 16, FTW_DEPTH | FTW_PHYS) == 0);
 }

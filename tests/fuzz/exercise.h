@@ -21,5 +21,8 @@ void write_input(const char *name, const void *data, size_t length);
 /* Opens it, reads what is small enough in two ways, and empties the folder. */
 void exercise(const char *name);
 
+/* The reading alone. */
+void exercise_checkpoint(duct_checkpoint *checkpoint);
+
 /* It is one line, which cannot drive a terminal. */
 void demand_printable(const duct_error *error);

@@ -266,6 +266,21 @@ def decoder_seeds():
     yield bytes([zstd, 2 * GRID.nbytes, 0, 0]) + frames
 
 
+def table_seeds():
+    """A chunk in the file, one inline, and one that skipped its first filter."""
+    plain = bytes(range(16)) * 2
+    block = bytes(numcodecs.LZ4().encode(plain))[4:]
+    stored = [
+        plain,
+        bytes(numcodecs.Fletcher32().encode(numcodecs.Zlib().encode(plain))),
+        struct.pack(">QII", len(plain), len(plain), len(block)) + block,
+    ]
+    for number, data in enumerate(stored):
+        rows = (0, 0, 0), (1, 2**32 - 1, 0), (3, 0, 2 * (number == 1))
+        chunks = (struct.pack("=QQQII", index, 0, len(data), *rest) for index, *rest in rows)
+        yield bytes([number, len(rows)]) + b"".join(chunks) + data
+
+
 SEEDS = {
     "decoders": decoder_seeds,
     "safetensors": safetensors_seeds,
@@ -274,6 +289,7 @@ SEEDS = {
     "pickle": pickle_seeds,
     "zarr": zarr_seeds,
     "shards": shard_seeds,
+    "tables": table_seeds,
     "dcp": dcp_seeds,
     "npy": npy_seeds,
     "gguf": gguf_seeds,
