@@ -1,132 +1,130 @@
 """The xarray back end: `xarray.open_dataset(url, engine="tensorduct")`."""
 
-import base64
-import json
-import os
+from __future__ import annotations
+
+import importlib
 import posixpath
-import struct
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
-import numpy
 import xarray
-from xarray.backends import AbstractDataStore, BackendEntrypoint, StoreBackendEntrypoint
-from xarray.core import indexing
+from xarray.backends import BackendEntrypoint, StoreBackendEntrypoint
+from xarray.backends.common import datatree_from_dict_with_io_cleanup
+from xarray.backends.plugins import get_backend
+from xarray.core.utils import close_on_error
 
-from .._errors import ArgumentError, FormatError, MissingFileError
+from .._engine.paths import names_url
+from .._errors import FormatError, UnsupportedError
+from .._frameworks import allocator_for
 from .._frameworks.base import gpu_number
-from .._loading import remote_options
-from .._loading.checkpoint import Checkpoint
 from .._loading.remote_options import StorageOptions
-from .._loading.stored_tensor import StoredTensor
-from . import _arrays
+from ._arrays import Place, deliver_to
+from ._sources import Source, in_other_files, open_source
 
 __all__ = ["TensorductBackendEntrypoint"]
 
 
-def _visible(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in attributes.items()
-        if name != "_ARRAY_DIMENSIONS" and not name.lower().startswith("_nc")
-    }
+def _place_for(device: Any) -> Place | None:
+    if device is None or (isinstance(device, str) and gpu_number(device) is None):
+        return None
+    allocator_for("cupy", device, None)  # so that a wrong device fails now
+    return Place("cupy", device)
 
 
-def _marked_value(value: Any) -> Any:
-    """In version 3 xarray writes a float's `_FillValue` as its bytes, since it may be NaN."""
-    if isinstance(value, list):
-        return complex(*map(_marked_value, value))
-    return struct.unpack("<d", base64.b64decode(value))[0] if isinstance(value, str) else value
-
-
-def _version_of(tensor: StoredTensor) -> int:
-    return 2 if tensor.stored_dtype[0] in "<>|" else 3
-
-
-def _is_consolidated(folder: str) -> bool:
+def _describer(name: str, needed: str, path: str) -> Any:
+    """Imported late, since xarray imports every back end for any file that it opens."""
     try:
-        with open(os.path.join(folder, "zarr.json"), "rb") as file:
-            return bool(json.load(file).get("consolidated_metadata"))
-    except FileNotFoundError:
-        return os.path.exists(os.path.join(folder, ".zmetadata"))
+        return importlib.import_module(name, __name__)
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{path}: xarray needs {needed} to describe it ({error}); install tensorduct[xarray]"
+        ) from error
 
 
-def _open(path: Any, options: StorageOptions, consolidated: bool | None) -> Checkpoint:
-    if consolidated is not None:
-        options = remote_options.extended(options, {"consolidated": bool(consolidated)})
-    checkpoint = Checkpoint(path, framework="numpy", storage_options=options)
-    # A local group is always walked, but a writer consolidates last, to say that it is done.
-    if consolidated and os.path.isdir(checkpoint.path) and not _is_consolidated(checkpoint.path):
+def _hierarchy(source: Source, dropped: set[str], options: dict[str, Any]) -> Any:
+    catalog = source.acquire().catalog
+    if catalog.format == "hdf5":
+        module = _describer("._netcdf", "h5netcdf", catalog.path)
+        return module.Hierarchy(source, dropped, options["phony_dims"])
+    if catalog.format != "zarr":
         raise FormatError(
-            f"{checkpoint.path}: the group has no consolidated metadata, though 'consolidated' "
-            "is true"
+            f"{catalog.path}: xarray needs a Zarr group or a NetCDF-4 file, not {catalog.format}"
         )
-    return checkpoint
+    module = _describer("._zarr", "zarr-python 3", catalog.path)
+    hierarchy = module.Hierarchy(source, dropped, options["use_zarr_fill_value_as_mask"])
+    hierarchy.check(options["consolidated"], options["zarr_format"])
+    return hierarchy
 
 
-def _check_version(tensors: Iterable[StoredTensor], zarr_format: int | None) -> None:
-    if zarr_format not in (None, 2, 3):
-        raise ArgumentError(f"zarr_format is {zarr_format!r}, but must be 2 or 3")
-    for tensor in tensors if zarr_format else ():
-        if _version_of(tensor) != zarr_format:
-            raise FormatError(
-                f"{tensor.file}: it is read as Zarr version {_version_of(tensor)}, but zarr_format "
-                f"is {zarr_format}"
-            )
+def _other_engine(given: Any, source: Source | None) -> tuple[str, Any] | None:
+    """The engine for what the library does not read, and what to give it."""
+    if source is None:
+        is_file = isinstance(given, bytes | memoryview) or hasattr(given, "read")
+        return "h5netcdf" if is_file else "zarr", given
+    catalog = source.acquire().catalog
+    if names_url(catalog.path) or not in_other_files(catalog):
+        return None
+    source.close()
+    return "h5netcdf", catalog.path
 
 
-def _variable(tensor: StoredTensor, fill_is_mask: bool | None) -> xarray.Variable:
-    dimensions = tensor.dimension_names or ()
-    if len(dimensions) != len(tensor.shape) or None in dimensions:
-        raise FormatError(
-            f"{tensor.file}: the array does not name its dimensions, as xarray needs; "
-            "pass it over with drop_variables"
-        )
-    array = _arrays.StoredArray(tensor, "numpy", None)
-    attributes, chunks = _visible(tensor.attributes), tensor.chunk_shape or ()
-    encoding = {"chunks": chunks, "preferred_chunks": dict(zip(dimensions, chunks, strict=True))}
-    is_version_2 = _version_of(tensor) == 2
-    if is_version_2 if fill_is_mask is None else fill_is_mask:
-        if tensor.fill_value is not None:
-            attributes["_FillValue"] = numpy.asarray(tensor.fill_value).view(array.dtype)[()]
-    elif "_FillValue" in attributes:
-        attributes["_FillValue"] = _marked_value(attributes["_FillValue"])
-    return xarray.Variable(dimensions, indexing.LazilyIndexedArray(array), attributes, encoding)
+def _open_by(
+    name: str, given: Any, is_tree: bool, keywords: dict[str, Any]
+) -> dict[str, xarray.Dataset]:
+    engine = get_backend(name)
+    keywords = {name: value for name, value in keywords.items() if value is not None}
+    if is_tree:
+        return engine.open_groups_as_dict(given, **keywords)
+    return {"/": engine.open_dataset(given, **keywords)}
 
 
-class _Group(AbstractDataStore):
-    def __init__(
-        self, checkpoint: Checkpoint, path: str, dropped: set[str], fill_is_mask: bool | None
-    ) -> None:
-        if checkpoint.format != "zarr" or "" in checkpoint:
-            raise FormatError(f"{checkpoint.path}: xarray needs a Zarr group")
-        if path not in checkpoint.groups:
-            raise MissingFileError(f"{checkpoint.path}: there is no group {path!r}")
-        self._checkpoint, self._path, self._dropped = checkpoint, path, dropped
-        self._fill_is_mask = fill_is_mask
-        self.tensors = {name: checkpoint[whole] for name, whole in self._members(checkpoint)}
-        for _, whole in self._members(checkpoint.omitted):
-            message = f"{checkpoint.path}: {whole!r} is left out: {checkpoint.omitted[whole]}"
-            warnings.warn(message, stacklevel=4)
-
-    def _members(self, names: Iterable[str]) -> Iterable[tuple[str, str]]:
-        for whole in names:
-            parent, name = posixpath.split(whole)
-            if parent == self._path and name not in self._dropped:
-                yield name, whole
-
-    def get_variables(self) -> dict[str, xarray.Variable]:
-        return {name: _variable(each, self._fill_is_mask) for name, each in self.tensors.items()}
-
-    def get_attrs(self) -> dict[str, Any]:
-        return _visible(self._checkpoint.groups[self._path])
+def _open_groups(
+    given: Any,
+    is_tree: bool,
+    *,
+    drop_variables: str | Iterable[str] | None = None,
+    group: str | None = None,
+    device: Any = None,
+    storage_options: StorageOptions = None,
+    use_zarr_fill_value_as_mask: bool | None = None,
+    consolidated: bool | None = None,
+    zarr_format: int | None = None,
+    phony_dims: str | None = None,
+    **decoders: Any,
+) -> dict[str, xarray.Dataset]:
+    dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
+    options = {
+        "use_zarr_fill_value_as_mask": use_zarr_fill_value_as_mask,
+        "consolidated": consolidated,
+        "zarr_format": zarr_format,
+        "phony_dims": phony_dims,
+    }
+    place = _place_for(device)
+    source = open_source(given, storage_options, consolidated)
+    if other := _other_engine(given, source):
+        common = {"drop_variables": dropped, "group": group, "storage_options": storage_options}
+        datasets = _open_by(*other, is_tree, {**common, **options, **decoders})
+        for dataset in datasets.values():
+            deliver_to(place, dataset, {})
+        return datasets
+    assert source is not None
+    datasets, top = {}, (group or "").strip("/")
+    with close_on_error(source):
+        hierarchy = _hierarchy(source, dropped, options)
+        for path in hierarchy.paths_from(top) if is_tree else [top]:
+            store = hierarchy.group(path)
+            dataset = StoreBackendEntrypoint().open_dataset(store, **decoders)
+            dataset.set_close(source.close)
+            deliver_to(place, dataset, store.arrays)
+            datasets[posixpath.relpath(f"/{path}", f"/{top}") if group else f"/{path}"] = dataset
+    return datasets
 
 
 class TensorductBackendEntrypoint(BackendEntrypoint):
-    """Opens a Zarr group lazily, as the zarr engine does."""
+    """Opens Zarr as the zarr engine does, and NetCDF-4 as the h5netcdf engine does."""
 
-    description = "Open Zarr, local or in the cloud, into host or GPU memory with tensorduct"
+    description = "Open Zarr and NetCDF-4, local or in the cloud, into host or GPU memory"
+    supports_groups = True
 
     def open_dataset(
         self,
@@ -145,21 +143,36 @@ class TensorductBackendEntrypoint(BackendEntrypoint):
         use_zarr_fill_value_as_mask: bool | None = None,
         consolidated: bool | None = None,
         zarr_format: int | None = None,
+        phony_dims: str | None = None,
     ) -> xarray.Dataset:
         """With a GPU for `device`, data variables load as CuPy arrays."""
-        checkpoint = _open(filename_or_obj, storage_options, consolidated)
-        dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
-        store = _Group(checkpoint, (group or "").strip("/"), dropped, use_zarr_fill_value_as_mask)
-        _check_version(store.tensors.values(), zarr_format)
-        dataset = StoreBackendEntrypoint().open_dataset(
-            store,
+        (dataset,) = _open_groups(
+            filename_or_obj,
+            is_tree=False,
             mask_and_scale=mask_and_scale,
             decode_times=decode_times,
             concat_characters=concat_characters,
             decode_coords=decode_coords,
+            drop_variables=drop_variables,
             use_cftime=use_cftime,
             decode_timedelta=decode_timedelta,
-        )
-        if device is None or (isinstance(device, str) and gpu_number(device) is None):
-            return dataset
-        return _arrays.decoded_on(dataset, store.tensors, "cupy", device)
+            group=group,
+            device=device,
+            storage_options=storage_options,
+            use_zarr_fill_value_as_mask=use_zarr_fill_value_as_mask,
+            consolidated=consolidated,
+            zarr_format=zarr_format,
+            phony_dims=phony_dims,
+        ).values()
+        return dataset
+
+    def open_groups_as_dict(
+        self, filename_or_obj: Any, **keywords: Any
+    ) -> dict[str, xarray.Dataset]:
+        """Takes the keywords of `open_dataset`."""
+        return _open_groups(filename_or_obj, is_tree=True, **keywords)
+
+    def open_datatree(self, filename_or_obj: Any, **keywords: Any) -> xarray.DataTree:
+        """Takes the keywords of `open_dataset`."""
+        groups = self.open_groups_as_dict(filename_or_obj, **keywords)
+        return datatree_from_dict_with_io_cleanup(groups)

@@ -1,10 +1,10 @@
 """The lazy arrays behind xarray's variables."""
 
+from __future__ import annotations
+
+import asyncio
+import errno
 import importlib
-import itertools
-import math
-import re
-import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,152 +13,138 @@ import xarray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from .._engine.job import Request
+from .._errors import StorageError
 from .._frameworks import allocator_for
-from .._frameworks.numpy_adapter import numpy_dtype
-from .._loading import name_rules, new_tensors
-from .._loading.indexing import pack_spans, select
-from .._loading.options import LoadOptions
-from .._loading.stored_tensor import StoredTensor, catalog_with
+from .._loading.advanced_index import Outer
+from .._loading.stored_tensor import StoredTensor
+from ._sources import Source
+
+_PACKING = "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"
+_MOST_MISSING_VALUES = 7  # that the library takes beside the fill value
 
 
-class _Run(NamedTuple):
-    """Stored indices of one axis, and where along it they go in what is read."""
+class Place(NamedTuple):
+    """Where values are delivered."""
 
-    span: range
-    place: int
-
-
-def _runs(key: Any, length: int, chunk: int) -> tuple[list[_Run], Any]:
-    """Also what to take of that axis afterwards, or None for all of it.
-
-    A list of indices is read from its first to its last within each chunk that it touches.
-    """
-    if not isinstance(key, numpy.ndarray):
-        return [_Run(select((length,), key).spans[0], 0)], None
-    wanted = numpy.unique(key)
-    firsts = numpy.unique(wanted // chunk, return_index=True)[1]
-    starts, stops = wanted[firsts], wanted[numpy.append(firsts[1:], len(wanted)) - 1] + 1
-    places = numpy.cumsum(stops - starts) - (stops - starts)
-    own = numpy.searchsorted(starts, key, side="right") - 1
-    rows = zip(starts.tolist(), stops.tolist(), places.tolist(), strict=True)
-    runs = [_Run(range(start, stop), place) for start, stop, place in rows]
-    return runs, places[own] + key - starts[own]
+    framework: str = "numpy"
+    device: Any = None
 
 
-def _dtype_of(tensor: StoredTensor) -> "numpy.dtype[Any]":
-    """Times are delivered as integers, but have their own type here."""
-    if re.match("[<>]?[Mm]8|datetime|timedelta", tensor.stored_dtype):
-        return numpy.dtype(tensor.stored_dtype).newbyteorder("=")
-    return numpy_dtype(tensor.dtype)
+def _from_start(part: Any, length: int) -> Any:
+    """The same elements, even if the array has grown since it had this length."""
+    if not isinstance(part, slice):
+        return part + length * (part < 0)
+    span = range(*part.indices(length))
+    return slice(span.start, None if span.stop < 0 else span.stop, span.step) if span else slice(0)
 
 
-class StoredArray(BackendArray):
-    def __init__(self, tensor: StoredTensor, framework: str, device: Any) -> None:
-        self.shape, self.dtype = tensor.shape, _dtype_of(tensor)
-        self._tensor, self._options = tensor, LoadOptions(device, framework=framework)
+def _without_repeats(indices: Any) -> Any:
+    for axis in range(indices.ndim):
+        rows = indices.swapaxes(0, axis)
+        if len(rows) > 1 and (rows[1] == rows[0]).all() and (rows == rows[:1]).all():
+            indices = rows[:1].swapaxes(0, axis)
+    return indices
+
+
+def _unbroadcast(arrays: tuple[Any, ...]) -> list[Any]:
+    """xarray gives an index for each element, even along an axis that it takes whole."""
+    shape = numpy.broadcast_shapes(*(each.shape for each in arrays))
+    first, *rest = small = list(map(_without_repeats, arrays))
+    spanned = numpy.broadcast_shapes(*(each.shape for each in small))
+    lengths = zip(first.shape, spanned, shape, strict=True)
+    return [numpy.broadcast_to(first, [own if a == b else b for own, a, b in lengths]), *rest]
+
+
+class _Array(BackendArray):
+    async def async_getitem(self, key: indexing.ExplicitIndexer) -> Any:
+        return await asyncio.to_thread(self.__getitem__, key)
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
-        return indexing.explicit_indexing_adapter(
-            key, self.shape, indexing.IndexingSupport.OUTER, self._read
+        raise NotImplementedError
+
+
+class StoredArray(_Array):
+    """`dtype` is the tensor's own, a date for its integers, or either in the other byte order."""
+
+    def __init__(self, source: Source, tensor: StoredTensor, dtype: numpy.dtype[Any]) -> None:
+        self.shape, self.dtype = tensor.shape, dtype
+        self._source, self._name, self._delivered = source, tensor.name, tensor.dtype
+        self.can_decode = dtype.kind in "iuf"
+        """Whether the library masks it by the same attributes as xarray was given."""
+
+    def _tensor(self) -> StoredTensor:
+        tensor = StoredTensor(self._source.acquire().catalog, self._name)
+        if (tensor.dtype, len(tensor.shape)) != (self._delivered, self.ndim) or any(
+            now < before for now, before in zip(tensor.shape, self.shape, strict=True)
+        ):
+            message = f"{tensor.file}: {self._name!r} was replaced since the dataset was opened"
+            raise StorageError(errno.ESTALE, message)
+        return tensor
+
+    def read(self, key: indexing.ExplicitIndexer, place: Place, **conversion: Any) -> Any:
+        is_pointwise = isinstance(key, indexing.VectorizedIndexer)
+        parts = _unbroadcast(key.tuple) if is_pointwise else key.tuple
+        index = tuple(map(_from_start, parts, self.shape))
+        is_outer = isinstance(key, indexing.OuterIndexer)
+        return self._tensor().read(
+            Outer(index) if is_outer else index,
+            place.device,
+            framework=place.framework,
+            **conversion,
         )
 
-    def _read_runs(self, axes: list[list[_Run]]) -> Any:
-        tensor, catalog, options = self._tensor, catalog_with(self._tensor), self._options
-        shape = tuple(sum(len(each.span) for each in axis) for axis in axes)
-        item_bytes = name_rules.ITEM_BYTES[tensor.dtype]
-        strides = [item_bytes * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        allocator = new_tensors.allocator_on(catalog, options, options.device)
-        with allocator.active():
-            array, address = allocator.empty(shape, tensor.dtype, item_bytes * math.prod(shape))
-        packed_strides = struct.pack(f"{len(shape)}q", *strides)
-        requests: list[Request] = [
-            (
-                tensor.name,
-                address + sum(each.place * step for each, step in zip(box, strides, strict=True)),
-                item_bytes * math.prod([len(each.span) for each in box]),
-                allocator.on_gpu,
-                allocator.stream,
-                pack_spans(each.span for each in box),
-                tensor.dtype,
-                packed_strides,
-                array,
-            )
-            for box in itertools.product(*axes)
-        ]
-        return catalog.start(requests, options, array).wait()
-
-    def _read(self, key: tuple[Any, ...]) -> Any:
-        axes = list(map(_runs, key, self.shape, self._tensor.chunk_shape or ()))
-        array = self._read_runs([runs for runs, _ in axes])
-        for axis, (_, taken) in enumerate(axes):
-            if taken is not None and not numpy.array_equal(taken, range(array.shape[axis])):
-                array = array[(slice(None),) * axis + (taken,)]
-        kept = [
-            length
-            for length, part in zip(array.shape, key, strict=True)
-            if isinstance(part, slice | numpy.ndarray)
-        ]
-        array = array.reshape(kept)
-        return array.view(self.dtype) if self.dtype.kind in "Mm" else array
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        array = self.read(key, Place())
+        return array.view(self.dtype.newbyteorder("=")).astype(self.dtype, copy=False)
 
 
-class _UnpackedArray(StoredArray):
-    """Masks and scales where the array is, since xarray's own code takes it to the host."""
+class _DeviceArray(_Array):
+    """Masked and scaled on its way, since xarray's own code would take it to the host."""
 
     def __init__(
-        self, tensor: StoredTensor, variable: xarray.Variable, framework: str, device: Any
+        self, stored: StoredArray, dtype: numpy.dtype[Any], place: Place, is_packed: bool
     ) -> None:
-        super().__init__(tensor, framework, device)
-        self.dtype, self._encoding = variable.dtype, dict(variable.encoding)
-
-    def _read(self, key: tuple[Any, ...]) -> Any:
-        with allocator_for(str(self._options.framework), self._options.device, None).active():
-            array = super()._read(key).astype(self.dtype, copy=False)
-            return self._unpack(array) if self.dtype.kind in "fc" else array
-
-    def _unpack(self, array: Any) -> Any:
-        for name in ("_FillValue", "missing_value"):
-            for mark in numpy.ravel(self._encoding.get(name, [])).tolist():
-                array[array == mark] = numpy.nan
-        if self._encoding.get("scale_factor") is not None:
-            array *= numpy.ravel(self._encoding["scale_factor"]).item()
-        if self._encoding.get("add_offset") is not None:
-            array += numpy.ravel(self._encoding["add_offset"]).item()
-        return array
-
-
-class _MovedArray(BackendArray):
-    """Decoded by xarray on the host, and then copied."""
-
-    def __init__(self, variable: xarray.Variable, framework: str, device: Any) -> None:
-        self.shape, self.dtype = variable.shape, variable.dtype
-        self._variable, self._framework, self._device = variable, framework, device
+        self.shape, self.dtype, self._stored, self._place = stored.shape, dtype, stored, place
+        self._conversion = {"decode": True, "dtype": dtype.name} if is_packed else {}
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
-        return indexing.explicit_indexing_adapter(
-            key, self.shape, indexing.IndexingSupport.OUTER, self._read
-        )
-
-    def _read(self, key: tuple[Any, ...]) -> Any:
-        with allocator_for(self._framework, self._device, None).active():
-            return importlib.import_module(self._framework).asarray(self._variable[key].values)
+        with allocator_for(*self._place, None).active():
+            array = self._stored.read(key, self._place, **self._conversion)
+            return array.astype(self.dtype, copy=False)
 
 
-def decoded_on(
-    dataset: xarray.Dataset, tensors: Mapping[str, StoredTensor], framework: str, device: Any
-) -> xarray.Dataset:
+class _MovedArray(_Array):
+    """Decoded by xarray on the host, and then copied."""
+
+    def __init__(self, variable: xarray.Variable, place: Place) -> None:
+        self.shape, self.dtype = variable.shape, variable.dtype
+        self._variable, self._place = variable, place
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        parts = key.tuple
+        if isinstance(key, indexing.VectorizedIndexer):
+            axes = [f"axis_{axis}" for axis in range(parts[0].ndim)]
+            parts = tuple(xarray.Variable(axes, each) for each in numpy.broadcast_arrays(*parts))
+        values = self._variable[parts].values
+        with allocator_for(*self._place, None).active():
+            return importlib.import_module(self._place.framework).asarray(values)
+
+
+def _array_on(place: Place, variable: xarray.Variable, stored: StoredArray | None) -> BackendArray:
+    is_packed = any(variable.encoding.get(key) is not None for key in _PACKING)
+    has_few_marks = numpy.size(variable.encoding.get("missing_value", ())) <= _MOST_MISSING_VALUES
+    can_decode = variable.dtype.kind == "f" and has_few_marks
+    if stored is None or (is_packed and not (can_decode and stored.can_decode)):
+        return _MovedArray(variable, place)
+    return _DeviceArray(stored, variable.dtype, place, is_packed)
+
+
+def deliver_to(
+    place: Place | None, dataset: xarray.Dataset, arrays: Mapping[Any, StoredArray]
+) -> None:
     """Makes the numeric data variables load there. Coordinates and times stay on the host."""
-    allocator_for(framework, device, None)  # so that a wrong device fails now
     for name in list(dataset.data_vars):
         variable = dataset.variables[name]
-        if variable.dtype.kind not in "biufc":
-            continue
-        array: BackendArray = (
-            _MovedArray(variable, framework, device)
-            if "_Unsigned" in variable.encoding
-            else _UnpackedArray(tensors[str(name)], variable, framework, device)
-        )
-        lazy = indexing.LazilyIndexedArray(array)
-        dataset[name] = xarray.Variable(variable.dims, lazy, variable.attrs, variable.encoding)
-    return dataset
+        if place and variable.dtype.kind in "biufc":
+            host = variable.copy(deep=False)
+            variable.data = indexing.LazilyIndexedArray(_array_on(place, host, arrays.get(name)))
