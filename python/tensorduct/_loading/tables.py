@@ -35,10 +35,9 @@ def _read_hdf5(table: Table) -> Any:
 def open(
     path: str, format: str, part: str | None, options: StorageOptions, access: Access
 ) -> tuple[_native.CheckpointHandle, Any]:
-    """The checkpoint, and for HDF5 the `Hdf5File`."""
+    """The checkpoint, and its `Hdf5File` or its `References`."""
     table = Table(path, part, access)
     if format == "hdf5":
         reader = _read_hdf5(table)
         return table.open(format), reader
-    references.fill(table, ReferenceTargets(table, path, options))
-    return table.open(format), None
+    return references.open(table, ReferenceTargets(table, path, options))

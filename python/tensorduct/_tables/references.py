@@ -87,12 +87,12 @@ def _inline_bytes(value: Any) -> bytes:
     return data
 
 
-def _document_text(value: Any, targets: Targets) -> str:
+def _bytes_of(value: Any, targets: Targets, most_bytes: int) -> bytes:
     if isinstance(value, list):
         file = targets.open(value[0])
         offset, nbytes = value[1:] or (0, file.size)
-        return _read(file, offset, nbytes, _MOST_DOCUMENT_BYTES).decode()
-    return _inline_bytes(value).decode()
+        return _read(file, offset, nbytes, most_bytes)
+    return _inline_bytes(value)
 
 
 def _chunk_counts(metadata: str) -> list[int] | None:
@@ -162,7 +162,27 @@ def _group_by_node(
     return entries
 
 
-def fill(table: Table, targets: Targets) -> None:
+class References:
+    """What zarr-python needs to describe the arrays, and to read those that the library omits."""
+
+    def __init__(self, path: str, targets: Targets) -> None:
+        self._path, self._targets = path, targets
+        self.documents: dict[str, bytes] = {}
+        self.chunks: dict[str, Any] = {}
+
+    def add_document(self, key: str, value: Any) -> str:
+        self.documents[key] = _bytes_of(value, self._targets, _MOST_DOCUMENT_BYTES)
+        return self.documents[key].decode()
+
+    def read(self, key: str) -> bytes | None:
+        if key not in self.chunks:
+            return self.documents.get(key)
+        with _naming_damage(self._path):
+            return _bytes_of(self.chunks[key], self._targets, _MOST_BYTES)
+
+
+def open(table: Table, targets: Targets) -> tuple[_native.CheckpointHandle, References]:
+    kept = References(table.path, targets)
     with _naming_damage(table.path):
         references = _flatten(json.loads(_read(table, 0, table.size, _MOST_BYTES)))
         urls = (_url_of(key, each) for key, each in references.items() if isinstance(each, list))
@@ -170,15 +190,21 @@ def fill(table: Table, targets: Targets) -> None:
         nodes = _find_nodes(references)
         entries = _group_by_node(references, nodes)
         for name, key in sorted(nodes.items()):
-            metadata = _document_text(references[key], targets)
-            attributes = references.get(f"{name}/.zattrs".removeprefix("/"))
+            metadata = kept.add_document(key, references[key])
+            attributes_key = f"{name}/.zattrs".removeprefix("/")
+            attributes = references.get(attributes_key)
             counts = _chunk_counts(metadata)
             subject = f"{table.path}: the array {name!r}"
             lister = functools.partial(_list_chunks, subject, entries[name], counts or [], numbers)
             table.add(
                 name,
                 metadata,
-                None if attributes is None else _document_text(attributes, targets),
+                None if attributes is None else kept.add_document(attributes_key, attributes),
                 # A lone chunk may be a plain range, which the library must know at once.
                 chunks=None if counts is None else lister() if math.prod(counts) == 1 else lister,
             )
+    handle = table.open("kerchunk")
+    for name, _, problem in _native.nodes(handle):
+        if problem:
+            kept.chunks.update((f"{name}/{key}", value) for key, value in entries[name])
+    return handle, kept

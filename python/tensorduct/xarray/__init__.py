@@ -46,7 +46,7 @@ def _hierarchy(source: Source, dropped: set[str], options: dict[str, Any]) -> An
     if catalog.format == "hdf5":
         module = _describer("._netcdf", "h5netcdf", catalog.path)
         return module.Hierarchy(source, dropped, options["phony_dims"])
-    if catalog.format != "zarr":
+    if catalog.format not in ("zarr", "kerchunk"):
         raise FormatError(
             f"{catalog.path}: xarray needs a Zarr group or a NetCDF-4 file, not {catalog.format}"
         )

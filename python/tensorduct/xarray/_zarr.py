@@ -56,7 +56,10 @@ class Hierarchy:
         self._source, self._dropped, self._fill_is_mask = source, dropped, fill_is_mask
         self._catalog = source.acquire().catalog
         self._store = LibraryStore(source)
-        self._documents = _native.documents(self._catalog.handle())
+        references = self._catalog.table
+        self._documents: dict[str, bytes] = (
+            references.documents if references else _native.documents(self._catalog.handle())
+        )
         self._omitted = self._catalog.omitted
         self._groups = {name: text for name, text, why in self._catalog.nodes if why is None}
         if "" not in self._groups:

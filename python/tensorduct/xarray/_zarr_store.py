@@ -20,8 +20,11 @@ _FIRST_BYTES = 4 << 20
 
 def read_key(source: Source, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
     """A negative start counts from the end. The bytes are of one fetch, and so of one version."""
-    handle = source.acquire().catalog.handle()
-    size = None
+    catalog = source.acquire().catalog
+    if references := catalog.table:
+        whole: bytes | None = references.read(key)
+        return whole and whole[start:stop]
+    handle, size = catalog.handle(), None
     while True:
         offset = start if start >= 0 else max((size or 0) + start, 0)
         end = stop if stop is not None else offset + _FIRST_BYTES if size is None else size

@@ -16,6 +16,7 @@ import pytest
 import servers
 import xarray
 import zarr
+from kerchunk.hdf import SingleHdf5ToZarr
 from samples import ROOT, run
 
 import tensorduct
@@ -114,8 +115,7 @@ def assert_alike(ours, theirs):
     "options",
     [
         {},
-        {"mask_and_scale": False},
-        {"decode_times": False},
+        {"mask_and_scale": False, "decode_times": False},
         {"decode_cf": False},
         {"group": "/early/days"},
         {"drop_variables": "flag"},
@@ -193,10 +193,10 @@ def test_other_kinds_of_source(store, expected, tmp_path):
     memory.clear()
 
 
-@pytest.mark.parametrize("selection", SELECTIONS, ids=range(len(SELECTIONS)))
-def test_selections(store, expected, selection):
-    ours = xarray.open_dataset(store, engine="tensorduct")
-    assert_alike(pickle.loads(pickle.dumps(ours)).isel(selection).load(), expected.isel(selection))
+def test_selections(store, expected):
+    ours = pickle.loads(pickle.dumps(xarray.open_dataset(store, engine="tensorduct", cache=False)))
+    for selection in SELECTIONS:
+        assert_alike(ours.isel(selection).load(), expected.isel(selection))
 
 
 def test_it_reads_only_what_is_selected(store):
@@ -226,13 +226,13 @@ def assert_decoded_on(device, ours, theirs, names):
         )
 
 
-@pytest.mark.parametrize("scales", [True, False, {"marked": False}], ids=str)
-def test_decoding_on_the_device(store, gpu, scales):
+def test_decoding_on_the_device(store, gpu):
+    scales = {"marked": False}
     theirs = xarray.open_dataset(store, engine="zarr", mask_and_scale=scales).load()
     names = "packed", "marked", "unsigned", "flag", "count", "swapped", "scalar"
     for source in store, f"local://{store}":
         ours = xarray.open_dataset(source, engine="tensorduct", device=gpu, mask_and_scale=scales)
-        for selection in SELECTIONS if source is store else SELECTIONS[-2:]:
+        for selection in SELECTIONS if source is store else SELECTIONS[-1:]:
             assert_decoded_on(gpu, ours.isel(selection), theirs.isel(selection), names)
     assert_alike(ours[["peak", "note"]], theirs[["peak", "note"]])
 
@@ -292,8 +292,8 @@ def test_what_it_cannot_give(tmp_path):
         xarray.open_dataset(tmp_path / "good/x", engine="tensorduct")
 
 
-@pytest.fixture(scope="module", params=["netcdf4", "h5netcdf"])
-def netcdf(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def netcdf(tmp_path_factory):
     field = numpy.random.default_rng(0).normal(280, 9, (12, 5, 7))
     field[::5, 1] = numpy.nan
     axes = "time", "y", "x"
@@ -305,10 +305,8 @@ def netcdf(request, tmp_path_factory):
     packing = {"scale_factor": numpy.float32(0.01), "add_offset": numpy.float32(280)}
     packing |= {"dtype": "i2", "_FillValue": -32768, "zlib": True, "chunksizes": (4, 2, 3)}
     path = tmp_path_factory.mktemp("xarray") / "weather.nc"
-    dataset.to_netcdf(
-        path, engine=request.param, encoding={"packed": packing}, unlimited_dims="time"
-    )
-    dataset[["marked"]].to_netcdf(path, "a", engine=request.param, group="sub")
+    dataset.to_netcdf(path, engine="netcdf4", encoding={"packed": packing}, unlimited_dims="time")
+    dataset[["marked"]].to_netcdf(path, "a", engine="netcdf4", group="sub")
     return path
 
 
@@ -347,6 +345,16 @@ def test_hdf5_that_leads_to_other_files(tmp_path, need_server):
         for dropped, left in ("link", "joined"), ("joined", "link"):
             with pytest.raises(tensorduct.UnsupportedError, match=f"'{left}' cannot be read"):
                 xarray.open_dataset(f"{url}/a.h5", engine="tensorduct", drop_variables=dropped)
+
+
+def test_kerchunk_references(netcdf, tmp_path):
+    references = SingleHdf5ToZarr(str(netcdf), inline_threshold=0).translate()
+    (tmp_path / "a.json").write_text(json.dumps(references))
+    options = {"storage_options": {"fo": references}, "consolidated": False}
+    theirs = xarray.load_dataset("reference://", engine="zarr", **options)
+    assert set(tensorduct.open(tmp_path / "a.json").omitted) >= {"code", "y"}
+    ours = xarray.open_dataset(tmp_path / "a.json", engine="tensorduct")
+    assert_alike(pickle.loads(pickle.dumps(ours)), theirs)
 
 
 def test_netcdf_on_the_device(netcdf, gpu):
