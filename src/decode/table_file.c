@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/monitor.h"
+#include "base/queue.h"
 #include "base/thread.h"
 #include "store/local/file.h"
 #include "store/remote.h"
@@ -23,6 +24,10 @@ struct file_access {
     struct store_folder *folder; /* NULL if fetches read the object */
     const char *key;
     bool is_immutable;
+    /* The object's own reader, and the one that it is given, which also checks the version. */
+    const struct store_reader *plain_reader;
+    struct store_reader reader;
+    struct table_file *file;
 };
 
 static void free_access(struct file_access *access) {
@@ -43,6 +48,18 @@ static duct_status open_parent(struct file_access *access, struct remote *remote
     access->key = store_last_name(url);
     access->is_immutable = !status && access->own_folder->is_immutable;
     return status;
+}
+
+/* An open file outlives its name, and a small remote object is read from memory. So their reads
+ * would not show every change. */
+static duct_status check_unchanged(struct store_object *object, duct_error *error) {
+    const struct file_access *access = CONTAINER_OF(object->reader, struct file_access, reader);
+    duct_status status = access->plain_reader->check_unchanged
+                             ? access->plain_reader->check_unchanged(object, error)
+                             : DUCT_OK;
+    return status || (!access->folder && object->size > REMOTE_HEAD_BYTES)
+               ? status
+               : table_file_confirm(access->file, clock_now(), error);
 }
 
 /* A file on the hub is always opened, since it may turn out to be in the local cache. */
@@ -73,9 +90,11 @@ static duct_status fill_access(struct table_file *file, bool wants_object,
         access->folder = file->local;
         access->key = local_file_of(access->object)->absolute_path;
     }
-    /* A small remote object is read from memory, where no answer would show a change. */
-    access->object->must_stay_in_place =
-        !access->is_immutable && (access->folder || access->object->size <= REMOTE_HEAD_BYTES);
+    access->file = file;
+    access->plain_reader = access->object->reader;
+    access->reader = *access->plain_reader;
+    access->reader.check_unchanged = check_unchanged;
+    access->object->reader = &access->reader;
     return DUCT_OK;
 }
 
@@ -189,11 +208,8 @@ void table_file_note_version(struct table_file *file) {
 duct_status table_file_open(struct table_file *file, struct store_object **object,
                             duct_error *error) {
     struct file_access *access = file->access;
-    if (access && access->object) {
-        *object = access->object;
-        return DUCT_OK;
-    }
-    free_access(atomic_exchange(&file->access, NULL));
+    if (access && !access->object)
+        free_access(atomic_exchange(&file->access, NULL));
     duct_status status = take_access(file, true, &access, error);
     if (status || (status = look(file, 0, error)))
         return status;

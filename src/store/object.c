@@ -49,10 +49,6 @@ duct_status store_read_text(struct store_object *object, uint64_t offset, size_t
 
 duct_status store_check_unchanged(struct store_object *object, duct_error *error) {
     const struct store_reader *reader = object->reader;
-    if (object->must_stay_in_place && store_is_replaced(object))
-        return FAIL_REPLACED(
-            error, "%s: it was changed, replaced or removed after it was opened; open it again",
-            object->path);
     return reader && reader->check_unchanged ? reader->check_unchanged(object, error) : DUCT_OK;
 }
 

@@ -16,7 +16,6 @@ enum store_kind {
 struct store_object {
     enum store_kind kind;
     bool is_from_server;               /* it is remote, or a view of a remote object */
-    bool must_stay_in_place;           /* being replaced or removed counts as a change */
     const struct store_reader *reader; /* NULL if it is only written */
     const struct store_writer *writer; /* NULL if it is only read */
     const char *path;                  /* as the caller wrote it, for messages */

@@ -11,6 +11,7 @@ from .._errors import Error
 
 _NETCDF = {"_Netcdf4Dimid", "_Netcdf4Coordinates", "_nc3_strict", "_NCProperties"}
 _OF_DIMENSIONS = {"DIMENSION_LIST", "REFERENCE_LIST"}
+_PLAIN_CLASSES = h5py.h5t.INTEGER, h5py.h5t.FLOAT, h5py.h5t.STRING
 _OF_SCALE = {"CLASS", "NAME"}
 
 
@@ -65,6 +66,10 @@ def read(node: Any, is_scale: bool = False) -> Attributes:
         except Error:
             raise
         except TypeError:
+            continue
+        except OSError:  # HDF5 has no conversion for some types, but numbers and text are damaged
+            if attributes.get_id(name).get_type().get_class() in _PLAIN_CLASSES:
+                raise
             continue
         if hasattr(stored, "dtype") and stored.dtype.kind in "biufc":
             types[text_of(name)] = stored.dtype.name

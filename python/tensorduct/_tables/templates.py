@@ -93,14 +93,16 @@ def _evaluate(node: ast.expr, names: Mapping[str, Any]) -> Any:
 
 def render(text: str, names: Mapping[str, Any]) -> str:
     try:
-        parts = _parse(text)
-        return "".join(
-            part if isinstance(part, str) else str(_evaluate(part, names)) for part in parts
-        )
+        parts = [
+            part if isinstance(part, str) else str(_evaluate(part, names)) for part in _parse(text)
+        ]
     except UnsupportedError:
         raise
     except NotImplementedError:
         raise _unsupported(text) from None
+    if sum(map(len, parts)) > _MOST_LETTERS:
+        raise LimitError(f"a template gives over {_MOST_LETTERS} letters")
+    return "".join(parts)
 
 
 def _values_of(dimension: Any) -> Any:

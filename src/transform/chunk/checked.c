@@ -34,7 +34,7 @@ static uint64_t fold(uint64_t sum) {
 
 /* Each lane sums its own words, so that the compiler can use vectors. A block's sums fit 32 bits.
  */
-enum { LANES = 16, ROWS = 256, BLOCK_BYTES = 2 * LANES * ROWS };
+enum { LANES = 8, ROWS = 256, BLOCK_BYTES = 2 * LANES * ROWS };
 
 static void add_block(const unsigned char *bytes, uint64_t *low, uint64_t *high) {
     uint32_t sums[LANES] = {0}, totals[LANES] = {0};

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import multiprocessing
 import os
+import pathlib
 import pickle
 import random
 import subprocess
@@ -18,6 +19,7 @@ import netCDF4
 import numpy
 import pytest
 import torch
+import xarray
 import zarr
 from hdf5_samples import FIELD, assert_same, opened, serving_folder, write_fields
 from samples import BUILD
@@ -203,6 +205,9 @@ def test_groups_links_and_cycles(tmp_path):
         file["a"].attrs.update(
             names=["x", "y"], none=h5py.Empty("f4"), most=numpy.uint64(2**64 - 1)
         )
+        opaque = h5py.h5t.create(h5py.h5t.OPAQUE, 3)
+        opaque.set_tag(b"of another program")
+        h5py.h5a.create(file["a"].id, b"opaque", opaque, h5py.h5s.create(h5py.h5s.SCALAR))
         file["hard"], file["soft"] = file["a/b/x"], h5py.SoftLink("/a/b")
         file["a/b/root"] = file["/"]
     with opened(tmp_path / "f.h5") as ours:
@@ -258,12 +263,15 @@ def test_netcdf_reads_as_in_its_own_libraries(tmp_path):
             assert (tensor.dimension_names or ()) == file[name].dimensions
             assert tensor.attributes == vars(file[name])
         assert ours["t2m"].shape == (5, 5, 7)
+        decoded = xarray.open_dataset(path, engine="h5netcdf", drop_variables=["y", "level"])
+        numpy.testing.assert_array_equal(ours["t2m"].read(decode=True), decoded["t2m"], strict=True)
 
 
 def overwrite(path, new):
     before = path.stat()
     path.write_bytes(new.read_bytes())
-    assert path.stat().st_ino == before.st_ino
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat()[:7] == before[:7]  # the inode and the size
 
 
 CHANGES = {"replaced": lambda old, new: new.replace(old), "overwritten": overwrite}
@@ -272,7 +280,8 @@ CHANGES = {"replaced": lambda old, new: new.replace(old), "overwritten": overwri
 @pytest.mark.parametrize("is_remote", [False, True])
 @pytest.mark.parametrize("change", [*CHANGES, "removed"])
 def test_a_file_that_changes_gives_an_error(tmp_path, change, is_remote, no_cloud_settings):
-    path, new = write_fields(tmp_path / "f.h5"), write_fields(tmp_path / "new.h5", -FIELD)
+    path, new = write_fields(tmp_path / "f.h5"), tmp_path / "new.h5"
+    new.write_bytes(path.read_bytes().replace(FIELD[0, 0].tobytes(), FIELD[0, 1].tobytes()))
     with serving_folder(tmp_path) as server:
         unread, cached = (opened(f"{server.url}/f.h5" if is_remote else path) for _ in range(2))
         for tensor in cached.values():
@@ -345,11 +354,22 @@ def test_a_missing_h5py_is_named(tmp_path, monkeypatch):
         opened(path)
 
 
-def test_a_program_that_never_closes_the_file_exits_cleanly(tmp_path):
-    program = "import sys, tensorduct; f = tensorduct.open(sys.argv[1]); sys.kept = f"
-    done = subprocess.run(
-        [sys.executable, "-c", program, write_fields(tmp_path / "f.h5")], capture_output=True
+def test_closing_closes_the_file(tmp_path):
+    path = write_fields(tmp_path / "f.h5")
+    with opened(path) as file:
+        assert_same(file["plain"][...], FIELD)
+    tensorduct.trim()
+    assert path not in [each.resolve() for each in pathlib.Path("/proc/self/fd").iterdir()]
+
+
+def test_a_program_needs_no_hdf5plugin_and_need_not_close_the_file(tmp_path):
+    with h5py.File(tmp_path / "f.h5", "w") as file:
+        file.create_dataset("x", data=range(99), **hdf5plugin.Zstd())
+    program = (
+        "import sys, tensorduct; sys.kept = tensorduct.open(sys.argv[1], framework='numpy');"
+        "assert list(sys.kept['x'][...]) == list(range(99))"
     )
+    done = subprocess.run([sys.executable, "-c", program, tmp_path / "f.h5"], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
 
 
