@@ -29,7 +29,7 @@ add_library(test_support STATIC c/support.c c/support_formats.c c/support_gds.c 
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC tensorduct_objects PkgConfig::CMOCKA machine_double)
 
-set(on_this_machine units format load engine storage gpu file file_ranges queue codec torch save save_gpu
+set(on_this_machine units update format load engine storage gpu file file_ranges queue codec torch save save_gpu
     zarr zarr_stores table rechunk indexes staging stream sweep process)
 if(NOT curl IN_LIST DUCT_LACKING)
   list(APPEND on_this_machine addresses)
@@ -50,7 +50,7 @@ endforeach()
 file(STRINGS c/failing_calls.c wrapped REGEX "^WRAP\\(|^[a-z_]+ __wrap_")
 list(TRANSFORM wrapped REPLACE "^(WRAP\\(|[a-z_]+ __wrap_)([a-z_0-9]+).*" "LINKER:--wrap=\\2")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS c/failing_calls.c)
-foreach(suite zarr_stores table rechunk sweep process)
+foreach(suite zarr_stores table rechunk update sweep process)
   target_sources(test_${suite} PRIVATE c/failing_calls.c)
   target_link_options(test_${suite} PRIVATE ${wrapped})
 endforeach()
@@ -68,7 +68,7 @@ set(on_doubles
   "LD_LIBRARY_PATH=${doubles}:${doubles}/gds" TENSORDUCT_TEST_NEED_GPU=1
   TENSORDUCT_TEST_NEED_ROUTES=cufile,fgds TENSORDUCT_TEST_MACHINE=modules,udev,pci,eight-fgds
   TENSORDUCT_CUFILE_LIBRARY=)
-foreach(suite load gpu staging file_ranges queue save save_gpu zarr table rechunk indexes gds_auto gds_drivers
+foreach(suite load gpu update staging file_ranges queue save save_gpu zarr table rechunk indexes gds_auto gds_drivers
         gpu_scratch ${with_kernels})
   add_test(NAME ${suite}_on_doubles COMMAND test_${suite})
   set_tests_properties(${suite}_on_doubles PROPERTIES TIMEOUT 900 ENVIRONMENT "${on_doubles}")

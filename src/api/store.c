@@ -13,6 +13,7 @@
 #include "format/zarr/keys.h"
 #include "format/zarr/write.h"
 #include "store/remote.h"
+#include "store/url.h"
 #include "update/create.h"
 #include "update/order.h"
 #include "update/resize.h"
@@ -75,17 +76,38 @@ static duct_status end_call(duct_status status) {
 /* ---- Opening ---- */
 
 static duct_status set_root(duct_store *store, const char *path, duct_error *error) {
-    size_t length = strlen(path);
-    while (length > 1 && path[length - 1] == '/')
-        length--;
-    store->hierarchy.root = arena_copy_text(&store->arena, path, length);
+    store->hierarchy.root = arena_copy_text(&store->arena, path, strlen(path));
     return store->hierarchy.root ? DUCT_OK : FAIL_MEMORY(error, path);
 }
 
+/* A remote reaches only the URLs that it is made for, and groups above the store may have to be
+ * updated. So this lists the URL without a final slash, and then each above it, with its query. */
+static bool list_urls_up(const char *url, struct store_listing *urls) {
+    struct url_part path = url_split(url).path;
+    const char *end = path.text + path.length, *query = end;
+    bool is_done = true;
+    while (is_done && end) {
+        while (end > path.text && end[-1] == '/')
+            end--;
+        struct bytes text = {0};
+        bytes_print(&text, "%.*s%s", (int)(end - url), url, query);
+        is_done = bytes_text(&text) && store_listing_add(urls, text.data);
+        bytes_free(&text);
+        end = memrchr(path.text, '/', (size_t)(end - path.text));
+    }
+    return is_done;
+}
+
 static duct_status reach_bucket(duct_store *store, duct_error *error) {
+    if (store_is_hub(store->path))
+        return store_refuse_url(store->path, HUB_IS_READ_ONLY, error);
+    struct store_listing urls = {0};
     struct remote **remote = &store->hierarchy.site.remote;
     struct bytes location = {0};
-    duct_status status = remote_create(&store->path, 1, &store->options, remote, error);
+    duct_status status = list_urls_up(store->path, &urls)
+                             ? remote_create(urls.names, urls.count, &store->options, remote, error)
+                             : fail_memory(error);
+    store_listing_free(&urls);
     if (!status && !(status = set_root(store, remote_path(*remote, 0), error)))
         status = buckets.locate(*remote, store->hierarchy.root, &location, error);
     bytes_free(&location);

@@ -106,7 +106,7 @@ duct_status value_conversion_make(const duct_tensor *array, bool is_v2, duct_dty
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "it holds %s, to which %s is not cast; cast it first", duct_dtype_name(to),
                     duct_dtype_name(from));
-    if (encode == DUCT_OFF || (!encode && !dtype_is_castable(from)))
+    if (encode == DUCT_OFF || (!encode && !dtype_is_castable(from) && !dtype_is_castable(to)))
         return DUCT_OK;
     const char *text = array->attributes;
     json_object *attributes = NULL;

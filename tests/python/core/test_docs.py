@@ -21,6 +21,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 GUIDES = "loading", "serving", "checkpoints", "swapping", "zarr", "cloud", "converting", "raw-files"
 GUIDES += "saving", "datasets", "background-saves", "distributed-checkpoints", "xarray"
 GUIDES += ("netcdf",)
+GUIDES += ("writing-arrays",)
 HUB_PROGRAMS = {"README-0", "hub-0"}
 PROGRAMS = {*HUB_PROGRAMS, "offloading-0", "trainers-0", *(f"{guide}-0" for guide in GUIDES)}
 # The other snippets' URLs and absolute paths are replaced by files in the current folder.
