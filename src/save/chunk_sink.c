@@ -20,6 +20,8 @@
 enum { LEAST_DIRECT_GRAINS = 64 };
 /* What compression may add to a chunk. */
 enum { MOST_FRAME_BYTES = 32 };
+/* The budget for uploads counts only bytes, and would let millions of tiny files queue up. */
+enum { MOST_QUEUED_UPLOADS = 2048 };
 
 struct chunk_extent {
     const struct zarr_array *array;
@@ -268,6 +270,8 @@ duct_status chunk_sink_store(struct store_object *object, const struct zarr_arra
         return DUCT_OK;
     struct chunk_address address;
     find_address(array, origin, &address);
+    if (address.shard_number && sink->save->uploads.sending > MOST_QUEUED_UPLOADS)
+        upload_group_wait(&sink->save->uploads);
     struct placement place = {.length = is_stored ? array->chunk_bytes : 0};
     struct pooled_buffer packed = {0};
     if (is_stored && sink->save->tree.is_compressed) {
@@ -290,7 +294,7 @@ duct_status chunk_sink_store(struct store_object *object, const struct zarr_arra
 static duct_status store_chunk(struct chunk_sink *sink, const struct chunk_extent *chunk,
                                unsigned char *data, duct_error *error) {
     const duct_tensor *info = chunk->array->info;
-    uint64_t origin[LIMIT_RANK], element = chunk->start / duct_dtype_size(info->dtype);
+    uint64_t origin[LIMIT_RANK] = {0}, element = chunk->start / duct_dtype_size(info->dtype);
     for (uint32_t axis = info->rank; axis-- > 0; element /= info->shape[axis])
         origin[axis] = element % info->shape[axis];
     return chunk_sink_store(&sink->object, chunk->array, origin, data, chunk->array->omits_fill,

@@ -234,7 +234,7 @@ static bool choose_tiles(const struct rechunk *rechunk, struct rechunked *array,
     const duct_tensor *info = source->info;
     const duct_engine_options *settings = rechunk->save->job->settings;
     size_t rank = info->rank, item_bytes = duct_dtype_size(info->dtype);
-    item_bytes = larger(item_bytes, source->array ? source->array->grid.item_bytes : 0);
+    item_bytes = larger(item_bytes, source->array ? source->array->grid.item_bytes : 1);
     /* A step holds a tile twice, and there are steps for each worker. */
     uint64_t tile_bytes = smaller(rechunk->budget_bytes / 4 / settings->threads, MOST_TILE_BYTES);
     uint64_t source_chunk[LIMIT_RANK];
@@ -263,9 +263,13 @@ static bool choose_tiles(const struct rechunk *rechunk, struct rechunked *array,
                                is_one_pass ? 0 : clipped_elements(info, shapes.source_tile));
     uint64_t step_bytes = 2 * (elements + shape_elements(info->rank, source_chunk)) * item_bytes +
                           2 * array->target->chunk_bytes;
-    array->most_in_flight = larger(
-        smaller(rechunk->budget_bytes / 2 / step_bytes, settings->queue_depth + settings->threads),
-        1);
+    /* Large tiles from a disk keep the CPUs busy, and more of them would only take memory. */
+    bool is_cpu_bound = elements * item_bytes > 4 * FAIR_TILE_BYTES &&
+                        !(source->array ? source->array->object.is_from_server
+                                        : source->object && source->object->is_from_server);
+    uint64_t useful =
+        settings->threads + (is_cpu_bound ? settings->threads : settings->queue_depth);
+    array->most_in_flight = larger(smaller(rechunk->budget_bytes / 2 / step_bytes, useful), 1);
     return is_one_pass ||
            find_wanted(source, is_sparse, array->source_tiling, &array->source_tiles);
 }

@@ -32,7 +32,7 @@ static struct field draw_field(void) {
     field.values = (float *)random_bytes(field.count * sizeof(float));
     uint64_t first = random_below(2) ? 0 : field.count - random_below(field.count / 4 + 1);
     for (uint64_t index = 0; index < field.count; index++)
-        field.values[index] = index < first ? FILL : (float)(index + 100);
+        field.values[index] = index < first ? fill : (float)(index + 100);
     draw_grid(field.shape, field.chunk, field.shard);
     return field;
 }
@@ -237,7 +237,7 @@ static void any_allocation_may_fail(void **state) {
     float values[12 * 2 * 4];
     struct field field = {{12, 2, 4}, {1, 2, 2}, {0}, COUNT_OF(values), values};
     for (size_t index = 0; index < field.count; index++)
-        values[index] = index < 80 ? FILL : (float)index;
+        values[index] = index < 80 ? fill : (float)index;
     assert_ok(save_and_convert(&field));
     size_t descriptors = count_entries("/proc/self/fd"), failures = 0;
     for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {

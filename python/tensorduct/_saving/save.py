@@ -273,7 +273,7 @@ def convert(
             target_options = storage_options
         options = sources.with_access(path, options, target_options)
         losses: list[str] = []
-        if catalog.format == "hdf5" and _format_of(path, format) == "zarr":
+        if catalog.format == "hdf5" and (compress or _format_of(path, format) == "zarr"):
             from . import netcdf
 
             members, losses = netcdf.take(catalog)

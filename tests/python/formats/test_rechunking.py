@@ -4,6 +4,7 @@ import json
 import os
 import random
 
+import buckets
 import numpy
 import pytest
 import tensorstore
@@ -216,3 +217,28 @@ def test_byte_strings_keep_their_fill_value(tmp_path):
         target = converted(tmp_path / "old")
     assert xarray.open_zarr(target).id.values.tolist() == [b"c", b"ab", b"ab"]
     assert json.loads((target / "id/zarr.json").read_text())["attributes"] == {}
+
+
+@buckets.only("minio")
+def test_a_sparse_dataset_is_rechunked_from_bucket_to_bucket(bucket, tmp_path):
+    values = numpy.full((200, 4, 6), numpy.nan, "f4")
+    values[[3, 150], :2] = numpy.arange(12).reshape(2, 6)
+    dataset = xarray.Dataset({"a": (("t", "y", "x"), values)}, {"y": list("abcd")})
+    options = {"storage_options": bucket.options}
+    tensorduct.save(dataset, f"{bucket.url}/old.zarr", chunks={"t": 1}, **options)
+    with bucket.relay() as relayed:
+        tensorduct.convert(
+            f"{relayed.url}/old.zarr",
+            f"{relayed.url}/new.zarr",
+            chunks=(-1, 1, 2),
+            shards={"x": -1},
+            budget=2000,
+            storage_options=relayed.options,
+        )
+    asked = [
+        each.path.rpartition("/")[2] for each in relayed.requests if "old.zarr/a/c" in each.path
+    ]
+    assert sorted(asked) == ["c.150.0.0", "c.3.0.0"]
+    target = bucket.download(tmp_path) / "new.zarr"
+    assert chunk_files(target / "a") == ["c.0.0.0", "c.0.1.0"]
+    xarray.testing.assert_identical(xarray.open_zarr(target, chunks=None), dataset)
