@@ -82,6 +82,18 @@ void chunk_use_overlap(const struct chunk_use *use, const int64_t *strides,
     }
 }
 
+uint64_t grid_touched_count(const struct grid_selection *selection) {
+    const struct grid *grid = selection->grid;
+    uint64_t count = 1;
+    for (uint32_t axis = 0; axis < grid->rank; axis++) {
+        const struct grid_span *span = &selection->spans[axis];
+        uint64_t length = grid->cells[grid->level_count - 1][axis];
+        uint64_t last = span->start + (span->count - 1) * span->step;
+        count *= smaller(last / length - span->start / length + 1, span->count);
+    }
+    return count;
+}
+
 /* The first selected element beyond the level's cell that holds selected element `place`. */
 static uint64_t place_after_cell(const struct grid_selection *selection, uint32_t level,
                                  uint32_t axis, uint64_t place) {

@@ -80,6 +80,8 @@ struct grid_overlap {
 void chunk_use_overlap(const struct chunk_use *use, const int64_t *strides,
                        struct grid_overlap *overlap);
 
+uint64_t grid_touched_count(const struct grid_selection *selection);
+
 /* Walks the chunks that a selection touches, in the order of their numbers. */
 struct grid_cursor {
     uint64_t number;

@@ -85,6 +85,7 @@ static void survey_uses(const struct task *task, const struct gpu_recipe *recipe
     question->host_crossing = (double)delivered / nbytes;
     question->gpu_crossing = (double)decoded / nbytes * (is_compressed ? COMPRESSED_CROSSING : 1);
     question->latency = codec_seconds[recipe->chunk.codec].gpu * recipe->chunk.decoded_bytes;
+    question->decoded_bytes = coding->stage_count ? decoded : 0;
     question->scratch_bytes = decoded * (is_compressed ? 4 : 1);
     question->suits_host = has_partial_use && chunk_read_may_cache(&task->chunks->read);
 }

@@ -74,9 +74,9 @@ struct job {
     atomic_uint_fast64_t fetched_chunk_bytes;
     struct watch_list watches;
     _Atomic(struct local_attachment *) chunk_dma; /* what the DMA drivers know of their files */
-    atomic_uint_fast64_t transformed_bytes;       /* of all its plans */
-    atomic_bool has_joined_batches;               /* of any GPU */
-    atomic_bool has_chosen_gpu;                   /* for stages, by itself */
+    atomic_uint_fast64_t transformed_bytes, chunk_bytes; /* of all its plans */
+    atomic_bool has_joined_batches;                      /* of any GPU */
+    atomic_bool has_chosen_gpu;                          /* for stages, by itself */
 
     pthread_mutex_t stretch_mutex;
     struct cold_stretch cold;

@@ -14,6 +14,8 @@
 #define LEAST_HALF_BLOCK_BYTES MIB
 /* For a small job. */
 #define LEAST_SHARED_BYTES (256 * KIB)
+/* Shards hold different numbers of a job's chunks, and the workers should end together. */
+enum { CHUNK_TASKS_PER_WORKER = 4 };
 
 static bool is_resident(struct job *job, const struct range_end *range) {
     pthread_mutex_lock(&job->stretch_mutex);
@@ -44,6 +46,10 @@ static bool is_bulk_for_gpu(const struct task *task) {
  * every worker has a part and the link starts early. */
 size_t route_block_bytes(const struct job *job, const struct plan *plan) {
     size_t nbytes = job->settings->block_bytes;
+    if (plan->chunk_bytes && !plan->has_remote_chunks)
+        nbytes = smaller(nbytes,
+                         larger(job->chunk_bytes / job->settings->threads / CHUNK_TASKS_PER_WORKER,
+                                LEAST_SHARED_BYTES));
     if (job->is_copy_bound && !job->has_chosen_gpu && nbytes / 2 >= LEAST_HALF_BLOCK_BYTES)
         nbytes /= 2;
     uint64_t share = job->spanned_bytes / job->settings->threads;

@@ -353,6 +353,9 @@ static void start_task(struct worker *worker, struct job *job) {
     if (scheduler->jobs.first)
         wake_for(scheduler,
                  CONTAINER_OF(scheduler->jobs.first, struct job, link) == job && is_light);
+    /* Each wakes two, since a batch of patches takes little longer than waking all in turn. */
+    if (scheduler->jobs.first && task->plan->chunk_bytes && scheduler->workers.idle)
+        workers_wake(&scheduler->workers);
     run_task(worker, task, is_light);
 }
 
@@ -517,6 +520,7 @@ void scheduler_add_batch(struct job *job, struct batch *batch) {
     struct scheduler *scheduler = job->scheduler;
     job->future->total_bytes += batch->plan->nbytes;
     job->transformed_bytes += batch->plan->transformed_bytes;
+    job->chunk_bytes += batch->plan->chunk_bytes;
     pthread_mutex_lock(&scheduler->mutex);
     /* Jobs for GPUs on different nodes must not drag the workers to and fro. */
     if (scheduler->job_count == 1)

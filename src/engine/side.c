@@ -11,15 +11,20 @@
 /* A model of the machine, in seconds per byte. It only has to tell clear gains from the rest. */
 #define COPY_SECONDS (1 / 5e9)  /* of one CPU, out of the page cache */
 #define LINK_SECONDS (1 / 50e9) /* PCIe 5; a slower link only adds to the gain from fewer bytes */
-#define SLOW_LINK_SECONDS (1 / 12e9) /* PCIe 3, assumed where the GPU's side sends more */
+/* Assumed where the GPU's side sends more: PCIe 3, or for a recent GPU half of PCIe 5. */
+#define SLOW_LINK_SECONDS (1 / 12e9)
+#define RECENT_SLOW_LINK_SECONDS (1 / 25e9)
 #define SERVER_SECONDS (1 / 2e9)
 #define CAST_SECONDS (1 / 14e9)
 #define MASK_SCALE_SECONDS (1 / 1.5e9) /* per element */
 /* Making and freeing scratch memory, and the first loading of the kernels. */
 #define JOB_SECONDS 1e-3
 #define LOADING_SECONDS 30e-3
+/* Launching a batch and hearing of its end, for a job that finds another's scratch memory. */
+#define BATCH_SECONDS 0.5e-3
 /* For less, handing a task to a batch costs more than its stages. */
 #define LEAST_TASK_BYTES (128 * KIB)
+#define LEAST_TASK_SECONDS 80e-6 /* of the host's, where it decodes more than it delivers */
 /* In units of what the host would take for a task. */
 #define LONG_WAITS 2.0
 #define STALLED_WAITS 6.0
@@ -35,8 +40,9 @@ double side_cast_seconds(struct cast cast) {
 
 static double seconds_saved(const struct task *task, const struct side_question *question) {
     double cpus = task->job->settings->threads;
-    double link =
-        question->gpu_crossing > question->host_crossing ? SLOW_LINK_SECONDS : LINK_SECONDS;
+    double slow_link =
+        task->transfer.memory.channel->has_pcie_5 ? RECENT_SLOW_LINK_SECONDS : SLOW_LINK_SECONDS;
+    double link = question->gpu_crossing > question->host_crossing ? slow_link : LINK_SECONDS;
     double fetch = fmax(COPY_SECONDS * question->gpu_crossing / cpus,
                         task->transfer.range.object->is_from_server ? SERVER_SECONDS : 0);
     double on_host = fmax(fmax(fetch, link * question->host_crossing),
@@ -66,7 +72,12 @@ static enum side begin_if_worthwhile(struct task *task, const struct side_questi
                                      struct gpu_state state, double saving) {
     struct job *job = task->job;
     double left = 1 - (double)job->future->done_bytes / (double)job->future->total_bytes;
-    double gain = saving * left * (double)job->transformed_bytes - JOB_SECONDS - question->latency;
+    /* Tasks take very different parts of their chunks, so those are the measure of the work. */
+    double tasks = question->decoded_bytes
+                       ? (double)job->chunk_bytes / (double)question->decoded_bytes
+                       : (double)job->transformed_bytes / (double)task_bytes(task);
+    double gain = saving * (double)task_bytes(task) * tasks * left -
+                  (state.has_scratch ? BATCH_SECONDS : JOB_SECONDS) - question->latency;
     if (gain <= 0)
         return SIDE_HOST_CHOSEN;
     uint64_t missed = atomic_fetch_add(&task->io->missed_nanoseconds,
@@ -96,7 +107,9 @@ static bool should_help(struct task *task, const struct side_question *question,
 
 static enum side weigh(struct task *task, const struct side_question *question) {
     double saving = seconds_saved(task, question);
-    if (question->suits_host || saving <= 0 || task_bytes(task) < LEAST_TASK_BYTES)
+    bool is_small = task_bytes(task) < LEAST_TASK_BYTES &&
+                    question->host_seconds * (double)task_bytes(task) < LEAST_TASK_SECONDS;
+    if (question->suits_host || saving <= 0 || is_small)
         return SIDE_HOST_CHOSEN;
     if (question->scratch_bytes > task->job->settings->gpu_scratch_bytes / 4)
         return task_explain_side(

@@ -12,6 +12,7 @@ struct side_question {
     double host_seconds; /* of one CPU, for the stages */
     double host_crossing, gpu_crossing; /* the link's time with each side, in plain bytes */
     double latency;                     /* of the kernels, in seconds for the task */
+    uint64_t decoded_bytes;             /* of its chunks, if they are decoded whole; otherwise 0 */
     uint64_t scratch_bytes;             /* the most that the task needs */
     size_t growth;                      /* of its cast */
 };

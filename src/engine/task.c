@@ -37,10 +37,16 @@ size_t task_slot_bytes(const struct task *task) {
     const struct transfer *transfer = &task->transfer;
     if (transfer->range.object->kind != STORE_CHUNKS)
         return transfer->range.length * cast_growth(transfer->cast);
+    /* The GPU gets whole chunks, however little is wanted of them. */
+    bool sends_chunks =
+        !task_is_on_host(task) &&
+        (task->job->has_chosen_gpu || task->job->settings->decode_on == DUCT_DECODE_GPU);
     uint64_t nbytes = 0;
     for (size_t index = 0; index < transfer->memory.count; index++) {
         const struct piece *piece = &transfer->memory.pieces[index];
-        nbytes += piece->row_bytes * cast_growth(piece->chunk.selection->cast);
+        const struct grid_selection *selection = piece->chunk.selection;
+        nbytes += larger(piece->row_bytes * cast_growth(selection->cast),
+                         sends_chunks ? smaller(selection->grid->chunk_bytes, GIB) : 0);
     }
     return smaller(nbytes, task->job->settings->block_bytes);
 }

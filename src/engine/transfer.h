@@ -83,6 +83,9 @@ struct plan {
     uint64_t transformed_bytes; /* those that are decoded, cast or spread out */
     /* Of a read of local files: `nbytes` with the short gaps between rows. Otherwise 0. */
     uint64_t spanned_bytes;
+    /* Of a read of chunks: the size of all that it touches, each once for every request. */
+    uint64_t chunk_bytes;
+    bool has_remote_chunks;
     bool may_change;    /* its sources, so the host must sum the very bytes that it writes */
     bool is_all_remote; /* its ranges are all of objects behind URLs, and are read */
 };

@@ -18,6 +18,7 @@ struct channel {
     uint64_t serial;         /* never 0, never repeated */
     int numa_node;           /* or -1 */
     bool shares_host_memory; /* a GPU with no memory of its own */
+    bool has_pcie_5;         /* the GPU, though perhaps not its slot */
 };
 
 /* A point in a queue of device work. */

@@ -1,10 +1,12 @@
 #include "plan/chunk_plan.h"
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "catalog/chunk_table.h"
 #include "catalog/grid.h"
 #include "plan/lists.h"
 #include "plan/selection.h"
+#include "store/store.h"
 
 #include <stdlib.h>
 
@@ -146,6 +148,15 @@ static duct_status begin_lists(struct arena *arena, struct item *item, const duc
     return DUCT_OK;
 }
 
+/* It only guides choices, so beyond any real job it may fall short. */
+static void count_chunks(struct plan *plan, const struct item *item) {
+    const struct grid_selection *selection = &item->selection;
+    uint64_t count = selection->list_count ? (uint64_t)(item->chunks_end - item->next_chunk) + 1
+                                           : grid_touched_count(selection);
+    plan->chunk_bytes += smaller(count, UINT32_MAX) * smaller(selection->grid->chunk_bytes, GIB);
+    plan->has_remote_chunks |= item->awaited.tensor->chunk.object->is_from_server;
+}
+
 static duct_status add(struct read_plan *reads, const struct catalog_tensor *tensor,
                        const duct_request *request, struct cast cast, size_t index,
                        struct channel *channel, duct_error *error) {
@@ -159,6 +170,8 @@ static duct_status add(struct read_plan *reads, const struct catalog_tensor *ten
     if (status)
         return status;
     plan->count++;
+    if (item->awaited.missing_bytes)
+        count_chunks(&reads->base, item);
     reads->base.transformed_bytes = reads->base.nbytes += item->awaited.missing_bytes;
     return DUCT_OK;
 }

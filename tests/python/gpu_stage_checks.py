@@ -247,7 +247,14 @@ def choices(folder):
     assert_on_gpu(report)
     with tensorduct.open(folder / "array") as store:  # the chunk cache is on the host
         assert "kernels" not in codes(load(store, array, index=(..., slice(400))))
-    tensorduct.configure(gpu_scratch_bytes=1 << 40)
+    tensorduct.configure(chunk_cache_bytes=1)  # so patches gain nothing from the host
+    zarr_samples.write(
+        folder / "shards", array, [8, 540, 540], [sharded([1, 180, 180], [BYTES, ZSTD])]
+    )
+    patches = (slice(None), slice(178, 306), slice(178, 306))
+    assert codes(load(folder / "shards", array, index=(slice(1), *patches[1:]))) == {"chosen"}
+    assert any("gpu" in load(folder / "shards", array, index=patches).decoded_on for _ in range(9))
+    tensorduct.configure(chunk_cache_bytes=None, gpu_scratch_bytes=1 << 40)
     assert codes(load(folder / "array", array, route="cached")) <= {"no_room", "chosen"}
 
 

@@ -7,7 +7,7 @@
 #include <limits.h>
 #include <stdatomic.h>
 
-enum { MOST_GPUS = 256 };
+enum { MOST_GPUS = 256, HOPPER = 9 };
 
 static struct {
     atomic_bool primary_retained, surveyed;
@@ -146,11 +146,13 @@ duct_status cuda_gpu_name(int gpu, char *name, size_t capacity, duct_error *erro
 }
 
 void cuda_survey(struct channel *channel) {
-    int gpu = channel->place.device, device, integrated = 0;
+    int gpu = channel->place.device, device, integrated = 0, generation = 0;
     if (gpu < 0 || gpu >= MOST_GPUS || cuda.device_get(&device, gpu))
         return;
     cuda.device_attribute(&integrated, CUDA_DEVICE_INTEGRATED, device);
     channel->shares_host_memory = integrated;
+    cuda.device_attribute(&generation, CUDA_DEVICE_CAPABILITY_MAJOR, device);
+    channel->has_pcie_5 = generation >= HOPPER;
     char bus_id[32];
     if (!gpus[gpu].surveyed) {
         bool on_bus = cuda.device_bus_id(bus_id, sizeof bus_id, device) == 0;
