@@ -116,8 +116,9 @@ static duct_status begin_slices(struct arena *arena, struct item *item, const du
     struct checked_request checked;
     duct_status status = selection_check(item->awaited.tensor, request, item->selection.cast, arena,
                                          &checked, error);
-    if (status || !(item->awaited.missing_bytes = checked.nbytes))
+    if (status || !checked.nbytes)
         return status;
+    item->awaited.missing_bytes = checked.nbytes;
     struct grid_span *spans = arena_allocate(arena, info->rank * sizeof *spans);
     item->cursor.places = arena_allocate(arena, sizeof(uint64_t) * info->rank * grid->level_count);
     if (!spans || !item->cursor.places)
@@ -137,9 +138,10 @@ static duct_status begin_lists(struct arena *arena, struct item *item, const duc
     struct listed_request listed;
     duct_status status =
         lists_check(item->awaited.tensor, request, item->selection.cast, arena, &listed, error);
-    if (status || !(item->awaited.missing_bytes = listed.nbytes) ||
+    if (status || !listed.nbytes ||
         (status = lists_select(&listed, arena, &item->selection, error)))
         return status;
+    item->awaited.missing_bytes = listed.nbytes;
     size_t count;
     if (!(item->next_chunk = grid_touched_chunks(&item->selection, arena, &count)))
         return fail_memory(error);
