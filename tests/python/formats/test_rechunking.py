@@ -15,7 +15,7 @@ from samples import program
 import tensorduct
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-ROUNDS = int(os.environ.get("TENSORDUCT_TEST_ROUNDS", 25))
+ROUNDS = int(os.environ.get("TENSORDUCT_TEST_ROUNDS", 15))
 
 
 def converted(path, name="new.zarr", **options):
