@@ -68,10 +68,10 @@ DEVICE void store_first_bytes(uint64_t address, quad bytes, uint32_t nbytes) {
 }
 
 /* These have 8 bytes at most, since one of 16 is a whole group. */
-DEVICE uint64_t convert_from_group(const struct gpu_conversion *conversion, quad bytes,
-                                   uint32_t index) {
+DEVICE uint64_t convert_from_group(const struct gpu_conversion *conversion, uint64_t low,
+                                   uint64_t high, uint32_t index) {
     uint32_t item_bytes = conversion->item_bytes, start = index * item_bytes;
-    uint64_t bits = (start < 8 ? quad_low(bytes) : quad_high(bytes)) >> start % 8 * 8;
+    uint64_t bits = (start < 8 ? low : high) >> start % 8 * 8;
     return convert_element(conversion, bits & UINT64_MAX >> (64 - 8 * item_bytes) % 64);
 }
 
@@ -100,7 +100,8 @@ DEVICE void write_group(const struct gpu_move *move, quad bytes, uint32_t first,
     for (uint32_t index = 0; index < count; index++) {
         if (!place.starts_run && index)
             place.offset = locate_element(&move->to_layout, first + index, 1, to_bytes).offset;
-        uint64_t bits = convert_from_group(conversion, bytes, index) << held % 8 * 8;
+        uint64_t bits = convert_from_group(conversion, quad_low(bytes), quad_high(bytes), index)
+                        << held % 8 * 8;
         low |= held < 8 ? bits : 0;
         high |= held < 8 ? 0 : bits;
         if ((held += to_bytes) < stored_bytes)
