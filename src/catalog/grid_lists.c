@@ -112,11 +112,11 @@ const struct keyed *grid_touched_chunks(const struct grid_selection *selection, 
         size_t along = chunks_of_factor(selection, factor, own);
         for (size_t before = *count; before-- > 0;) {
             struct keyed outer = chunks[before];
+            /* NOLINTBEGIN(clang-analyzer-security.ArrayBound): both passes count alike */
             for (size_t index = 0; index < along; index++)
                 chunks[before * along + index] =
-                    /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): `total` is the same
-                       product */
                     (struct keyed){outer.key + own[index].key, outer.value * own[index].value};
+            /* NOLINTEND(clang-analyzer-security.ArrayBound) */
         }
         *count *= along;
     }
