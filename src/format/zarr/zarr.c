@@ -138,7 +138,8 @@ static bool may_be_node(const char *name) {
 }
 
 /* Takes ownership of `name`. On a server, only the group's own version is asked for. */
-static struct place place_in(const struct walk *walk, const struct zarr_node *group, char *name) {
+static struct place place_in(const struct walk *walk, const struct zarr_node *group,
+                             const char *name) {
     bool asks_all = !walk->catalog->folder->is_remote, is_v3 = group->kind == NODE_V3;
     return (struct place){.node.name = name,
                           .first_kind = asks_all || is_v3 ? NODE_V3 : NODE_V2_ARRAY,
@@ -357,9 +358,9 @@ static duct_status try_consolidated(struct catalog *catalog, bool *is_found, duc
 
 static duct_status try_kind(struct catalog *catalog, unsigned kind, bool *is_found,
                             duct_error *error) {
-    struct place root = {.node.name = strdup("")};
-    duct_status status = root.node.name ? fetch_kind(catalog->folder, &root.node, kind, error)
-                                        : FAIL_MEMORY(error, catalog->folder->path);
+    struct place root = {.node.name = ""};
+    duct_status status = fetch_kind(catalog->folder, &root.node, kind, error);
+    root.node.name = status ? NULL : strdup("");
     *is_found = root.node.document.start != NULL;
     if (status) {
         free_place(&root);
