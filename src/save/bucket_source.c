@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "format/index.h"
+#include "format/table/table.h"
 #include "store/bucket.h"
 #include "store/fetch.h"
 #include "store/url.h"
@@ -146,12 +147,29 @@ static bool is_store_of(struct comparison *with) {
     return is_source;
 }
 
+/* A table's files may be on servers that its own options do not reach, so only keys are compared.
+ */
+static bool has_table_file(struct comparison *with) {
+    const struct destination *destination = &with->save->destination;
+    const struct table *table = with->source->table;
+    struct file_path url = file_path(destination->folder, destination->name);
+    struct file_path target = key_of(url.text, &with->location.has_failed);
+    for (size_t index = 0; index < table->file_count; index++) {
+        const char *path = table->files[index]->path;
+        if (store_is_url(path) &&
+            lies_in(key_of(path, &with->location.has_failed).text, target.text))
+            return true;
+    }
+    return false;
+}
+
 duct_status bucket_source_check(const struct save *save, const struct catalog *source,
                                 duct_error *error) {
-    if (!source->remote)
+    if (!source->remote && !source->table)
         return DUCT_OK;
     struct comparison with = {.save = save, .source = source, .error = error};
-    bool is_source = save->destination.writer->is_folder
+    bool is_source = source->table ? has_table_file(&with)
+                     : save->destination.writer->is_folder
                          ? source->folder && source->folder->is_remote && is_store_of(&with)
                          : has_file_of(&with);
     duct_status status = with.location.has_failed ? fail_memory(error) : with.status;

@@ -6,6 +6,7 @@
 #include "decode/cast_view.h"
 #include "format/folder_rules.h"
 #include "format/index.h"
+#include "format/table/table.h"
 #include "format/torch/torch.h"
 #include "format/torch/versions.h"
 #include "format/zarr/inventory.h"
@@ -284,8 +285,27 @@ duct_status in_place_remove_zarr(const struct save *save, duct_error *error) {
     return status;
 }
 
+/* A table shows only a part of what its files hold, so they are never replaced. */
+static duct_status check_table(const struct save *save, const struct table *table,
+                               duct_error *error) {
+    struct file_path path = file_path(save->destination.folder, save->destination.name);
+    char target[PATH_MAX], found[PATH_MAX];
+    if (!RETRY_POINTER(realpath(path.text, target)))
+        return errno == ENOMEM ? fail_memory(error) : DUCT_OK;
+    for (size_t index = 0; index < table->file_count; index++) {
+        const struct table_file *file = table->files[index];
+        if (!store_is_url(file->path) && RETRY_POINTER(realpath(file->given, found)) &&
+            lies_in(found, target))
+            return FAIL(error, DUCT_ERROR_ARGUMENT,
+                        "it would replace %s, which its source is read from; " ADVICE, file->path);
+    }
+    return DUCT_OK;
+}
+
 duct_status in_place_check(struct save *save, const struct catalog *source, const char *source_path,
                            duct_error *error) {
+    if (source->table)
+        return check_table(save, source->table, error);
     if (save->destination.writer->is_folder && source->folder)
         return check_folder(save, source, error);
     if (source->folder && save->destination.makes_folder &&

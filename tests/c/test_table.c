@@ -245,6 +245,31 @@ static void a_file_that_changes_fails_the_read(void **state) {
     duct_buffer_destroy(to);
 }
 
+static void a_conversion_gives_the_values_and_spares_the_files(void **state) {
+    (void)state;
+    duct_table *table = NULL;
+    duct_checkpoint *checkpoint = NULL;
+    assert_ok(duct_table_create("zero", NULL, &table, &last_error));
+    assert_ok(duct_table_add_files(table, files + 1, FILES - 1, NULL, &last_error));
+    for (size_t array = 0; array < ARRAYS; array++)
+        assert_ok(add_array(table, array));
+    assert_ok(duct_checkpoint_open_table(table, NULL, list_chunks, NULL, &checkpoint, &last_error));
+    duct_table_close(table);
+    duct_save_options options = {sizeof options, .durable = DUCT_OFF, .format = "safetensors"};
+    duct_future *future = NULL;
+    assert_failure(duct_convert_async(checkpoint, "one", &options, &future, &last_error),
+                   DUCT_ERROR_ARGUMENT, "one", "its source is read from");
+    options.format = NULL;
+    assert_ok(duct_convert_async(checkpoint, "out.zarr", &options, &future, &last_error));
+    assert_ok(finish(future));
+    duct_checkpoint_close(checkpoint);
+    duct_buffer *to = buffer_of(DUCT_MEMORY_HOST, starts[ARRAYS]);
+    assert_ok(load(checkpoint = open_on(NULL, "out.zarr"), 0, ARRAYS, to));
+    assert_buffer_holds(to, 0, values, starts[ARRAYS]);
+    duct_checkpoint_close(checkpoint);
+    duct_buffer_destroy(to);
+}
+
 static void a_wrong_chunk_is_named(void **state) {
     (void)state;
     static const struct {
@@ -313,9 +338,9 @@ static void any_allocation_or_read_may_fail(void **state) {
     duct_buffer *to = buffer_of(DUCT_MEMORY_HOST, starts[ARRAYS]);
     duct_engine_options options = small_blocks(2, 4);
     options.route = DUCT_ROUTE_CACHED;
+    duct_engine *runner = engine_with(options);
     for (enum call_kind kind = ALLOCATIONS; kind <= READS; kind++)
         for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
-            duct_engine *runner = engine_with(options);
             duct_checkpoint *checkpoint = NULL;
             memset(duct_buffer_data(to), 0, starts[ARRAYS]);
             failing_calls.count = 0;
@@ -331,10 +356,9 @@ static void any_allocation_or_read_may_fail(void **state) {
                 assert_buffer_holds(to, 0, values, starts[ARRAYS]);
             failures += status != DUCT_OK;
             duct_checkpoint_close(checkpoint);
-            duct_engine_trim(runner);
-            duct_engine_destroy(runner);
-            assert_int_equal(count_entries("/proc/self/fd"), descriptors);
         }
+    duct_engine_destroy(runner);
+    assert_int_equal(count_entries("/proc/self/fd"), descriptors);
     assert_true(failures > 20);
     duct_buffer_destroy(to);
 }
@@ -361,6 +385,7 @@ int main(void) {
         WITH_FILES(a_server_gives_the_values_and_no_local_file),
         WITH_FILES(chunks_are_listed_once_and_only_when_needed),
         WITH_FILES(a_file_that_changes_fails_the_read),
+        WITH_FILES(a_conversion_gives_the_values_and_spares_the_files),
         WITH_FILES(a_wrong_chunk_is_named),
         cmocka_unit_test(hdf5s_lz4_stays_within_bounds),
     };

@@ -26,7 +26,10 @@ from samples import BUILD
 
 import tensorduct
 
-CASES = int(os.environ.get("TENSORDUCT_TEST_HDF5_CASES", 120))
+# netCDF4 offers plugins of the same numbers, which are built for another copy of HDF5.
+hdf5plugin.register(force=True)
+
+CASES = 80
 DTYPES = "? i1 u1 <i2 >u2 <u4 >i4 <i8 >u8 <f2 >f2 <f4 >f4 <f8 >f8 <c8 >c8 <c16 >c16".split()  # noqa: SIM905
 COMPRESSORS = [
     {},

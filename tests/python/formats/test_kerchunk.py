@@ -215,6 +215,26 @@ def test_targets_in_a_bucket(tmp_path, bucket):
         assert_same(opened(each, storage_options=bucket.options)["x"][...], ROWS)
 
 
+@buckets.on("minio")
+def test_a_conversion_never_replaces_a_file_that_it_reads(tmp_path, bucket):
+    source = write_fields(tmp_path / "f.h5")
+    (tmp_path / "z.zarr").mkdir()
+    for rows in tmp_path / "rows", tmp_path / "z.zarr/rows":
+        rows.write_bytes(ROWS.tobytes())
+    bucket.put("rows", ROWS.tobytes())
+    for path, target in [
+        (source, source),
+        (written(tmp_path / "a.json", all_in("rows")), tmp_path / "rows"),
+        (written(tmp_path / "b.json", all_in("z.zarr/rows")), tmp_path / "z.zarr"),
+        (written(tmp_path / "c.json", all_in(f"{bucket.url}/rows")), f"{bucket.url}/rows"),
+    ]:
+        format = "zarr" if str(target).endswith(".zarr") else "safetensors"
+        with pytest.raises(tensorduct.ArgumentError, match="it would replace"):
+            tensorduct.convert(path, target, format=format, storage_options=bucket.options)
+    assert_same(opened(source)["packed"][...], FIELD)
+    assert bucket.get("rows") == (tmp_path / "rows").read_bytes() == ROWS.tobytes()
+
+
 def generating(url, stop=1):
     entry = {"key": "x/{{i}}.0", "url": url, "dimensions": {"i": {"stop": stop}}}
     return {"version": 1, "gen": [entry], "refs": references({})}
