@@ -19,8 +19,8 @@ import torch
 from harness import CASES, Bench, isolated
 
 # Their versions are recorded with the figures.
-PACKAGES = """deepspeed fastsafetensors instanttensor kvikio-cu13 nvidia-libnvcomp-cu13
-    runai-model-streamer safetensors tensorstore torch transformers zarr"""
+PACKAGES = """deepspeed fastsafetensors h5py instanttensor kvikio-cu13 nvidia-libnvcomp-cu13
+    runai-model-streamer safetensors tensorstore torch transformers xarray zarr"""
 
 
 def parse_arguments() -> argparse.Namespace:

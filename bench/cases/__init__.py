@@ -9,7 +9,7 @@ sys.path.append(str(Path(__file__).parents[2] / "tests" / "python"))
 
 _MODULES = """
     loads serving pretrained offload files saves training
-    arrays decoding decoders swaps remote uploads limits
+    arrays datasets decoding decoders swaps remote uploads limits
 """
 for _module in _MODULES.split():
     importlib.import_module(f".{_module}", __name__)

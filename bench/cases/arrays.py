@@ -15,6 +15,7 @@ from harness import Bench, Contender, Rows, Run, Samples, case, in_group
 from workloads import MULTIPLIER, provide
 
 SLAB, PATCH, BATCH, BATCHES = 16, 128, 64, 20
+CACHE_OFF = 1
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 CODECS: dict[str, list[Any]] = {
@@ -22,6 +23,10 @@ CODECS: dict[str, list[Any]] = {
     "lz4": [
         _BYTES,
         {"name": "blosc", "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "shuffle"}},
+    ],
+    "blosc-zstd": [
+        _BYTES,
+        {"name": "blosc", "configuration": {"cname": "zstd", "clevel": 1, "shuffle": "shuffle"}},
     ],
     "zstd": [_BYTES, {"name": "zstd", "configuration": {"level": 3, "checksum": False}}],
 }
@@ -58,12 +63,14 @@ class Field:
         time, row = count(first, first + SLAB).view(-1, 1, 1), count(self.shape[1]).view(-1, 1)
         return self.formula(time, row, count(self.shape[2]))
 
+    def metadata(self, codecs: list[Any]) -> dict[str, Any]:
+        grid = {"name": "regular", "configuration": {"chunk_shape": self.chunks}}
+        return {"shape": self.shape, "data_type": "float32", "chunk_grid": grid, "codecs": codecs}
+
     def write(self, codecs: list[Any], device: str, path: Path) -> None:
         import tensorstore
 
-        grid = {"name": "regular", "configuration": {"chunk_shape": self.chunks}}
-        metadata = {"shape": self.shape, "data_type": "float32", "chunk_grid": grid}
-        store = _open(tensorstore, path, metadata=metadata | {"codecs": codecs}, create=True)
+        store = open_tensorstore(tensorstore, path, metadata=self.metadata(codecs), create=True)
         firsts = range(0, self.shape[0], SLAB)
         writes = [store[at : at + SLAB].write(self.slab(at, device).cpu().numpy()) for at in firsts]
         for each in writes:
@@ -79,14 +86,14 @@ MAPS = Field((480, 1024, 1024), [1, 1024, 1024], _maps)
 WEATHER = Field((512, 720, 1440), [8, 360, 360], _weather)
 
 
-def _open(tensorstore: Any, path: Path, **more: Any) -> Any:
+def open_tensorstore(tensorstore: Any, path: Path, **more: Any) -> Any:
     spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
     return tensorstore.open(spec | more).result()
 
 
 def _tensorstore(module: Any, path: Path, device: str) -> torch.Tensor:
     """Mapped, and in eight parts, so that the copies to the GPU overlap the decoding."""
-    store = _open(module, path, context={"file_io_mode": {"mode": "memmap"}})
+    store = open_tensorstore(module, path, context={"file_io_mode": {"mode": "memmap"}})
     if device == "cpu":
         return torch.from_numpy(store.read().result())
     tensor = torch.empty(store.shape, dtype=torch.float32, device=device)
@@ -160,8 +167,9 @@ def _our_batches(module: Any, path: Path, device: str) -> Run:
 def _tensorstore_batches(module: Any, path: Path, device: str) -> Run:
     import tensorduct
 
-    context = {"cache_pool": {"total_bytes_limit": tensorduct.settings().chunk_cache_bytes}}
-    store = _open(module, path, context=context, recheck_cached_data="open")
+    cache_bytes = tensorduct.settings().chunk_cache_bytes
+    context = {"cache_pool": {"total_bytes_limit": 0 if cache_bytes == CACHE_OFF else cache_bytes}}
+    store = open_tensorstore(module, path, context=context, recheck_cached_data="open")
 
     def read(patches: list[Any]) -> torch.Tensor:
         stacked = module.stack([store[each].translate_to[0] for each in patches])
@@ -170,8 +178,8 @@ def _tensorstore_batches(module: Any, path: Path, device: str) -> Run:
     return read
 
 
-def _patches(chunks: list[int], codecs: list[Any], bench: Bench) -> Rows:
-    field, device = replace(MAPS, chunks=chunks).scaled(bench.scale / 4), bench.device
+def _patches(field: Field, codecs: list[Any], settings: dict[str, int], bench: Bench) -> Rows:
+    field, device = field.scaled(bench.scale), bench.device
     path = provide(bench.scratch / "array", partial(field.write, codecs, device))
     for each in files_in(path):  # as a dataset is, since young chunks are fetched for every read
         os.utime(each, (0, 0))
@@ -196,11 +204,26 @@ def _patches(chunks: list[int], codecs: list[Any], bench: Bench) -> Rows:
 
         return bench.rates(work, check, count * BATCH * PATCH**2 * 4, later=True)
 
-    rival = Contender("tensorstore", "tensorstore", _tensorstore_batches)
-    return bench.compare([rival], [replace(OURS, run=_our_batches)], trial, once=True)
+    rival = Contender("tensorstore", "tensorstore", _tensorstore_batches, settings)
+    ours = replace(OURS, run=_our_batches, settings=settings)
+    return bench.compare([rival], [ours], trial, once=True)
 
 
-_INNER = {"chunk_shape": [1, 64, 64], "codecs": CODECS["zstd"]}
-_SHARDED = [{"name": "sharding_indexed", "configuration": _INNER}]
-case("patches", "batches of patches, zstd")(partial(_patches, MAPS.chunks, CODECS["zstd"]))
-case("patches-shards", "the same, in shards")(partial(_patches, [SLAB, 1024, 1024], _SHARDED))
+def _shards_of(chunks: list[int]) -> list[Any]:
+    inner = {"chunk_shape": chunks, "codecs": CODECS["zstd"]}
+    return [{"name": "sharding_indexed", "configuration": inner}]
+
+
+_FEW_MAPS = MAPS.scaled(1 / 4)
+case("patches", "batches of patches, zstd")(partial(_patches, _FEW_MAPS, CODECS["zstd"], {}))
+case("patches-shards", "the same, in shards")(
+    partial(_patches, replace(_FEW_MAPS, chunks=[SLAB, 1024, 1024]), _shards_of([1, 64, 64]), {})
+)
+case("patches-uncached", "patches of weather in shards, with no chunk cache", {"tensorduct": 3})(
+    partial(
+        _patches,
+        replace(WEATHER, chunks=[SLAB, 720, 1440]),
+        _shards_of([1, 180, 180]),
+        {"TENSORDUCT_CHUNK_CACHE_BYTES": CACHE_OFF},
+    )
+)

@@ -17,7 +17,7 @@ def test_the_cases_run_and_clean_up(tmp_path, model):
     usage = run(sys.executable, ROOT / "bench/run.py", "--help").stdout
     names = re.findall(r"^  (\S+)", usage.partition("\ncases:\n")[2], re.MULTILINE)
     assert "first" in names
-    left_out = "upload|refusals|zero|pretrained|weather|zarr-(raw|zstd)|patches$"
+    left_out = "upload|refusals|zero|pretrained|weather-(raw|lz4|zstd)|zarr-(raw|zstd)|patches$"
     cases = {name for name in names if not re.match(left_out, name)}
     out = tmp_path / "figures.json"
     flags = ["--scale=0.001", "--rounds=1", "--calls=1", "--dir", tmp_path, "--out", out]
