@@ -366,6 +366,11 @@ def test_netcdf_on_the_device(netcdf, gpu):
 
 
 @pytest.mark.slow
-def test_the_training_example_learns():
-    words = run(sys.executable, ROOT / "examples/train_on_weather.py").stdout.split()
-    assert float(words[-1]) < float(words[-3]) / 10
+def test_the_weather_example_forecasts_better_than_no_change(tmp_path):
+    run(sys.executable, ROOT / "examples/train_on_weather.py", "--out", tmp_path)
+    source = xarray.open_zarr(tmp_path / "source.zarr", chunks=None).temperature
+    forecast = xarray.open_zarr(tmp_path / "forecast.zarr", chunks=None).temperature
+    truth, last_known = source[-6:], source[-7].drop_vars("time")
+    xarray.testing.assert_equal(forecast.isnull(), truth.isnull())
+    assert abs(forecast - truth).mean() < abs(last_known - truth).mean() / 5
+    assert (tmp_path / "forecast.png").read_bytes().startswith(b"\x89PNG")
