@@ -10,12 +10,11 @@ from typing import Any
 from .. import _native
 from .._engine.future import Future
 from .._engine.job import Progress
-from .._errors import ArgumentError
 from .._frameworks.base import Shape
 from . import batches
 from .advanced_index import Outer
 from .catalog import Catalog
-from .host_array import HostArray, slab_shape, token_of
+from .host_array import HostArray, as_array, slab_shape, token_of
 from .options import LoadOptions
 
 
@@ -142,14 +141,10 @@ class StoredTensor:
 
     def copy(self) -> HostArray:
         """Another handle, whose indexing gives NumPy arrays. `dask.array.from_array` takes it."""
-        return HostArray(self)
+        return HostArray(self._catalog, self.name, self.file, self.chunk_shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        if copy is False:
-            error = ArgumentError("it is in storage, so it cannot be an array without a copy")
-            raise self._catalog.with_tensor(self.name, error)
-        array = self.read(device="cpu", framework="numpy")
-        return array if dtype is None else array.astype(dtype, copy=False)
+        return as_array(self._catalog, self.name, dtype, copy)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
         """dask calls `copy` only on what has this."""
@@ -163,7 +158,7 @@ class StoredTensor:
         return getattr(ufunc, method)(*arrays, **keywords)
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
-        return token_of(self)
+        return token_of(self._catalog, self.name, self.file)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -176,7 +171,7 @@ class StoredTensor:
 
     def __iter__(self) -> Iterator[Any]:
         """Reads many short rows at a time, and whole chunks if it can."""
-        length, step = len(self), slab_shape(self)[0]
+        length, step = len(self), slab_shape(self.shape, self.dtype)[0]
         if self.chunk_shape and step > self.chunk_shape[0]:
             step -= step % self.chunk_shape[0]
         return (row for start in range(0, length, step) for row in self[start : start + step])
