@@ -46,6 +46,7 @@ foreach(suite ${on_this_machine} gds_auto gds_drivers)
   add_executable(test_${suite} c/test_${suite}.c)
   target_link_libraries(test_${suite} PRIVATE test_support tensorduct_objects)
 endforeach()
+target_compile_definitions(test_table PRIVATE HAS_KERNELS=$<BOOL:${with_kernels}>)
 
 file(STRINGS c/failing_calls.c wrapped REGEX "^WRAP\\(|^[a-z_]+ __wrap_")
 list(TRANSFORM wrapped REPLACE "^(WRAP\\(|[a-z_]+ __wrap_)([a-z_0-9]+).*" "LINKER:--wrap=\\2")

@@ -24,12 +24,11 @@ static duct_status fail_hdf5(const char *path, duct_error *error) {
 static bool is_references(const struct file_head *head) {
     static const char *const starts[] = {"{\"refs\":{", "{\"templates\":{", "{\"gen\":["};
     static const char *const documents[] = {".zgroup", ".zarray", ".zattrs", "zarr.json"};
-    char text[sizeof head->bytes + 1], *end = text;
+    char text[sizeof head->bytes + 1] = "", *end = text;
     const char *at = format_text_start(head->bytes, head->length);
     for (; at < head->bytes + head->length; at++)
         if (!strchr(" \t\r\n", *at) || !*at)
             *end++ = *at;
-    *end = '\0';
     if (strncmp(text, "{\"", 2) != 0 || strstr(text, "\"weight_map\""))
         return false;
     if (fnmatch("{\"version\":[0-9],*", text, 0) == 0)

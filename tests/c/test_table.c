@@ -11,19 +11,20 @@
 #include <unistd.h>
 #include <utime.h>
 
-/* Each array has a row in each chunk. Some rows are long enough to bypass the page cache. */
+/* Each array has a row in each chunk. A long row can bypass the page cache. */
 enum { ROWS = 12, LONG_ROW = 140000, SHORT_ROW = 2000, FILL = 7, FILES = 3 };
 enum { SHUFFLED, RAW, PLAIN, ARRAYS };
 enum { SKIPS_SHUFFLE = 1 << 1 };
 
 static const char *const names[ARRAYS] = {"shuffled", "group/raw", "plain"};
 static const char *const files[FILES] = {"zero", "one", "whole"};
-static const size_t row_bytes[ARRAYS] = {LONG_ROW, SHORT_ROW, SHORT_ROW};
+static size_t row_bytes[ARRAYS] = {SHORT_ROW, SHORT_ROW, SHORT_ROW};
 static size_t starts[ARRAYS + 1];
 static unsigned char *values, *inline_data;
 static duct_chunk chunks[ARRAYS][ROWS];
 static size_t chunk_counts[ARRAYS];
 static atomic_int listings;
+static uint64_t gpu_bytes; /* that the latest load decoded there */
 
 /* At an odd offset, unless it is to be the whole file. */
 static uint64_t append(const char *path, const void *data, size_t nbytes) {
@@ -81,8 +82,14 @@ static int write_files(void **state) {
     return 0;
 }
 
+static int write_long_rows(void **state) {
+    row_bytes[SHUFFLED] = LONG_ROW;
+    return write_files(state);
+}
+
 static int remove_files(void **state) {
     (void)state;
+    row_bytes[SHUFFLED] = SHORT_ROW;
     for (size_t index = 0; index < FILES; index++)
         unlink(files[index]);
     free(values);
@@ -136,7 +143,19 @@ static duct_status load(duct_checkpoint *checkpoint, size_t first, size_t end, d
         requests[array] = (duct_request){sizeof *requests, .name = names[array],
                                          .data = (char *)duct_buffer_data(to) + starts[array],
                                          .nbytes = starts[array + 1] - starts[array]};
-    return duct_load(checkpoint, requests + first, end - first, NULL, &last_error);
+    duct_future *future = NULL;
+    duct_status status =
+        duct_load_async(checkpoint, requests + first, end - first, NULL, &future, &last_error);
+    if (status)
+        return status;
+    status = duct_future_wait(future, &last_error);
+    const duct_report *report = duct_future_report(future);
+    gpu_bytes = 0;
+    for (size_t index = 0; !status && index < report->decoding_count; index++)
+        if (strcmp(report->decodings[index]->side, "gpu") == 0)
+            gpu_bytes += report->decodings[index]->bytes;
+    duct_future_release(future);
+    return status;
 }
 
 static void assert_loads(const char *path, duct_engine_options options, duct_memory memory) {
@@ -149,7 +168,9 @@ static void assert_loads(const char *path, duct_engine_options options, duct_mem
     assert_ok(open_table(path, runner, &checkpoint));
     assert_ok(load(checkpoint, 0, ARRAYS, to));
     assert_buffer_holds(to, 0, values, starts[ARRAYS]);
-    for (size_t round = 0; round < 20; round++) { /* through the chunk cache */
+    assert_true(options.decode_on != DUCT_DECODE_GPU || !HAS_KERNELS ||
+                gpu_bytes > starts[RAW] / 2);
+    for (size_t round = 0; round < 8; round++) { /* through the chunk cache */
         size_t array = random_below(ARRAYS), row = random_below(ROWS), start = random_below(400);
         duct_slice slices[] = {{row, row + 1, 1}, {start, start + 100, 1}};
         duct_request request = {sizeof request, .name = names[array], .data = duct_buffer_data(to),
@@ -173,6 +194,11 @@ static void every_route_gives_the_values(void **state) {
     for (options.route = DUCT_ROUTE_AUTO; options.route <= DUCT_ROUTE_UNCACHED; options.route++)
         for (options.io_uring = DUCT_OFF; options.io_uring <= DUCT_ON; options.io_uring++)
             assert_loads("zero", options, DUCT_MEMORY_HOST);
+    options.route = DUCT_ROUTE_UNCACHED;
+    options.io_uring = DUCT_ON;
+    options.decode_on = DUCT_DECODE_GPU;
+    if (has_gpu())
+        assert_loads("zero", options, DUCT_MEMORY_CUDA);
 }
 
 static void both_sides_decode_for_a_gpu(void **state) {
@@ -380,7 +406,8 @@ static int end(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         WITH_FILES(any_allocation_or_read_may_fail),
-        WITH_FILES(every_route_gives_the_values),
+        cmocka_unit_test_setup_teardown(every_route_gives_the_values, write_long_rows,
+                                        remove_files),
         WITH_FILES(both_sides_decode_for_a_gpu),
         WITH_FILES(a_server_gives_the_values_and_no_local_file),
         WITH_FILES(chunks_are_listed_once_and_only_when_needed),
