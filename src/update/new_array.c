@@ -15,18 +15,9 @@
 #include <inttypes.h>
 #include <math.h>
 
-#define LITTLE_ENDIAN_BYTES "{\"name\":\"bytes\",\"configuration\":{\"endian\":\"little\"}}"
-#define CRC32C "{\"name\":\"crc32c\"}"
 #define DEFAULT_CHUNK_BYTES (2 * MIB)
 /* Taken for the length of an empty axis, which is going to grow. */
 enum { GROWING_LENGTH = 1024 };
-
-void print_shape(struct bytes *text, const uint64_t *shape, uint32_t rank) {
-    bytes_add_text(text, "[");
-    for (uint32_t axis = 0; axis < rank; axis++)
-        bytes_print(text, "%s%" PRIu64, axis ? "," : "", shape[axis]);
-    bytes_add_text(text, "]");
-}
 
 /* Whole later axes, and equal parts of the first that does not fit. */
 static void choose_chunks(const duct_array_options *options, uint64_t *chunks) {
@@ -96,26 +87,15 @@ static void print_fill(struct bytes *text, duct_dtype dtype, const unsigned char
 
 static void print_version_3(const duct_array_options *options, const uint64_t *chunks,
                             struct json_span attributes, struct bytes *text) {
-    size_t width = duct_dtype_size(options->dtype);
     bool has_shards = options->rank && options->shard_shape;
     zarr_print_array_start(text, options->rank, options->shape,
                            has_shards ? options->shard_shape : chunks, options->dimension_names);
     bytes_print(text, ",\"data_type\":\"%s\",\"fill_value\":", duct_dtype_name(options->dtype));
     print_fill(text, options->dtype, options->fill_value, false);
     bytes_add_text(text, ",\"codecs\":");
-    if (has_shards) {
-        bytes_add_text(text, "[{\"name\":\"sharding_indexed\",\"configuration\":{\"chunk_shape\":");
-        print_shape(text, chunks, options->rank);
-        bytes_add_text(text, ",\"index_location\":\"end\",\"index_codecs\":[" LITTLE_ENDIAN_BYTES
-                             "," CRC32C "],\"codecs\":");
-    }
-    bytes_add_text(text, "[" LITTLE_ENDIAN_BYTES);
-    if (options->compress != DUCT_OFF)
-        bytes_print(text,
-                    ",{\"name\":\"blosc\",\"configuration\":{\"cname\":\"zstd\",\"clevel\":%d,"
-                    "\"shuffle\":\"shuffle\",\"typesize\":%zu,\"blocksize\":%zu}}," CRC32C,
-                    PACKING_LEVEL, width, PACKING_PLANE_BYTES * width);
-    bytes_add_text(text, has_shards ? "]}}],\"attributes\":" : "],\"attributes\":");
+    zarr_print_codecs(text, options->dtype, options->rank, has_shards ? chunks : NULL,
+                      options->compress != DUCT_OFF);
+    bytes_add_text(text, ",\"attributes\":");
     if (attributes.start)
         bytes_add(text, attributes.start, (size_t)(attributes.end - attributes.start));
     bytes_add_text(text, attributes.start ? "}" : "{}}");
@@ -136,9 +116,9 @@ static void print_version_2(const duct_array_options *options, const uint64_t *c
                             struct bytes *text) {
     size_t width = duct_dtype_size(options->dtype);
     bytes_add_text(text, "{\"zarr_format\":2,\"shape\":");
-    print_shape(text, options->shape, options->rank);
+    zarr_print_numbers(text, options->shape, options->rank);
     bytes_add_text(text, ",\"chunks\":");
-    print_shape(text, chunks, options->rank);
+    zarr_print_numbers(text, chunks, options->rank);
     bytes_print(text, ",\"dtype\":\"%c%c%zu\",\"fill_value\":", width == 1 ? '|' : '<',
                 kind_letter(options->dtype), width);
     print_fill(text, options->dtype, options->fill_value, true);

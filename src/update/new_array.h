@@ -8,6 +8,3 @@
 /* `attributes` gets version 2's second document, and is left empty in version 3. */
 duct_status new_array_describe(const duct_array_options *options, bool is_v2,
                                struct bytes *document, struct bytes *attributes, duct_error *error);
-
-/* Adds a JSON list. */
-void print_shape(struct bytes *text, const uint64_t *shape, uint32_t rank);

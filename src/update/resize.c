@@ -7,9 +7,9 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "format/zarr/write.h"
 #include "store/local/move.h"
 #include "update/file_change.h"
-#include "update/new_array.h"
 
 /* Each thread that trims holds a file. */
 #define TRIMMING_BYTES GIB
@@ -112,7 +112,7 @@ static duct_status set_shape(void *context, struct mutable_folder *folder, struc
 static duct_status write_shape(const struct hierarchy *hierarchy, const struct target *target,
                                const uint64_t *shape, struct target **resized, duct_error *error) {
     struct reshaping reshaping = {.target = target};
-    print_shape(&reshaping.shape, shape, target->info->rank);
+    zarr_print_numbers(&reshaping.shape, shape, target->info->rank);
     int lock = -1;
     duct_status status = reshaping.shape.has_failed ? FAIL_MEMORY(error, target->path)
                                                     : hierarchy_lock(hierarchy, &lock, error);

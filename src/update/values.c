@@ -1,6 +1,7 @@
 #include "update/values.h"
 
 #include "base/arithmetic.h"
+#include "base/bytes.h"
 #include "base/error.h"
 #include "format/zarr/cf.h"
 #include "format/zarr/types.h"
@@ -264,48 +265,70 @@ static duct_status store(const struct value_conversion *conversion, struct numbe
     return status;
 }
 
-static bool is_same(const unsigned char *first, const unsigned char *second, size_t width) {
-    return width == 2 ? memcmp(first, second, 2) == 0 : memcmp(first, second, width) == 0;
+/* A scaled value that came to stand for a missing one would be lost. */
+static duct_status fail_as_missing(double value, duct_error *error) {
+    return FAIL(error, DUCT_ERROR_ARGUMENT,
+                "%g would be encoded as its _FillValue or missing_value", value);
 }
 
-/* A scaled value that came to stand for a missing one would be lost. */
-static duct_status mark_missing(const struct value_conversion *conversion, const bool *is_nan,
-                                const unsigned char *from, unsigned char *to, size_t count,
-                                duct_error *error) {
-    size_t width = duct_dtype_size(conversion->to);
-    for (size_t index = 0; index < count; index++, to += width) {
-        if (is_nan[index]) {
-            memcpy(to, conversion->missing[0], width);
+/* In one pass, since this is how most of a forecast is stored. */
+static duct_status encode_as_wholes(const struct value_conversion *conversion,
+                                    struct number_strip *strip, unsigned char *to,
+                                    duct_error *error) {
+    struct number_type type = conversion->whole_type;
+    double end = (double)largest(type) + 1, least = type.kind == NUMBER_SIGNED ? -end : 0;
+    double offset = conversion->offset, scale = conversion->scale;
+    uint64_t missing[MOST_MISSING_VALUES] = {0}, mask = UINT64_MAX >> (64 - 8 * type.width);
+    size_t reserved = conversion->is_scaled ? conversion->missing_count : 0;
+    for (size_t each = 0; each < conversion->missing_count; each++)
+        missing[each] = number_at(conversion->missing[each], type.width);
+    for (size_t index = 0, count = strip->count; index < count; index++) {
+        double given = strip->reals[index], value = rint((given - offset) / scale);
+        if (!(value >= least && value < end)) {
+            if (!isnan(value) || !conversion->missing_count)
+                return fail_real(conversion, value, error);
+            strip->wholes[index] = missing[0];
             continue;
         }
-        for (size_t each = 0; conversion->is_scaled && each < conversion->missing_count; each++) {
-            if (!is_same(to, conversion->missing[each], width))
-                continue;
-            struct number_strip one;
-            load(&one, conversion->from, from + index * duct_dtype_size(conversion->from), 1);
-            numbers_convert(&one, doubles);
-            return FAIL(error, DUCT_ERROR_ARGUMENT,
-                        "%g would be encoded as its _FillValue or missing_value", one.reals[0]);
-        }
+        uint64_t whole = value < 0x1p63 ? (uint64_t)(int64_t)value : (uint64_t)value;
+        for (size_t each = 0; each < reserved; each++)
+            if ((whole & mask) == missing[each])
+                return fail_as_missing(given, error);
+        strip->wholes[index] = whole;
     }
+    numbers_store(strip, type, to);
     return DUCT_OK;
+}
+
+static duct_status encode_as_floats(const struct value_conversion *conversion,
+                                    const struct number_strip *given, unsigned char *to,
+                                    duct_error *error) {
+    struct number_strip strip = *given;
+    size_t width = duct_dtype_size(conversion->to);
+    size_t reserved = conversion->is_scaled ? conversion->missing_count : 0;
+    for (size_t index = 0; conversion->is_scaled && index < strip.count; index++)
+        strip.reals[index] = (strip.reals[index] - conversion->offset) / conversion->scale;
+    duct_status status = store(conversion, &strip, to, error);
+    for (size_t index = 0; !status && index < given->count; index++, to += width) {
+        bool is_nan = isnan(given->reals[index]);
+        if (is_nan && conversion->missing_count)
+            memcpy(to, conversion->missing[0], width);
+        for (size_t each = 0; !is_nan && each < reserved; each++)
+            if (memcmp(to, conversion->missing[each], width) == 0)
+                return fail_as_missing(given->reals[index], error);
+    }
+    return status;
 }
 
 static duct_status encode_strip(const struct value_conversion *conversion, unsigned char *to,
                                 const unsigned char *from, size_t count, duct_error *error) {
     struct number_strip strip;
-    bool is_nan[STRIP_NUMBERS], is_whole = !dtype_is_castable(conversion->to);
     load(&strip, conversion->from, from, count);
     if (strip.kind != NUMBER_FLOAT && !conversion->is_scaled)
         return store(conversion, &strip, to, error);
     numbers_convert(&strip, doubles);
-    for (size_t index = 0; index < count; index++) {
-        double value = (strip.reals[index] - conversion->offset) / conversion->scale;
-        is_nan[index] = conversion->missing_count && isnan(value);
-        strip.reals[index] = is_nan[index] ? 0 : is_whole ? rint(value) : value;
-    }
-    duct_status status = store(conversion, &strip, to, error);
-    return status ? status : mark_missing(conversion, is_nan, from, to, count, error);
+    return dtype_is_castable(conversion->to) ? encode_as_floats(conversion, &strip, to, error)
+                                             : encode_as_wholes(conversion, &strip, to, error);
 }
 
 static duct_status cast_strip(const struct value_conversion *conversion, unsigned char *to,

@@ -11,29 +11,29 @@
 #define LITTLE_ENDIAN_BYTES "{\"name\":\"bytes\",\"configuration\":{\"endian\":\"little\"}}"
 #define CRC32C "{\"name\":\"crc32c\"}"
 
-static void print_numbers(struct bytes *text, const uint64_t *numbers, uint32_t count) {
+void zarr_print_numbers(struct bytes *text, const uint64_t *numbers, uint32_t count) {
     bytes_add_text(text, "[");
     for (uint32_t index = 0; index < count; index++)
         bytes_print(text, "%s%" PRIu64, index ? "," : "", numbers[index]);
     bytes_add_text(text, "]");
 }
 
-static void print_codecs(const struct zarr_tree *tree, const struct zarr_array *array,
-                         struct bytes *text) {
-    if (array->is_sharded) {
+void zarr_print_codecs(struct bytes *text, duct_dtype dtype, uint32_t rank,
+                       const uint64_t *inner_shape, bool is_compressed) {
+    size_t width = duct_dtype_size(dtype);
+    if (inner_shape) {
         bytes_add_text(text, "[{\"name\":\"sharding_indexed\",\"configuration\":{\"chunk_shape\":");
-        print_numbers(text, array->chunk_shape, array->info->rank);
+        zarr_print_numbers(text, inner_shape, rank);
         bytes_add_text(text, ",\"index_location\":\"end\",\"index_codecs\":[" LITTLE_ENDIAN_BYTES
                              "," CRC32C "],\"codecs\":");
     }
     bytes_add_text(text, "[" LITTLE_ENDIAN_BYTES);
-    if (tree->is_compressed)
+    if (is_compressed)
         bytes_print(text,
                     ",{\"name\":\"blosc\",\"configuration\":{\"cname\":\"zstd\",\"clevel\":%d,"
                     "\"shuffle\":\"shuffle\",\"typesize\":%zu,\"blocksize\":%zu}}," CRC32C,
-                    PACKING_LEVEL, duct_dtype_size(array->info->dtype),
-                    PACKING_PLANE_BYTES * duct_dtype_size(array->info->dtype));
-    bytes_add_text(text, array->is_sharded ? "]}}]" : "]");
+                    PACKING_LEVEL, width, PACKING_PLANE_BYTES * width);
+    bytes_add_text(text, inner_shape ? "]}}]" : "]");
 }
 
 struct copying {
@@ -114,10 +114,10 @@ void zarr_print_dimension_names(struct bytes *text, uint32_t rank,
 void zarr_print_array_start(struct bytes *text, uint32_t rank, const uint64_t *shape,
                             const uint64_t *chunk_shape, const char *const *dimension_names) {
     bytes_add_text(text, "{\"zarr_format\":3,\"node_type\":\"array\",\"shape\":");
-    print_numbers(text, shape, rank);
+    zarr_print_numbers(text, shape, rank);
     bytes_add_text(text,
                    ",\"chunk_grid\":{\"name\":\"regular\",\"configuration\":{\"chunk_shape\":");
-    print_numbers(text, chunk_shape, rank);
+    zarr_print_numbers(text, chunk_shape, rank);
     bytes_add_text(text, "}},\"chunk_key_encoding\":{\"name\":\"default\",\"configuration\":{"
                          "\"separator\":\".\"}}");
     zarr_print_dimension_names(text, rank, dimension_names);
@@ -154,7 +154,8 @@ static void print_array(const struct zarr_tree *tree, const struct zarr_array *a
     bytes_add_text(text, ",\"fill_value\":");
     zarr_fill_print(text, dtype, info->fill_value);
     bytes_add_text(text, ",\"codecs\":");
-    print_codecs(tree, array, text);
+    zarr_print_codecs(text, info->dtype, info->rank, array->is_sharded ? array->chunk_shape : NULL,
+                      tree->is_compressed);
     print_attributes(tree, array, text);
     bytes_add_text(text, "}");
 }

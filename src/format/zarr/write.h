@@ -70,6 +70,11 @@ void zarr_print_array_start(struct bytes *text, uint32_t rank, const uint64_t *s
                             const uint64_t *chunk_shape, const char *const *dimension_names);
 void zarr_print_dimension_names(struct bytes *text, uint32_t rank,
                                 const char *const *dimension_names);
+void zarr_print_numbers(struct bytes *text, const uint64_t *numbers, uint32_t count);
+
+/* The list of codecs. `inner_shape` is that of a shard's chunks, or NULL for no shards. */
+void zarr_print_codecs(struct bytes *text, duct_dtype dtype, uint32_t rank,
+                       const uint64_t *inner_shape, bool is_compressed);
 
 /* Whether there are any attributes besides ZARR_OWN_ATTRIBUTE. Accepts NULL. */
 bool zarr_has_attributes(const char *attributes);

@@ -29,6 +29,8 @@ def test_creating_writing_and_resizing(bucket, tmp_path):
         array.resize((12, 10))
         model = numpy.concatenate([model[:5], numpy.zeros((7, 10), "f4")])
         assert_same(array[...], model)
+        array.attributes["_FillValue"] = 0.0
+        assert store["g/a"].attributes == {"_FillValue": "AAAAAAAAAAA="}
         with pytest.raises(FileExistsError):
             store.create("g/a", 1, "int8")
     chunks = [name[-5:] for name in bucket.names() if "zarr.json" not in name]
