@@ -6,6 +6,7 @@
 #include "base/thread.h"
 #include "format/zarr/keys.h"
 #include "transform/chunk/shard.h"
+#include "update/filter_check.h"
 
 /* Less does not repay starting a thread. */
 #define BYTES_PER_THREAD MIB
@@ -33,12 +34,15 @@ void chunk_clear(const struct coding *coding, unsigned char *chunk) {
 }
 
 /* Where version 2 has no fill value, a missing chunk's elements are undefined. */
-bool chunk_encode(const struct target *target, const unsigned char *chunk,
-                  struct pooled_buffer *stored, size_t *nbytes) {
+duct_status chunk_encode(const struct target *target, const unsigned char *chunk,
+                         struct pooled_buffer *stored, size_t *nbytes, duct_error *error) {
     const struct coding *coding = chunked_array_coding(target->array);
     *nbytes = 0;
-    return (target->info->fill_value && coding_is_fill(coding, chunk)) ||
-           coding_encode(coding, chunk, stored, nbytes);
+    if (target->info->fill_value && coding_is_fill(coding, chunk))
+        return DUCT_OK;
+    return coding_encode(coding, chunk, stored, nbytes)
+               ? filters_check(coding, target->info->dtype, chunk, stored->data, *nbytes, error)
+               : fail_memory(error);
 }
 
 struct file_change *file_change_create(uint32_t rank) {
@@ -134,9 +138,8 @@ static duct_status merge_chunk(void *context, size_t index, duct_error *error) {
                     coding, old.data);
     if (!status && (patch || trim(draft, merge->place, old.data, trimmed.data))) {
         draft->has_changed = true;
-        if (!chunk_encode(draft->target, patch ? old.data : trimmed.data, &merge->stored,
-                          &stored->iov_len))
-            status = fail_memory(error);
+        status = chunk_encode(draft->target, patch ? old.data : trimmed.data, &merge->stored,
+                              &stored->iov_len, error);
         stored->iov_base = merge->stored.data;
     }
     buffer_pool_return(&old);

@@ -117,8 +117,9 @@ static enum task_state cross_link(struct task *task) {
 
 /* ---- Encoding ---- */
 
-static bool encode_whole_chunk(const struct write *write, const struct patch *patch,
-                               struct chunk_change *change, struct pooled_buffer *room) {
+static duct_status encode_whole_chunk(const struct write *write, const struct patch *patch,
+                                      struct chunk_change *change, struct pooled_buffer *room,
+                                      duct_error *error) {
     const struct coding *coding = chunked_array_coding(write->target->array);
     uint64_t stride = coding->item_bytes;
     bool is_laid_out = true;
@@ -126,20 +127,20 @@ static bool encode_whole_chunk(const struct write *write, const struct patch *pa
         is_laid_out &= coding->shape[axis] == 1 || (uint64_t)coding->strides[axis] == stride;
     bool is_complete = stride == coding->nbytes;
     if (is_laid_out && is_complete)
-        return chunk_encode(write->target, patch->data, &change->memory, &change->nbytes);
+        return chunk_encode(write->target, patch->data, &change->memory, &change->nbytes, error);
     if (!buffer_pool_take(room, coding->nbytes))
-        return false;
+        return fail_memory(error);
     if (!is_complete)
         chunk_clear(coding, room->data);
     patch_apply(patch, coding, room->data);
-    return chunk_encode(write->target, room->data, &change->memory, &change->nbytes);
+    return chunk_encode(write->target, room->data, &change->memory, &change->nbytes, error);
 }
 
 /* A chunk that is selected in part stays a patch, since its old elements are read only when its
  * file's turn has come. */
-static bool make_change(const struct write *write, const struct block *block,
-                        const struct region_part *chunk, struct chunk_change *change,
-                        struct pooled_buffer *room) {
+static duct_status make_change(const struct write *write, const struct block *block,
+                               const struct region_part *chunk, struct chunk_change *change,
+                               struct pooled_buffer *room, duct_error *error) {
     const struct region *region = &write->region;
     const struct grid *grid = write_grid(write);
     const uint64_t *unit = write_chunk_shape(write);
@@ -154,10 +155,12 @@ static bool make_change(const struct write *write, const struct block *block,
     struct patch patch = {first, count, region->step, place_in_block(write, block, chunk)};
     change->is_patch = !region_fills_cell(region, chunk, unit, grid->shape);
     if (!change->is_patch)
-        return encode_whole_chunk(write, &patch, change, room);
+        return encode_whole_chunk(write, &patch, change, room, error);
     change->nbytes = region_elements(region, chunk) * grid->item_bytes;
-    return buffer_pool_take(&change->memory, change->nbytes) &&
-           memcpy(change->memory.data, patch.data, change->nbytes);
+    if (!buffer_pool_take(&change->memory, change->nbytes))
+        return fail_memory(error);
+    memcpy(change->memory.data, patch.data, change->nbytes);
+    return DUCT_OK;
 }
 
 /* With no chunks but this one. */
@@ -217,28 +220,34 @@ static struct file_change *collect(struct write *write, struct write_step *step,
     return open;
 }
 
+static duct_status add_chunk(struct write *write, struct write_step *step, uint64_t number,
+                             struct pooled_buffer *room, duct_error *error) {
+    struct region_part chunk;
+    region_cell(&write->region, &step->block->part, write_chunk_shape(write), number, &chunk);
+    struct file_change *file = file_around(write, &chunk), *holder = NULL;
+    duct_status status = file ? make_change(write, step->block, &chunk, file->chunks, room, error)
+                              : fail_memory(error);
+    if (!status) {
+        uint64_t nbytes = region_elements(&write->region, &chunk) * write_grid(write)->item_bytes;
+        pthread_mutex_lock(&write->mutex);
+        holder = collect(write, step, file, nbytes);
+        pthread_mutex_unlock(&write->mutex);
+        status = holder ? DUCT_OK : fail_memory(error);
+    }
+    if (holder != file)
+        file_change_free(file);
+    return status;
+}
+
 static enum task_state encode(struct task *task) {
-    struct write *write = write_of(task);
     struct write_step *step = step_of(task);
     struct pooled_buffer room = {0};
-    bool is_done = true;
-    for (uint64_t number = step->first; is_done && number < step->first + step->count; number++) {
-        struct region_part chunk;
-        region_cell(&write->region, &step->block->part, write_chunk_shape(write), number, &chunk);
-        struct file_change *file = file_around(write, &chunk), *holder = NULL;
-        if (file && make_change(write, step->block, &chunk, file->chunks, &room)) {
-            pthread_mutex_lock(&write->mutex);
-            holder =
-                collect(write, step, file,
-                        region_elements(&write->region, &chunk) * write_grid(write)->item_bytes);
-            pthread_mutex_unlock(&write->mutex);
-        }
-        is_done = holder != NULL;
-        if (holder != file)
-            file_change_free(file);
-    }
+    duct_error error;
+    duct_status status = DUCT_OK;
+    for (uint64_t number = step->first; !status && number < step->first + step->count; number++)
+        status = add_chunk(write_of(task), step, number, &room, &error);
     buffer_pool_return(&room);
-    return is_done ? TASK_DONE : fail_for_memory(task);
+    return status ? task_fail_naming_file(task, &error) : TASK_DONE;
 }
 
 /* ---- Steps that wait for storage ---- */

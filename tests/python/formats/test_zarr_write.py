@@ -215,6 +215,28 @@ def test_compressors_keep_their_settings(tmp_path, compressor, is_as_asked):
     assert is_as_asked((tmp_path / "0.0").read_bytes())
 
 
+@pytest.mark.parametrize(
+    ("dtype", "filter_", "lost"),
+    [
+        ("<i4", numcodecs.Delta("<i4", "<i1"), 500),
+        ("<i4", numcodecs.AsType("<u2", "<i4"), -1),
+        ("<f4", numcodecs.Delta("<f4"), numpy.nan),
+        ("<f4", numcodecs.FixedScaleOffset(0, 10, "<f4", "|u1"), 30),
+        ("<f4", numcodecs.FixedScaleOffset(0, 10, "<f4", "|u1"), numpy.nan),
+        ("<f8", numcodecs.AsType("<f2", "<f8"), 1e6),
+    ],
+    ids=str,
+)
+def test_a_value_that_a_filter_would_lose_is_refused(tmp_path, dtype, filter_, lost):
+    data = numpy.array([1, 2, 3], dtype)
+    theirs = zarr.create_array(tmp_path, data=data, filters=[filter_], zarr_format=2)
+    with opened(tmp_path) as store:
+        for index, value in (1, lost), (..., [1, lost, 3]):
+            with pytest.raises(tensorduct.ArgumentError, match="its filters cannot store"):
+                store[""][index] = value
+    assert_same(theirs[...], data)
+
+
 def test_bit_rounding_in_shards_keeps_any_nan(tmp_path):
     rounding = {"name": "numcodecs.bitround", "configuration": {"keepbits": 3}}
     create(tmp_path, [4], "float32", [4], [sharded([2], [BYTES])])

@@ -1,6 +1,7 @@
 """Writes to Zarr arrays by several processes, and by those that fail, are killed or exit."""
 
 import json
+import os
 
 import numpy
 import pytest
@@ -14,7 +15,7 @@ TRIALS = """
 import json, os, sys, numpy, tensorduct
 folder, fault = sys.argv[1:]
 outcomes = []
-for nth in range(1, int(os.environ["TRIALS"]) + 1):
+for nth in json.loads(os.environ["TRIALS"]):
     if not (child := os.fork()):
         os.environ.update(TENSORDUCT_TEST_FAULT_AT=str(nth), TENSORDUCT_TEST_FAULT=fault)
         try:
@@ -29,14 +30,15 @@ print(json.dumps(outcomes))
 
 @pytest.mark.parametrize(("fault", "outcome", "trials"), [(0, -9, 28), (28, 1, 36)])
 def test_each_chunk_is_old_or_new_after_a_kill_or_an_error(tmp_path, fault, outcome, trials):
-    for nth in range(1, trials + 1):
+    calls = [*range(1, trials, 1 if os.environ.get("TENSORDUCT_TEST_EVERY_CALL") else 2), 99]
+    for nth in calls:
         with tensorduct.open(tmp_path / str(nth), mode="a", durable=False) as store:
             store.create("a", chunks=2, data=[1] * 8)
-    done = run_python(TRIALS, tmp_path, str(fault), TRIALS=str(trials), **faults_environment())
+    done = run_python(TRIALS, tmp_path, str(fault), TRIALS=str(calls), **faults_environment())
     outcomes, states = json.loads(done.stdout), set()
     assert (set(outcomes), outcomes[-1]) == ({0, outcome}, 0)
     new = numpy.array([[1, 2], [2, 2], [0, 0], [2, 2]])
-    for nth, found in enumerate(outcomes, 1):
+    for nth, found in zip(calls, outcomes, strict=True):
         path = tmp_path / str(nth)
         with tensorduct.open(path, mode="r+", durable=False, framework="numpy") as store:
             chunks = store["a"][...].reshape(4, 2)
