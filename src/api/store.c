@@ -285,6 +285,12 @@ static duct_status check_as_opened(const struct chunked_array *array, duct_error
                : status;
 }
 
+/* Its path within the store: empty, or with a final slash. */
+static const char *prefix_of(const struct catalog_tensor *tensor) {
+    const struct chunked_array *array = (const struct chunked_array *)tensor->chunk.object;
+    return ((const struct zarr_keys *)array->locator)->prefix;
+}
+
 /* The array's own document is read, since the store may have been opened by consolidated ones. */
 static duct_status load_listed(duct_store *store, const duct_checkpoint *checkpoint,
                                const char *name, duct_error *error) {
@@ -294,8 +300,7 @@ static duct_status load_listed(duct_store *store, const duct_checkpoint *checkpo
         return status;
     const struct catalog_tensor *tensor = (const struct catalog_tensor *)info;
     const struct chunked_array *array = (const struct chunked_array *)tensor->chunk.object;
-    char *path = store_path_inside(store->hierarchy.root,
-                                   ((const struct zarr_keys *)array->locator)->prefix);
+    char *path = store_path_inside(store->hierarchy.root, prefix_of(tensor));
     if (!path)
         return FAIL_MEMORY(error, store->hierarchy.root);
     path[strlen(path) - 1] = '\0';
@@ -323,13 +328,14 @@ static duct_status find_target(duct_store *store, const char *name, struct targe
         catalog_find(&store->as_opened->catalog, name) ? store->as_opened : store->latest;
     checkpoint->references++;
     process_unlock();
-    duct_error failure;
+    duct_error failure = {0};
     duct_status status = load_listed(store, checkpoint, name, &failure);
     duct_checkpoint_close(checkpoint);
     /* Another thread may have resized it meanwhile, and then it is known. */
-    return (*target = recall(store, name)) ? DUCT_OK
-           : status                        ? fail_with(error, &failure)
-                                           : FAIL_MEMORY(error, store->hierarchy.root);
+    if ((*target = recall(store, name)))
+        return DUCT_OK;
+    fail_with(error, &failure);
+    return status ? status : DUCT_ERROR_MEMORY;
 }
 
 /* Gives the array as it is once the turn has come. */
@@ -354,7 +360,9 @@ static duct_status create_node(duct_store *store, const char *name,
         return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: the name is NULL", store->hierarchy.root);
     /* A save stores a tensor under another path if Zarr forbids its name. */
     const struct catalog_tensor *saved = catalog_find(&store->as_opened->catalog, name);
-    if (saved && !strstr(saved->info.file, name)) {
+    if (saved && *name &&
+        (strlen(prefix_of(saved)) != strlen(name) + 1 ||
+         strncmp(prefix_of(saved), name, strlen(name)) != 0)) {
         error_set(error, DUCT_ERROR_IO, EEXIST, "%s: it has the name '%s' already",
                   saved->info.file, name);
         return DUCT_ERROR_IO;

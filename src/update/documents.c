@@ -90,7 +90,8 @@ duct_status hierarchy_lock(const struct hierarchy *hierarchy, int *lock, duct_er
             break;
         }
     }
-    return folder_lock(top, LOCK_SECONDS, &(atomic_bool){false}, lock)
+    static const atomic_bool never;
+    return folder_lock(top, LOCK_SECONDS, &never, lock)
                ? FAIL(error, DUCT_ERROR_IO, "%s: another program keeps it locked", top)
                : DUCT_OK;
 }

@@ -106,7 +106,7 @@ static uint64_t find_kept(const struct draft *draft, size_t place, uint64_t *kep
 static bool trim(const struct draft *draft, size_t place, const unsigned char *old,
                  unsigned char *chunk) {
     const struct coding *coding = chunked_array_coding(draft->target->array);
-    uint64_t kept[LIMIT_RANK];
+    uint64_t kept[LIMIT_RANK] = {0};
     find_kept(draft, place, kept);
     struct box box;
     box.rank = 0;

@@ -15,6 +15,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#define USUAL_NAN_BITS 0x7ff8000000000000
 #define DEFAULT_CHUNK_BYTES (2 * MIB)
 /* Taken for the length of an empty axis, which is going to grow. */
 enum { GROWING_LENGTH = 1024 };
@@ -52,7 +53,7 @@ static duct_status check_shapes(const duct_array_options *options, duct_error *e
 static void print_float(struct bytes *text, duct_dtype dtype, const unsigned char *element,
                         bool is_v2) {
     double value = cast_to_double(dtype, element);
-    if (isnan(value) && !is_v2 && memcmp(&value, &(double){NAN}, sizeof value) != 0) {
+    if (isnan(value) && !is_v2 && number_at(&value, sizeof value) != USUAL_NAN_BITS) {
         zarr_fill_print(text, dtype, element);
     } else if (!isfinite(value)) {
         bytes_add_text(text, isnan(value) ? "\"NaN\""

@@ -149,7 +149,7 @@ size_t source_layout_slot_bytes(const struct source_layout *layout,
 }
 
 size_t source_layout_view(const struct source_layout *layout, const struct region_part *piece,
-                          unsigned char *slot, struct piece_view *view, struct copy *copies) {
+                          void *slot, struct piece_view *view, struct copy *copies) {
     view->first = layout->data;
     for (uint32_t axis = 0; axis < layout->region->rank; axis++) {
         view->strides[axis] = layout->strides[axis];
@@ -161,14 +161,14 @@ size_t source_layout_view(const struct source_layout *layout, const struct regio
     if (copies)
         *copies =
             (struct copy){.to = slot, .from = view->first - runs.before, .length = runs.nbytes};
-    view->first = slot + runs.before;
+    view->first = (unsigned char *)slot + runs.before;
     size_t count = 1;
     for (uint32_t place = layout->run_axes; place < layout->region->rank; place++) {
         uint32_t axis = layout->order[place];
         size_t length = piece->high[axis] - piece->low[axis];
         view->strides[axis] = (int64_t)(count * runs.nbytes);
         for (size_t index = count; copies && index < count * length; index++)
-            copies[index] = (struct copy){.to = slot + index * runs.nbytes,
+            copies[index] = (struct copy){.to = (unsigned char *)slot + index * runs.nbytes,
                                           .from = (const char *)copies[index - count].from +
                                                   layout->strides[axis],
                                           .length = runs.nbytes};

@@ -41,4 +41,4 @@ size_t source_layout_slot_bytes(const struct source_layout *layout,
 /* `slot` is NULL to view the source itself. Otherwise, unless `copies` is NULL, this lists the
  * copies that bring the piece there, and returns their number, which is at most MOST_COPIES. */
 size_t source_layout_view(const struct source_layout *layout, const struct region_part *piece,
-                          unsigned char *slot, struct piece_view *view, struct copy *copies);
+                          void *slot, struct piece_view *view, struct copy *copies);
