@@ -38,7 +38,7 @@ def test_creating_writing_and_resizing(bucket, tmp_path):
     assert_same(by_tensorstore(bucket.download(tmp_path) / "s.zarr/g/a").read().result(), model)
 
 
-@buckets.on("minio", "google")
+@buckets.on("minio", "azure", "google")
 @pytest.mark.parametrize("contested", ["a/c.0", "s.zarr/zarr.json"])
 def test_a_writer_that_comes_between_loses_nothing(bucket, tmp_path, contested):
     with opened(bucket, "a") as store:
@@ -46,7 +46,7 @@ def test_a_writer_that_comes_between_loses_nothing(bucket, tmp_path, contested):
     rivals = [opened(bucket)]
 
     def answer(request, send):
-        if request.method == "PUT" and request.path.endswith(contested) and rivals:
+        if request.method == "PUT" and contested in request.path and rivals:
             rival = rivals.pop()
             rival["a"][2] = 3
             rival.create("theirs", 1, "int8")
