@@ -121,12 +121,7 @@ def test_any_index_equals_numpys(tmp_path, device, data):
     path = tmp_path / "sliced"
     path.unlink(missing_ok=True)
     whole = numpy.frombuffer(write_random(path, {"t": ("I16", shape)})["t"], "int16").reshape(shape)
-    parts = index if isinstance(index, tuple) else [index]
     with tensorduct.open(path, device) as checkpoint:
-        if any(isinstance(part, slice) and (part.step or 1) < 0 for part in parts):
-            with pytest.raises(tensorduct.UnsupportedError, match="must be positive"):
-                checkpoint["t"][index]
-            return
         found = checkpoint["t"][index]
     assert tuple(found.shape) == whole[index].shape
     assert bytes_of(found) == whole[index].tobytes()
@@ -138,10 +133,16 @@ def test_a_wrong_index_names_the_tensor(model, index):
         tensorduct.open(model[0])["w"][index]
 
 
-@pytest.mark.parametrize("index", [True, [0], torch.tensor([1]), torch.tensor(True), 1.0])
+@pytest.mark.parametrize("index", [True, [0], torch.tensor([1]), torch.tensor(True)])
 def test_an_index_that_means_something_else_is_not_taken_for_an_integer(model, index):
+    found = tensorduct.open(model[0])["b"][index]
+    expected = tensorduct.load(model[0], framework="numpy")["b"][numpy.asarray(index)]
+    assert (tuple(found.shape), bytes_of(found)) == (expected.shape, expected.tobytes())
+
+
+def test_a_float_is_no_index(model):
     with pytest.raises(tensorduct.UnsupportedError, match="not an integer"):
-        tensorduct.open(model[0])["w"][index]
+        tensorduct.open(model[0])["w"][1.0]
 
 
 def test_a_tensor_beyond_4_gib(tmp_path, device):

@@ -12,7 +12,7 @@ import numpy
 import pytest
 import zarr
 from hdf5_samples import FIELD, assert_same, opened, serving_folder, write_fields
-from kerchunk.hdf import SingleHdf5ToZarr
+from references import references_of
 
 import tensorduct
 
@@ -40,7 +40,7 @@ def all_in(url):
 @pytest.mark.parametrize("inline_threshold", [0, 700])
 def test_what_kerchunk_makes_of_hdf5(tmp_path, device, inline_threshold):
     source = str(write_fields(tmp_path / "f.h5", padding=3))
-    document = SingleHdf5ToZarr(source, inline_threshold=inline_threshold).translate()
+    document = references_of(source, inline_threshold=inline_threshold)
     for each in document, document["refs"]:
         with tensorduct.open(written(tmp_path / "refs.json", each), device) as file:
             assert file.format == "kerchunk"
@@ -61,7 +61,7 @@ def test_several_netcdf_files_as_one(tmp_path):
             file.createVariable("time", "i4", ["time"])[:] = [2 * day + 1, 2 * day + 2]
             t2m = file.createVariable("t2m", "f4", ["time", "y", "x"], zlib=True)
             t2m[:], t2m.units = FIELD[2 * day :][:2], "K"
-    days = [SingleHdf5ToZarr(f"file://{tmp_path}/{day}.nc").translate() for day in range(3)]
+    days = [references_of(f"file://{tmp_path}/{day}.nc") for day in range(3)]
     path = written(tmp_path / "all.json", MultiZarrToZarr(days, concat_dims=["time"]).translate())
     with opened(path) as file:
         assert_same(file["t2m"][...], FIELD)

@@ -16,7 +16,7 @@ import pytest
 import servers
 import xarray
 import zarr
-from kerchunk.hdf import SingleHdf5ToZarr
+from references import references_of
 from samples import ROOT, run
 
 import tensorduct
@@ -348,7 +348,7 @@ def test_hdf5_that_leads_to_other_files(tmp_path, need_server):
 
 
 def test_kerchunk_references(netcdf, tmp_path):
-    references = SingleHdf5ToZarr(str(netcdf), inline_threshold=0).translate()
+    references = references_of(str(netcdf), inline_threshold=0)
     (tmp_path / "a.json").write_text(json.dumps(references))
     options = {"storage_options": {"fo": references}, "consolidated": False}
     theirs = xarray.load_dataset("reference://", engine="zarr", **options)
