@@ -888,7 +888,7 @@ typedef struct duct_save_options {
     /* For Zarr: what is no tensor. These are the zarr.json of groups with attributes, and the
      * zarr.json and the chunks of arrays such as strings, with keys that "." separates. The call
      * copies them. In a conversion they replace the source's groups and omitted arrays. One
-     * that has a tensor's name gives it only its dimension_names and attributes. */
+     * that has a tensor's name gives it only its dimension_names, attributes and any chunk_grid. */
     const duct_member *members;
     size_t member_count;
 } duct_save_options;

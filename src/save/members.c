@@ -115,6 +115,32 @@ duct_status members_take(struct save *save, duct_error *error) {
     return status;
 }
 
+/* Leaves the tensor's own if the member has none. */
+static duct_status take_chunks(struct save *save, json_object *fields, duct_tensor *info,
+                               duct_error *error) {
+    json_object *grid = zarr_field(fields, "chunk_grid");
+    if (!grid)
+        return DUCT_OK;
+    json_object *given = zarr_field(zarr_field(grid, "configuration"), "chunk_shape");
+    uint64_t *lengths = arena_allocate(&save->arena, info->rank * sizeof *lengths);
+    if (!lengths)
+        return fail_memory(error);
+    bool is_valid = json_object_is_type(given, json_type_array) &&
+                    json_object_array_length(given) == info->rank;
+    for (uint32_t axis = 0; is_valid && axis < info->rank; axis++) {
+        json_object *length = json_object_array_get_idx(given, axis);
+        is_valid = json_object_is_type(length, json_type_int) && json_object_get_int64(length) > 0;
+        lengths[axis] = (uint64_t)json_object_get_int64(length);
+    }
+    if (!is_valid)
+        return FAIL(error, DUCT_ERROR_ARGUMENT,
+                    "member '%s/zarr.json' must give each axis of that tensor a positive chunk "
+                    "length",
+                    info->name);
+    info->chunk_shape = lengths;
+    return DUCT_OK;
+}
+
 static duct_status describe(struct save *save, const char *text, duct_tensor *info,
                             duct_error *error) {
     struct zarr_document document;
@@ -132,6 +158,8 @@ static duct_status describe(struct save *save, const char *text, duct_tensor *in
         names[axis] = name ? arena_copy_text(&save->arena, name, strlen(name)) : NULL;
         has_memory = names[axis] || !name;
     }
+    if (!status)
+        status = take_chunks(save, document.fields, info, error);
     json_object_put(document.fields);
     info->dimension_names = names;
     return status || has_memory ? status : fail_memory(error);

@@ -14,8 +14,8 @@ duct_status members_take(struct save *save, duct_error *error);
 /* Whether they have a node of this path. */
 bool members_have(const struct save *save, const char *path);
 
-/* In a conversion: gives each tensor the dimension names and attributes of the member that has its
- * name, which is then no node of its own. */
+/* In a conversion: gives each tensor the dimension names, attributes and any chunks of the member
+ * that has its name, which is then no node of its own. */
 duct_status members_describe_tensors(struct save *save, duct_error *error);
 
 /* Writes the arrays' chunks into their folders. */

@@ -25,7 +25,7 @@ static duct_status cut_converted(struct save *save, size_t index, bool is_of_che
     struct zarr_array *array = &save->tree.arrays[index];
     const duct_tensor *stored = &save->source->tensors[index].info;
     const struct grid *grid = &save->origins[index].array->grid;
-    const uint64_t *chunk = stored->chunk_shape;
+    const uint64_t *chunk = array->info->chunk_shape; /* the source's, or a member's */
     /* A cast would halve or double chunks that were made to fit a slot. */
     bool is_recut = is_of_checkpoint && stored->dtype != array->info->dtype && chunk &&
                     zarr_are_default_chunks(stored, chunk);

@@ -32,7 +32,7 @@ static duct_status check_other_arrays(const struct save *save, const struct cata
                         "'%s' of %s would be lost, since %s; %s, or save the tensors that a load "
                         "gives",
                         node->name, catalog->folder->path, node->problem,
-                        is_copied ? "convert to Zarr" : "convert the arrays one by one");
+                        is_copied ? "convert to Zarr" : "`save` what xarray reads of it in Python");
     }
     return DUCT_OK;
 }

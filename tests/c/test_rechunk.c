@@ -221,6 +221,7 @@ static duct_status save_and_convert(const struct field *field) {
         return status;
     options.members = &(duct_member)MEMBER(
         "g/a/zarr.json", "{\"node_type\":\"array\",\"dimension_names\":[null,\"lat\",\"x\"],"
+                         "\"chunk_grid\":{\"configuration\":{\"chunk_shape\":[4,2,2]}},"
                          "\"attributes\":{\"units\":\"K\"}}");
     options.member_count = 1;
     options.chunks = "-1,1,2";

@@ -191,7 +191,11 @@ class _OuterIndexer:
         self._tensor = tensor
 
     def __getitem__(self, index: Any) -> Any:
-        return self._tensor.read(Outer(index))
+        return self.read(index)
+
+    def read(self, index: Any, device: Any = None, dtype: Any = None, **options: Any) -> Any:
+        """Takes the arguments of `StoredTensor.read`, such as `decode`."""
+        return self._tensor.read(Outer(index), device, dtype, **options)
 
 
 def catalog_with(tensor: StoredTensor) -> Catalog:

@@ -4,19 +4,20 @@ import contextlib
 import json
 import operator
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
 import xarray
 from xarray.backends.api import DATAARRAY_NAME, DATAARRAY_VARIABLE
-from xarray.backends.zarr import FillValueCoder, encode_zarr_variable
+from xarray.backends.zarr import FillValueCoder
 from xarray.conventions import encode_dataset_coordinates
-from xarray.core.indexing import ExplicitlyIndexed
 
-from .._errors import ArgumentError, Error
+from .._errors import ArgumentError
 from . import members, sources
+from .encoding import encode, naming, with_given
 from .lazy_values import LazyValues
+from .lengths import StringChunks, merged
 from .sources import Description, Named, Options
 
 
@@ -36,16 +37,6 @@ def _groups(labelled: Any) -> Iterator[tuple[str, Any]]:
         yield "", labelled.to_dataset()
 
 
-@contextlib.contextmanager
-def _naming(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except (TypeError, ValueError, NotImplementedError, OverflowError) as error:
-        raise ArgumentError(f"{subject}: {error}") from error
-
-
 def _lengths(variable: Any, key: str) -> tuple[int, ...] | None:
     """Like xarray, it passes over an encoding that dates from when there were other axes."""
     lengths = variable.encoding.get(key)
@@ -57,10 +48,15 @@ def _lengths(variable: Any, key: str) -> tuple[int, ...] | None:
     return tuple(max(whole, 1) if n == -1 else max(n, not whole) for n, whole in pairs)
 
 
-def _chunks(variable: Any) -> tuple[int, ...] | None:
+def _chunks(variable: Any, item_bytes: int, options: Options) -> Sequence[int] | None:
     of_dask = variable.chunks and tuple(max(*each, 1) for each in variable.chunks)
-    stated = _lengths(variable, "chunks") or of_dask
-    return stated or _lengths(variable, "shards") or _lengths(variable, "chunksizes")
+    stated, shards = _lengths(variable, "chunks"), _lengths(variable, "shards")
+    if stated or shards:
+        return stated or of_dask or shards
+    inherited = of_dask or _lengths(variable, "chunksizes")
+    if not inherited or options.shards:
+        return inherited
+    return merged(variable.shape, inherited, item_bytes)
 
 
 def _packed(lengths: Sequence[int] | None) -> bytes | None:
@@ -82,7 +78,7 @@ def _fill_value(encoded: Any) -> bytes:
     return bytes(dtype.itemsize)
 
 
-def _describe(variable: Any, encoded: Any) -> Description:
+def _describe(variable: Any, encoded: Any, chunks: Sequence[int] | None) -> Description:
     attributes = dict(encoded.attrs)
     if (mask := attributes.pop("_FillValue", None)) is not None:
         attributes["_FillValue"] = FillValueCoder.encode(mask, encoded.dtype)
@@ -90,33 +86,9 @@ def _describe(variable: Any, encoded: Any) -> Description:
         variable.dims,
         members.as_json(attributes),
         _fill_value(encoded),
-        _packed(_chunks(variable)),
+        _packed(chunks),
         _packed(_lengths(variable, "shards")),
     )
-
-
-def _encode(name: str, variable: Any, lazy: LazyValues) -> tuple[Any, Any]:
-    """A variable with the encoded attributes and dtype, and all of the encoded values."""
-
-    def encode(part: Any) -> Any:
-        return encode_zarr_variable(part.copy(deep=False), name=name, zarr_format=3)
-
-    is_unread = isinstance(variable._data, ExplicitlyIndexed) and not variable._in_memory
-    # Numbers are encoded one by one. The units of times, and the type of objects, depend on all.
-    if is_unread and variable.dtype.kind in "biufc":
-        encoded = encode(variable[(slice(0, 1),) * variable.ndim].compute())
-        preferred = variable.encoding.get("preferred_chunks", {})
-        chunks = [int(numpy.max(preferred.get(each, 1))) for each in variable.dims]
-        return encoded, lazy.read(
-            variable.shape, encoded.dtype, chunks, lambda at: encode(variable[at].compute()).data
-        )
-    encoded = encode(variable.compute() if variable.dtype.kind in "SUT" else variable)
-    if encoded.dtype.kind in "OSUT":
-        return encoded, encoded.values
-    if hasattr(encoded.data, "__dask_graph__"):
-        return encoded, lazy.compute_later(encoded.data)
-    values = encoded.data if encoded.chunks is None else encoded.values
-    return encoded, values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
 
 
 def _check_names(name: Any, variable: Any) -> None:
@@ -126,31 +98,57 @@ def _check_names(name: Any, variable: Any) -> None:
         raise ValueError(f"the names of its dimensions {variable.dims} must be strings")
 
 
-def take(path: str, labelled: Any, options: Options, stream: Any) -> tuple[Named, Options]:
-    lazy = LazyValues(path)
+def _encodings(path: str, labelled: Any, encoding: Any) -> dict[str, Any]:
+    """By the variables' paths. A tree's are given by group, as in its `to_zarr`."""
+    is_tree = isinstance(labelled, xarray.DataTree)
+    by_group = encoding if is_tree else {"": encoding}
+    if not isinstance(encoding, Mapping) or not all(
+        isinstance(each, Mapping) for each in by_group.values()
+    ):
+        raise ArgumentError(f"{path}: encoding must map the names of variables to their encodings")
+    top = labelled.path if is_tree else ""
+    given = {
+        f"{str(group).removeprefix(top)}/{key}".lstrip("/"): each
+        for group, variables in by_group.items()
+        for key, each in variables.items()
+    }
+    known = {f"{at}/{key}".lstrip("/") for at, each in _groups(labelled) for key in each.variables}
+    if unknown := [name for name in given if name not in known]:
+        raise ArgumentError(f"{path}: encoding names {unknown[0]!r}, which is no variable")
+    return given
+
+
+def take(
+    path: str, labelled: Any, options: Options, stream: Any, encoding: Any
+) -> tuple[Named, Options]:
+    lazy, strings = LazyValues(path), StringChunks(options.chunks)
+    given = {} if encoding is None else _encodings(path, labelled, encoding)
     tensors, descriptions, metadata = {}, [], json.loads(options.metadata or "{}")
     others: list[members.Member] = []
     for group, dataset in _groups(labelled):
-        with _naming(f"{path}: the attributes of group '/{group}'"):
+        with naming(f"{path}: the attributes of group '/{group}'"):
             variables, attributes = encode_dataset_coordinates(dataset)
             if group:
                 others.append(members.group(group, attributes))
             else:
                 options = options._replace(metadata=members.as_json(attributes | metadata))
-        for key, variable in variables.items():
+        for key, own in variables.items():
             name = f"{group}/{key}" if group else str(key)
-            with _naming(f"{path}: variable {name!r}"):
-                _check_names(key, variable)
-                encoded, values = _encode(str(key), variable, lazy)
+            with naming(subject := f"{path}: variable {name!r}"):
+                _check_names(key, own)
+                variable = with_given(own, given[name]) if name in given else own
+                encoded, values = encode(subject, str(key), variable, lazy)
+                chunks = _chunks(variable, encoded.dtype.itemsize, options)
                 if encoded.dtype.kind in "OSUT":
-                    chunks = _chunks(variable)
+                    chunks = strings.cut(encoded.dims, values.shape, chunks)
                     others += members.strings(name, values, encoded.dims, encoded.attrs, chunks)
                     continue
                 is_on_gpu = hasattr(values, "__cuda_array_interface__")
                 if stream is not None and is_on_gpu and values is not variable.data:
                     raise ValueError("it is encoded on the current stream, so leave out `stream`")
                 tensors[name] = values
-                descriptions.append(_describe(variable, encoded))
+                descriptions.append(_describe(variable, encoded, chunks))
     lazy.finish()
+    options = options._replace(chunks=strings.left_for(each[0] for each in descriptions))
     options = options._replace(members=tuple(others), descriptions=tuple(descriptions))
     return sources.describe(path, tensors.items(), stream), options

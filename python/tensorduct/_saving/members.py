@@ -33,9 +33,15 @@ def group(name: str, attributes: Mapping[Any, Any]) -> Member:
     return _document(name, "group", attributes=attributes)
 
 
-def description(name: str, dimensions: Sequence[str], attributes: Mapping[Any, Any]) -> Member:
+def description(
+    name: str,
+    dimensions: Sequence[str],
+    attributes: Mapping[Any, Any],
+    chunks: Sequence[int] | None,
+) -> Member:
     """For a tensor of a conversion, in place of its source's."""
-    return _document(name, "array", dimension_names=dimensions, attributes=attributes)
+    grid = {"chunk_grid": _extension("regular", chunk_shape=chunks)} if chunks else {}
+    return _document(name, "array", dimension_names=dimensions, attributes=attributes, **grid)
 
 
 def _extension(name: str, **configuration: Any) -> dict[str, Any]:

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import h5py
-import numpy
 
 from .. import _native
 from .._errors import UnsupportedError
 from .._loading.catalog import Catalog
 from .._tables import hdf5_attributes
+from .._tables.hdf5_strings import read_padded
 from . import members
+from .lengths import StringChunks, merged
+from .sources import Options
 
 
 def _dimension_names(file: Any) -> dict[str, list[str]]:
@@ -56,16 +58,6 @@ def _with_mask_of_zarr(attributes: dict[str, Any], dtype: str) -> dict[str, Any]
     return attributes
 
 
-def _strings(dataset: Any, shape: tuple[int, ...]) -> Any:
-    """`shape` may exceed the dataset's own, for an unlimited dimension."""
-    stored = numpy.asarray(dataset[...], dataset.dtype)
-    values: Any = numpy.full(shape, dataset.fillvalue or b"", stored.dtype)
-    values[(*map(slice, stored.shape), ...)] = stored
-    if values.dtype.kind == "O":
-        values.flat = [hdf5_attributes.text_of(each) for each in values.flat]
-    return values
-
-
 def _losses(name: str, node: Any) -> Iterator[str]:
     for attribute in hdf5_attributes.left_out(node):
         yield f"the attribute {attribute!r} of '/{name}'"
@@ -74,22 +66,33 @@ def _losses(name: str, node: Any) -> Iterator[str]:
         yield f"the names of the values of '/{name}'"
 
 
-def take(catalog: Catalog) -> tuple[list[members.Member], list[str]]:
-    """The members for the conversion, and phrases for what Zarr cannot hold."""
+def _chunks(dataset: Any, shape: tuple[int, ...], options: Options) -> tuple[int, ...] | None:
+    chunks: tuple[int, ...] | None = dataset.chunks
+    if not chunks or options.shards:
+        return chunks
+    return merged(shape, chunks, dataset.dtype.itemsize, dataset.id.get_num_chunks())
+
+
+def take(catalog: Catalog, options: Options) -> tuple[Options, list[str]]:
+    """The options with the members for the conversion, and phrases for what Zarr cannot hold."""
     file, dimensions = catalog.table, _dimension_names(catalog.table)
     part = (catalog.part or "").rstrip("./")
     found: list[members.Member] = []
     losses: list[str] = []
+    strings = StringChunks(options.chunks)
 
     def path_of(name: str) -> str:
         paths = (f"{part}/{name}", f"{part}.{name}") if part else (name,)
         return next((each for each in paths if each in file.variables), paths[0].rstrip("/"))
 
-    for name, (_, dtype, _, _) in catalog.entries.items():
+    for name, (_, dtype, whole, _) in catalog.entries.items():
         attributes = json.loads(_native.storage(catalog.handle(), name)[-1] or "{}")
         attributes = _with_mask_of_zarr(attributes, dtype)
-        found.append(members.description(name, dimensions[path_of(name)], attributes))
-        losses += _losses(name, file.variables[path_of(name)].dataset)
+        dataset = file.variables[path_of(name)].dataset
+        chunks = _chunks(dataset, whole, options)
+        changed = None if chunks == dataset.chunks else chunks
+        found.append(members.description(name, dimensions[path_of(name)], attributes, changed))
+        losses += _losses(name, dataset)
     for name, text, problem in catalog.nodes:
         if not problem:
             losses += _losses(name, file.groups[path_of(name)])
@@ -104,10 +107,11 @@ def take(catalog: Catalog) -> tuple[list[members.Member], list[str]]:
                 f"{catalog.path}: {name!r} would be lost, since {catalog.omitted[name]}; open the "
                 "file with xarray, and `save` the variables that you need"
             )
-        values = _strings(dataset, shape)
+        values = read_padded(dataset, shape)
         attributes = json.loads(text or "{}")
-        found += members.strings(
-            name, values, dimensions[path_of(name)], attributes, dataset.chunks
-        )
+        names = dimensions[path_of(name)]
+        cut = strings.cut(names, shape, _chunks(dataset, shape, options))
+        found += members.strings(name, values, names, attributes, cut)
         losses += _losses(name, dataset)
-    return found, losses
+    left = strings.left_for(dimensions[path_of(name)] for name in catalog.entries)
+    return options._replace(members=tuple(found), chunks=left), losses

@@ -25,6 +25,7 @@ from .lengths import Lengths, with_lengths
 from .sources import Named, Options
 
 Metadata = Mapping[str, Any] | None
+Encoding = Mapping[str, Mapping[str, Any]] | None
 
 
 def metadata_text(path: str, metadata: Metadata, takes_json: bool = False) -> str | None:
@@ -81,8 +82,15 @@ def _is_labelled(value: object) -> bool:
     return isinstance(value, tuple(kinds))
 
 
-def _take(path: str, tensors: Any, options: Options, stream: Any) -> tuple[Named, Options]:
+def _take(
+    path: str, tensors: Any, options: Options, stream: Any, encoding: Encoding
+) -> tuple[Named, Options]:
     if _is_labelled(tensors):
+        if path.lower().endswith(".zip") and not options.format:
+            raise UnsupportedError(
+                f"{path}: a zipped Zarr store cannot be written; save to a path that ends in "
+                ".zarr, and zip that folder"
+            )
         if _format_of(path, options.format) != "zarr":
             raise UnsupportedError(
                 f"{path}: only Zarr keeps the coordinates and attributes of a "
@@ -91,7 +99,9 @@ def _take(path: str, tensors: Any, options: Options, stream: Any) -> tuple[Named
             )
         from . import datasets
 
-        return datasets.take(path, tensors, options, stream)
+        return datasets.take(path, tensors, options, stream, encoding)
+    if encoding is not None:
+        raise ArgumentError(f"{path}: encoding is only for xarray's objects")
     if not isinstance(tensors, Mapping) and hasattr(tensors, "state_dict"):
         tensors = tensors.state_dict()
     is_torch = _format_of(path, options.format) == "torch"
@@ -142,6 +152,7 @@ def save(
     storage_options: StorageOptions = None,
     chunks: Lengths = None,
     shards: Lengths = None,
+    encoding: Encoding = None,
 ) -> None:
     """Save tensors. After any failure the path holds the whole old checkpoint or the whole new one.
 
@@ -164,6 +175,7 @@ def save(
         chunks: For Zarr: lengths by position, as `(1, 180, -1)`, or by dimension, as `{"time": 1}`.
             -1 is a whole axis.
         shards: Likewise, or False for none.
+        encoding: For xarray's objects, as in `to_zarr`: `{"t2m": {"dtype": "float32"}}`.
 
     The other arguments are those of `load`.
     """
@@ -173,7 +185,7 @@ def save(
     )
     options = with_lengths(path, options, chunks, shards)
     options = sources.with_access(path, options, storage_options)
-    sources.start(path, *_take(path, tensors, options, stream), progress).wait()
+    sources.start(path, *_take(path, tensors, options, stream, encoding), progress).wait()
 
 
 def save_async(
@@ -197,6 +209,7 @@ def save_async(
     storage_options: StorageOptions = None,
     chunks: Lengths = None,
     shards: Lengths = None,
+    encoding: Encoding = None,
 ) -> Future[None]:
     """Like `save`, but return once a snapshot is taken. Later changes never reach the file.
 
@@ -215,7 +228,7 @@ def save_async(
     )
     options = with_lengths(path, options, chunks, shards)
     options = sources.with_access(path, options, storage_options)
-    named, options = _take(path, tensors, options, stream)
+    named, options = _take(path, tensors, options, stream, encoding)
     options = sources.with_snapshot(path, options, named, snapshot, budget)
     return overlap.start(path, named, options, tensors, optimizer, progress)
 
@@ -249,7 +262,7 @@ def convert(
     be a string that ends in "/". `part` takes only the tensors under a prefix, without it.
 
     From Zarr or NetCDF to Zarr, the chunks and shards are kept unless `chunks` and `shards` say
-    otherwise. `budget` bounds the memory for rechunking.
+    otherwise, but NetCDF's tiny chunks are merged. `budget` bounds the memory for rechunking.
 
     `storage_options` are the source's. `target_options` are those of `path`, and by default the
     same, unless the source is a URL of another scheme. With a source on the hub or a web server,
@@ -276,8 +289,7 @@ def convert(
         if catalog.format == "hdf5" and (compress or _format_of(path, format) == "zarr"):
             from . import netcdf
 
-            members, losses = netcdf.take(catalog)
-            options = options._replace(members=tuple(members))
+            options, losses = netcdf.take(catalog, options)
         elif catalog.format not in ("zarr", "hdf5", "kerchunk"):  # these copy them, or refuse
             catalog.warn_of_omitted()
         try:

@@ -19,7 +19,7 @@ from .._frameworks import allocator_for
 from .._frameworks.base import gpu_number
 from .._loading.remote_options import StorageOptions
 from ._arrays import Place, deliver_to
-from ._sources import Source, in_other_files, open_source
+from ._sources import Source, in_other_files, open_source, references_store
 
 __all__ = ["TensorductBackendEntrypoint"]
 
@@ -100,6 +100,9 @@ def _open_groups(
         "phony_dims": phony_dims,
     }
     place = _place_for(device)
+    if (references := references_store(given, storage_options)) is not None:
+        given, storage_options = references, None
+        options["consolidated"] = consolidated or False
     source = open_source(given, storage_options, consolidated)
     if other := _other_engine(given, source):
         common = {"drop_variables": dropped, "group": group, "storage_options": storage_options}

@@ -8,9 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import h5netcdf
-from xarray.backends import FileManager, H5NetCDFStore
+import h5py
+import xarray
+from xarray.backends import BackendArray, FileManager, H5NetCDFStore
+from xarray.core import indexing
 
 from .._errors import MissingFileError, UnsupportedError
+from .._tables.hdf5_strings import read_padded
 from ._group import Group
 from ._sources import Source, in_other_files
 
@@ -34,6 +38,21 @@ class _SharedFile(FileManager[Any]):
 
     def close(self, needs_lock: bool = True) -> None:
         self._source.close()
+
+
+class _PaddedStrings(BackendArray):
+    """Shorter than their unlimited dimension. h5netcdf pads only numbers reliably."""
+
+    def __init__(self, variable: xarray.Variable, store: Any, name: str) -> None:
+        self.shape, self.dtype = variable.shape, variable.dtype
+        self._store, self._name = store, name
+
+    def _read(self, key: tuple[Any, ...]) -> Any:
+        return read_padded(self._store.ds.variables[self._name]._h5ds, self.shape)[(*key, ...)]
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        support = indexing.IndexingSupport.BASIC
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
 
 class Hierarchy:
@@ -64,5 +83,9 @@ class Hierarchy:
             if name not in self._dropped:
                 variable = store.open_store_variable(name, store.ds.variables[name])
                 variable.encoding["source"] = self._catalog.path
+                stored = store.ds.variables[name]._h5ds
+                if stored.shape != variable.shape and h5py.check_string_dtype(stored.dtype):
+                    padded = _PaddedStrings(variable, store, name)
+                    variable.data = indexing.LazilyIndexedArray(padded)
                 group.add(name, variable)
         return group

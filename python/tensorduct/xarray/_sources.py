@@ -100,6 +100,24 @@ def in_other_files(catalog: Catalog) -> dict[str, str]:
     return {name: why for name, why in omitted.items() if re.search("other file|virtual", why)}
 
 
+def references_store(given: Any, options: Any) -> Any:
+    """For kerchunk references in a dict or in fsspec's mapper, a store that zarr-python reads."""
+    is_mapper = _kind(given) == "fsspec.FSMap" and _kind(given.fs) == "fsspec.ReferenceFileSystem"
+    is_dict = isinstance(given, dict) and all(
+        isinstance(each, str | bytes | list | tuple | dict | int) for each in given.values()
+    )
+    if not is_mapper and not is_dict:
+        return None
+    import fsspec  # type: ignore[import-untyped]
+    from zarr.storage import FsspecStore
+
+    own = {"fo": given} if is_dict else given.fs.storage_options
+    keywords = {**own, **(options or {}), "asynchronous": True}
+    keywords["remote_options"] = {**(keywords.get("remote_options") or {}), "asynchronous": True}
+    system = fsspec.filesystem("reference", *(() if is_dict else given.fs.storage_args), **keywords)
+    return FsspecStore(system, read_only=True, path="" if is_dict else given.root)
+
+
 def open_source(given: Any, options: StorageOptions, consolidated: bool | None) -> Source | None:
     """None for what only another library can reach."""
     if isinstance(given, str | os.PathLike):

@@ -107,6 +107,9 @@ def test_an_outer_index_selects_along_each_axis(tmp_path, store):
     tensor, mask = STORES[store](tmp_path), numpy.arange(11) % 3 == 1
     found = tensor.oindex[[5, -1, 5, 0], ::-2, 3, mask]
     assert numpy.array_equal(found, VALUES[[5, -1, 5, 0]][:, ::-2, 3][..., mask])
+    decoded = tensor.oindex.read(([5, -1, 5, 0], slice(None, None, -2), 3, mask), decode=True)
+    assert "float32" in str(decoded.dtype)
+    assert decoded.tolist() == found.tolist()
     assert tensor.oindex[..., [], [1, 2]].shape == (7, 9, 0, 2)
     with pytest.raises(tensorduct.SliceError, match="arrays of one axis"):
         tensor.oindex[[[1]]]

@@ -99,3 +99,26 @@ def test_nothing_is_dropped_silently(tmp_path):
     with pytest.raises(tensorduct.UnsupportedError, match=r"'table' would be lost.* compounds"):
         converted(path)
     assert list(zarr.open_group(tmp_path / "a.zarr")) == ["kind"]
+
+
+def test_many_tiny_chunks_are_merged(tmp_path):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        for name, length in ("time", None), ("station", 20), ("letters", 2):
+            file.createDimension(name, length)
+        file.createVariable("t", "f4", ("time", "station"))[:] = numpy.ones((70, 20)).cumsum(0)
+        file.createVariable("code", "S1", ("time", "letters"))[:] = [[b"a", b"b"]] * 70
+    assert_same(target := converted(path), path)
+    assert [len(os.listdir(target / name)) for name in ("t", "code")] == [2, 2]
+    assert zarr.open_array(converted(path, shards={"time": 35}) / "t").chunks == (1, 20)
+    assert_same(converted(path, chunks={"letters": 1, "time": 40}), path)
+    assert [zarr.open_array(target / name).chunks for name in ("t", "code")] == [(40, 20), (40, 1)]
+    for chunks in None, {}:
+        with xarray.open_dataset(path, engine="h5netcdf", chunks=chunks) as dataset:
+            tensorduct.save(dataset[["t"]], target, durable=False, overwrite=True)
+        assert zarr.open_array(target / "t").chunks == (70, 20)
+
+
+def test_the_chunks_of_a_sparse_dataset_are_not_merged(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", (10**8,), "u1", chunks=(100,))[:: 10**6] = 1
+    assert zarr.open_array(converted(path) / "a").chunks == (100,)

@@ -11,6 +11,7 @@ from pathlib import Path
 import fsspec
 import h5py
 import ml_dtypes
+import netCDF4
 import numpy
 import pytest
 import servers
@@ -355,6 +356,31 @@ def test_kerchunk_references(netcdf, tmp_path):
     assert set(tensorduct.open(tmp_path / "a.json").omitted) >= {"code", "y"}
     ours = xarray.open_dataset(tmp_path / "a.json", engine="tensorduct")
     assert_alike(pickle.loads(pickle.dumps(ours)), theirs)
+    for given in references, references["refs"], fsspec.get_mapper("reference://", fo=references):
+        assert_alike(xarray.open_dataset(given, engine="tensorduct"), theirs)
+    for refused in tensorduct.open, lambda each: xarray.open_dataset(each, engine="tensorduct"):
+        with pytest.raises((TypeError, ValueError, OSError)) as error:
+            refused({"version": 1, "refs": {"a/0": "x" * 9999}})
+        assert len(str(error.value)) < 500
+    with pytest.raises(tensorduct.UnsupportedError, match="`save` what xarray reads"):
+        tensorduct.convert(tmp_path / "a.json", tmp_path / "a.zarr")
+    tensorduct.save(ours[["code", "packed"]], tmp_path / "a.zarr", durable=False)
+    assert xarray.load_dataset(tmp_path / "a.zarr").identical(theirs[["code", "packed"]])
+
+
+def test_strings_that_are_shorter_than_their_dimension(tmp_path):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("t", None)
+        file.createDimension("letters", 2)
+        file.createVariable("t", "i4", "t")[:] = [1, 2, 3]
+        file.createVariable("text", str, "t")[0] = "é"
+        file.createVariable("unwritten", str, "t")
+        file.createVariable("code", "S1", ("t", "letters"))[0] = [b"a", b"b"]
+        file.createVariable("letter", "S1", "t")[0] = b"c"
+    with xarray.open_dataset(path, engine="tensorduct") as ours:
+        assert (ours.code[2].item(), ours.code[[2, 0]].values.tolist()) == (b"", [b"", b"ab"])
+        found = pickle.loads(pickle.dumps(ours)).load()
+    xarray.testing.assert_identical(found, xarray.load_dataset(path, engine="netcdf4"))
 
 
 def test_netcdf_on_the_device(netcdf, gpu):

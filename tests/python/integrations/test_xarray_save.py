@@ -10,6 +10,7 @@ import pytest
 import tensorstore
 import xarray
 import zarr
+from xarray.core import indexing
 
 import tensorduct
 from tensorduct._saving import lazy_values
@@ -169,3 +170,104 @@ def test_what_zarr_cannot_hold_is_refused(tmp_path, change, message):
             tensorduct.save(dataset, tmp_path / name)
     xarray.testing.assert_identical(reopened(tmp_path / "a.zarr"), dataset)
     assert os.listdir(tmp_path) == ["a.zarr"]
+
+
+def dates(*each, unit="ns"):
+    return numpy.array(each, f"M8[{unit}]")
+
+
+PACKED = {"dtype": "i2", "scale_factor": 0.001, "add_offset": 250, "_FillValue": -32767}
+SECONDS, HOURS = "seconds since 1970-01-01", "hours since 2000-01-01"
+FAR = "nanoseconds since 1970-01-01"
+CHANGED = [
+    ([250, 300.0], PACKED, "300.0 does not fit"),
+    ([250, numpy.inf], PACKED, "inf does not fit"),
+    ([250, 217.233], PACKED, "217.233 would read as missing"),
+    ([1, numpy.nan], {"dtype": "i2", "scale_factor": 2}, "nan would not stay missing"),
+    ([1, numpy.nan], {"dtype": "i1", "_FillValue": None}, "nan would not stay missing"),
+    ([1, -9.0], {"missing_value": -9}, "-9.0 would read as missing"),
+    ([1, 1.5], {"dtype": "i4"}, "1.5 does not fit"),
+    ([1, 1e39], {"dtype": "f4"}, r"1e\+39 does not fit"),
+    ([1, -1], {"dtype": "u8"}, "-1 does not fit"),
+    ([1, 2**53 + 1], {"dtype": "f8"}, "9007199254740993 does not fit"),
+    ([1, 2], {"dtype": "bool"}, "2 does not fit"),
+    ([1, 1j], {"dtype": "f8"}, "1j does not fit"),
+    ([200, 256.0], {"dtype": "i1", "_Unsigned": "true", "_FillValue": -1}, "256.0 does not fit"),
+    (dates("1970", "2040"), {"dtype": "i4", "units": SECONDS}, "2040.* does not fit"),
+    (dates("1970", "2030-01-01T00:01"), {"dtype": "f4", "units": SECONDS}, "2030.* does not fit"),
+    (dates("2000", "NaT"), {"dtype": "i4", "units": HOURS}, "NaT would not stay missing"),
+    (dates("2001", "2000"), {"dtype": "i4", "units": HOURS, "_FillValue": 0}, "2000.* as missing"),
+    (dates("2500", "2501", unit="s"), {"dtype": "i8", "units": FAR}, "250.* does not fit"),
+    (numpy.array([1, 200], "m8[s]"), {"dtype": "i1", "units": "seconds"}, "200 seconds does not"),
+    (
+        [cftime.Datetime360Day(year, 2, 30) for year in (2000, 2010)],
+        {"dtype": "i2", "units": HOURS, "calendar": "360_day"},
+        "2010-02-30.* does not fit",
+    ),
+]
+
+
+@pytest.mark.parametrize("kind", ["numpy", "dask", "unread", "cupy"])
+def test_an_encoding_that_would_change_a_value_is_refused(tmp_path, kind):
+    cupy = pytest.importorskip("cupy") if kind == "cupy" else None
+    old = xarray.Dataset({"a": ("x", [1, 2])})
+    tensorduct.save(old, path := tmp_path / "a.zarr", durable=False)
+    for values, encoding, problem in CHANGED:
+        dataset = xarray.Dataset({"a": ("x", values)})
+        if kind == "dask":
+            dataset = dataset.chunk(x=1)
+        elif kind == "unread" and dataset.a.dtype.kind in "ifc":
+            dataset.a.data = indexing.LazilyIndexedArray(dataset.a.data)
+        elif cupy and dataset.a.dtype.kind in "ifc":
+            dataset.a.data = cupy.asarray(dataset.a.data)
+        dataset.a.encoding = encoding
+        with pytest.raises(tensorduct.ArgumentError, match=f"'a': the value {problem}.*encoding="):
+            tensorduct.save(dataset, path)
+    xarray.testing.assert_identical(reopened(path), old)
+    assert os.listdir(tmp_path) == ["a.zarr"]
+
+
+@pytest.mark.parametrize("chunks", [None, 2])
+def test_an_encoding_that_keeps_the_values_is_applied(tmp_path, chunks):
+    kept = {
+        "packed": (numpy.array([217.2346, 282.767, numpy.nan], "f4"), PACKED),
+        "narrow": ([0.1, numpy.inf, numpy.nan], {"dtype": "f4", "_FillValue": 1e20}),
+        "unsigned": ([0, 200, 255], {"dtype": "i1", "_Unsigned": "true"}),
+        "hours": (dates("2000", "2001", "NaT"), {"dtype": "i4", "units": HOURS, "_FillValue": -1}),
+        "floats": (dates("2000", "2000-01-01T01:30", "NaT"), {"dtype": "f4", "units": HOURS}),
+        "text": (["a", "longer", ""], {"dtype": "U2"}),
+    }
+    dataset = xarray.Dataset({name: ("x", values) for name, (values, _) in kept.items()})
+    dataset.packed.encoding = {"dtype": "i1"}
+    encoding = {name: each for name, (_, each) in kept.items()}
+    given = dataset.chunk(chunks) if chunks else dataset
+    tensorduct.save(given, path := tmp_path / "a.zarr", encoding=encoding, durable=False)
+    found = reopened(path)
+    xarray.testing.assert_allclose(found, dataset, rtol=0, atol=0.00053)
+    assert [found[name].encoding["dtype"] for name in kept] == ["i2", "f4", "i1", "i4", "f4", "U6"]
+    assert dataset.packed.encoding == {"dtype": "i1"}
+
+
+def test_encodings_are_given_as_to_xarray(tmp_path):
+    dataset, path = xarray.Dataset(coords={"time": dates("2000-01-02")}), tmp_path / "a.zarr"
+    tree = xarray.DataTree.from_dict({"g": dataset})
+    tensorduct.save_async(tree, path, encoding={"/g": {"time": {"units": HOURS}}}).result()
+    assert zarr.open_array(path / "g/time")[:].tolist() == [24]
+    for given, encoding, message in [
+        (dataset, {"tim": {}}, "'tim', which is no variable"),
+        (dataset, {"time": {"zlib": True}}, "'zlib', but takes only .*compress=True"),
+        ({"a": numpy.ones(1)}, {}, "only for xarray's objects"),
+    ]:
+        with pytest.raises(tensorduct.ArgumentError, match=message):
+            tensorduct.save(given, path, encoding=encoding)
+    with pytest.raises(tensorduct.UnsupportedError, match="zipped Zarr store cannot be written"):
+        tensorduct.save(dataset, tmp_path / "a.zarr.zip")
+
+
+def test_strings_are_cut_by_dimension_name(tmp_path):
+    dataset = xarray.Dataset({"name": ("x", numpy.array(list("abc"), object))})
+    tensorduct.save(dataset, path := tmp_path / "a.zarr", chunks={"x": 2}, durable=False)
+    xarray.testing.assert_equal(reopened(path), dataset)
+    assert zarr.open_array(path / "name").chunks == (2,)
+    with pytest.raises(tensorduct.ArgumentError, match="chunks names 'y'"):
+        tensorduct.save(dataset, path, chunks={"x": 2, "y": 1})
