@@ -1,6 +1,7 @@
 #include "format/zip/zip_folder.h"
 
 #include "base/arithmetic.h"
+#include "base/array.h"
 #include "base/buffer_pool.h"
 #include "base/error.h"
 #include "base/limits.h"
@@ -46,7 +47,7 @@ struct zip_folder {
     struct zip zip;
     struct store_object *file;
     struct caches *caches;
-    struct entry *entries; /* by key */
+    struct entry *entries; /* by key. Of several with one key, the first counts */
     size_t count;
     bool has_links;
 };
@@ -111,6 +112,69 @@ static duct_status locate(const struct zip_folder *folder, struct entry *entry, 
     if (!status)
         entry->start = start;
     return status;
+}
+
+/* The directory has no checksum, so a member that seems missing may be there under a damaged name.
+ * Its local header then has the true one. These are the members whose headers are to be read. */
+struct suspects {
+    const struct zip_folder *folder;
+    struct entry **all;
+    size_t count, capacity;
+    bool lacks_memory;
+};
+
+static void suspect(struct suspects *suspects, struct entry *entry) {
+    if (entry->start)
+        return;
+    if (array_reserve(&suspects->all, &suspects->capacity, suspects->count + 1, sizeof(void *)))
+        suspects->all[suspects->count++] = entry;
+    else
+        suspects->lacks_memory = true;
+}
+
+static duct_status check_suspect(void *context, size_t index, duct_error *error) {
+    const struct suspects *suspects = context;
+    return locate(suspects->folder, suspects->all[index], NULL, error);
+}
+
+/* Frees the list. */
+static duct_status check_suspects(struct suspects *suspects, duct_error *error) {
+    struct store_object *file = suspects->folder->file;
+    unsigned threads = (unsigned)smaller(zip_reading_threads(file, suspects->count), PART_THREADS);
+    duct_status status = suspects->lacks_memory ? FAIL_MEMORY(error, file->path)
+                                                : thread_for_each(suspects->count, threads,
+                                                                  check_suspect, suspects, error);
+    free(suspects->all);
+    return status;
+}
+
+static size_t shared_length(const char *first, const char *second) {
+    size_t length = 0;
+    while (first[length] && first[length] == second[length])
+        length++;
+    return length;
+}
+
+/* Checks the members whose names are one bit away from a missing key. A name starts like the key
+ * for no longer than one of the two entries beside the key's place does. */
+static duct_status check_missing(const struct zip_folder *folder, const char *key,
+                                 duct_error *error) {
+    struct entry *end = folder->entries + folder->count, *next = first_from(folder, key);
+    size_t most = larger(next < end ? shared_length(key, next->key) : 0,
+                         next > folder->entries ? shared_length(key, next[-1].key) : 0);
+    char name[PATH_MAX];
+    snprintf(name, sizeof name, "%s", key);
+    struct suspects suspects = {.folder = folder};
+    for (size_t at = 0; at <= most && name[at]; at++) {
+        for (unsigned bit = 0; bit < CHAR_BIT; bit++) {
+            name[at] = (char)(key[at] ^ 1 << bit);
+            for (struct entry *entry = first_from(folder, name);
+                 entry < end && !strcmp(entry->key, name); entry++)
+                suspect(&suspects, entry);
+        }
+        name[at] = key[at];
+    }
+    return check_suspects(&suspects, error);
 }
 
 static struct crc_check check_of(const struct zip_folder *folder, const struct entry *entry) {
@@ -284,8 +348,11 @@ static duct_status fetch_member(struct store_folder *base, struct store_fetch *f
         return FAIL(error, DUCT_ERROR_FORMAT,
                     "the archive holds a symbolic link in its place; zip the store without `-y`");
     struct entry *entry = find_entry(folder, fetch->key);
+    duct_error failure;
     if (!entry)
-        return FAIL(error, DUCT_ERROR_NO_FILE, "the archive has no such member");
+        return check_missing(folder, fetch->key, &failure)
+                   ? without_path(folder, &failure, error)
+                   : FAIL(error, DUCT_ERROR_NO_FILE, "the archive has no such member");
     fetch->version = (struct store_version){.size = entry->member->nbytes,
                                             .mark = entry->member->offset,
                                             .is_known = true,
@@ -293,7 +360,6 @@ static duct_status fetch_member(struct store_folder *base, struct store_fetch *f
     bool has_no_server =
         folder->file->kind == STORE_LOCAL_FILE && local_file_of(folder->file)->opens_cheaply;
     long accesses = page_cache_storage_accesses(has_no_server);
-    duct_error failure;
     duct_status status = read_entry(folder, entry, fetch, &failure);
     fetch->has_waited = base->is_remote || page_cache_storage_accesses(has_no_server) != accesses;
     /* A change to the file is the better explanation of any damage. */
@@ -378,9 +444,11 @@ static int compare_offsets(const void *left, const void *right) {
                            ((const struct entry *)right)->member->offset);
 }
 
-/* Of equal keys, the one that is later in the directory comes first. */
+/* Of equal keys, the one that is later in the directory comes first. No key comes last. */
 static int compare_keys(const void *left, const void *right) {
     const struct entry *first = left, *second = right;
+    if (!first->key || !second->key)
+        return !first->key - !second->key;
     int order = strcmp(first->key, second->key);
     return order ? order : compare_numbers((uintptr_t)second->member, (uintptr_t)first->member);
 }
@@ -395,8 +463,23 @@ static const char *with_slashes(const char *path, struct arena *arena) {
     return copy;
 }
 
+/* Whether a last name would be a chunk's, but for one or two bytes. */
+static bool is_nearly_chunk_name(const char *name) {
+    size_t others = 0;
+    for (const char *at = name; *at; at++)
+        others += !strchr("c0123456789.", *at);
+    return others == 1 || others == 2;
+}
+
+static bool is_nearly_inside(const char *path, const char *root, size_t root_length) {
+    size_t shared = shared_length(path, root);
+    return shared < root_length && path[shared] &&
+           !strncmp(path + shared + 1, root + shared + 1, root_length - shared - 1);
+}
+
+/* Entries that are nearly inside the root are kept after the others, up to `all_count`. */
 static bool make_entries(struct zip_folder *folder, const char *root, size_t root_length,
-                         struct arena *arena) {
+                         struct arena *arena, size_t *all_count) {
     const struct zip *zip = &folder->zip;
     struct entry *entries = folder->entries = arena_allocate(arena, zip->count * sizeof *entries);
     if (!entries || !(root = with_slashes(root, arena)))
@@ -416,12 +499,14 @@ static bool make_entries(struct zip_folder *folder, const char *root, size_t roo
         if (!strncmp(path, root, root_length))
             entries[count++] =
                 (struct entry){.key = path + root_length, .member = member, .end = end};
+        else if (is_nearly_inside(path, root, root_length))
+            entries[count++] = (struct entry){.member = member, .end = end};
         folder->has_links |= member->is_link;
     }
     qsort(entries, count, sizeof *entries, compare_keys);
-    for (size_t index = 0; index < count; index++)
-        if (!index || strcmp(entries[index].key, entries[folder->count - 1].key) != 0)
-            memmove(&entries[folder->count++], &entries[index], sizeof *entries);
+    while (folder->count < count && entries[folder->count].key)
+        folder->count++;
+    *all_count = count;
     return true;
 }
 
@@ -438,8 +523,20 @@ duct_status zip_folder_open(const struct zip *zip, const char *root, size_t root
         .caches = caches_or_default(catalog->caches)};
     if (file->is_from_server)
         folder->base.consolidated = catalog->remote->options->consolidated;
-    if (!make_entries(folder, root, root_length, &catalog->arena))
+    /* What is left over may be the rest of the last name. */
+    duct_status status = zip->has_leftover && zip->count
+                             ? zip_locate(zip, &zip->members[zip->count - 1], NULL,
+                                          zip->directory_offset, &(uint64_t){0}, error)
+                             : DUCT_OK;
+    if (status)
+        return status;
+    size_t all_count;
+    if (!make_entries(folder, root, root_length, &catalog->arena, &all_count))
         return FAIL_MEMORY(error, file->path);
     catalog->folder = &folder->base;
-    return DUCT_OK;
+    struct suspects strays = {.folder = folder};
+    for (struct entry *entry = folder->entries; entry < folder->entries + all_count; entry++)
+        if (!entry->key || is_nearly_chunk_name(store_last_name(entry->key)))
+            suspect(&strays, entry);
+    return check_suspects(&strays, error);
 }

@@ -213,6 +213,7 @@ static duct_status read_directory(struct reader *reader) {
     if (!status && reader->directory_bytes - at >= ZIP_CENTRAL_BYTES)
         status = fail_damaged(reader, "its directory has more entries than it states", NULL,
                               reader->error);
+    zip->has_leftover = at < reader->directory_bytes;
     free(directory);
     return status;
 }

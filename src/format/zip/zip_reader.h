@@ -25,6 +25,7 @@ struct zip {
     size_t count;
     struct chunk archive;
     uint64_t directory_offset; /* from the archive's start */
+    bool has_leftover;         /* the directory goes on after its last entry */
 };
 
 /* Whether these are the first bytes of an archive, which may be empty. */

@@ -165,3 +165,28 @@ def test_what_is_refused(archives, tmp_path):
     index.write_text(json.dumps({"weight_map": {"": "a.zip"}}))
     with pytest.raises(ValueError, match="cannot be one of a set of shards"):
         tensorduct.open(index)
+
+
+@pytest.mark.parametrize(("version", "folder"), [(2, ""), (3, "s/")])
+def test_no_flipped_bit_of_the_directory_changes_a_value(tmp_path, version, folder):
+    data = numpy.array([1, 2, 0, 4], "i1")
+    zarr.create_array(tmp_path / "s", data=data, chunks=(1,), zarr_format=version)
+    path = tmp_path / "s.zip"
+    with zipfile.ZipFile(path, "w") as archive:
+        for file in sorted(filter(os.path.isfile, (tmp_path / "s").rglob("*")), reverse=True):
+            archive.write(file, folder + str(file.relative_to(tmp_path / "s")))
+    whole, refusals = path.read_bytes(), 0
+    for bit in range(8 * whole.index(b"PK\1\2"), 8 * len(whole)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        with path.open("r+b") as file:
+            file.write(damaged)
+        try:
+            with tensorduct.open(path, framework="numpy") as store:
+                # One by one, so that the damaged member's own read cannot give it away.
+                assert store[""][0] == 1, bit
+                assert store[""][1] == 2, bit
+                assert store[""][3] == 4, bit
+        except tensorduct.Error:
+            refusals += 1
+    assert 0 < refusals < 8 * (len(whole) - whole.index(b"PK\1\2"))
