@@ -74,13 +74,15 @@ static duct_status check_crcs(duct_engine *engine, struct catalog *catalog, duct
 }
 
 static duct_status open_checkpoint(struct parts parts, const char *const *paths, size_t count,
-                                   const duct_open_options *options, duct_checkpoint **result,
-                                   duct_error *error) {
+                                   bool is_for_writing, const duct_open_options *options,
+                                   duct_checkpoint **result, duct_error *error) {
     duct_open_options ours = DUCT_OPEN_OPTIONS_INIT;
     struct remote *remote = NULL;
     duct_status status = sized_import(&ours, options, "duct_open_options", error);
     if (status || (status = remote_create(paths, count, &ours, &remote, error)))
         return status;
+    if (is_for_writing)
+        remote_prefer_listing(remote);
     atomic_bool stopping = false;
     thread_set_stop_callback(&stopping, ours.should_stop, ours.user);
     if ((status = remote_pin_commits(remote, error))) {
@@ -118,6 +120,11 @@ static duct_status open_checkpoint(struct parts parts, const char *const *paths,
     return DUCT_OK;
 }
 
+duct_status checkpoint_open_for_writing(const char *path, const duct_open_options *options,
+                                        duct_checkpoint **checkpoint, duct_error *error) {
+    return open_checkpoint((struct parts){0}, &path, 1, true, options, checkpoint, error);
+}
+
 duct_status duct_checkpoint_open(const char *path, const duct_open_options *options,
                                  duct_checkpoint **checkpoint, duct_error *error) {
     return duct_checkpoint_open_files(&path, 1, options, checkpoint, error);
@@ -132,7 +139,7 @@ duct_status duct_checkpoint_open_files(const char *const *paths, size_t count,
         if (!paths[index] || !*paths[index])
             return FAIL(error, DUCT_ERROR_ARGUMENT,
                         count == 1 ? "the path is empty" : "the path of file %zu is empty", index);
-    return open_checkpoint((struct parts){0}, paths, count, options, checkpoint, error);
+    return open_checkpoint((struct parts){0}, paths, count, false, options, checkpoint, error);
 }
 
 duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
@@ -157,7 +164,7 @@ duct_status duct_checkpoint_open_parts(const duct_part *parts, size_t count,
         ours[index].path = files[file_count - 1];
     }
     if (!status)
-        status = open_checkpoint((struct parts){ours, count}, files, file_count, options,
+        status = open_checkpoint((struct parts){ours, count}, files, file_count, false, options,
                                  checkpoint, error);
     free(files);
     free(ours);

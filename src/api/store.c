@@ -15,6 +15,7 @@
 #include "store/remote.h"
 #include "store/url.h"
 #include "update/create.h"
+#include "update/mend.h"
 #include "update/order.h"
 #include "update/resize.h"
 #include "update/write.h"
@@ -145,8 +146,8 @@ static duct_status open_root(duct_store *store, bool may_create, duct_error *err
                                                    : reach_folder(store, may_create, error);
     if (!status && may_create)
         status = hierarchy_make_root(&store->hierarchy, error);
-    if (end_call(status) ||
-        (status = duct_checkpoint_open(store->path, &store->options, &store->as_opened, error)))
+    if (end_call(status) || (status = checkpoint_open_for_writing(store->path, &store->options,
+                                                                  &store->as_opened, error)))
         return status;
     const struct catalog *catalog = &store->as_opened->catalog;
     const char *root = store->hierarchy.root;
@@ -157,7 +158,8 @@ static duct_status open_root(duct_store *store, bool may_create, duct_error *err
                     "%s: a store that is written cannot have the storage option 'immutable'", root);
     store->latest = store->as_opened;
     store->latest->references++;
-    return DUCT_OK;
+    begin_call(store, &stopping);
+    return end_call(hierarchy_mend(&store->hierarchy, catalog, error));
 }
 
 duct_status duct_store_open(const char *path, unsigned flags, const duct_open_options *options,
@@ -202,7 +204,8 @@ duct_status duct_store_checkpoint(duct_store *store, duct_checkpoint **result, d
         checkpoint->references++;
     process_unlock();
     if (!checkpoint) {
-        duct_status status = duct_checkpoint_open(store->path, &store->options, &checkpoint, error);
+        duct_status status =
+            checkpoint_open_for_writing(store->path, &store->options, &checkpoint, error);
         if (status)
             return status;
         duct_checkpoint *replaced = NULL;

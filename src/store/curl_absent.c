@@ -36,6 +36,10 @@ const char *remote_path(const struct remote *remote, size_t index) {
     abort();
 }
 
+void remote_prefer_listing(struct remote *remote) {
+    (void)remote;
+}
+
 void remote_destroy(struct remote *remote) {
     (void)remote;
 }

@@ -70,7 +70,8 @@ uint64_t mutable_folder_identity(const struct mutable_folder *folder) {
                : 0;
 }
 
-/* The version is taken first. If the object changes before it is fetched, its replacement loses. */
+/* The bytes must be of the version that was taken. An ETag that is a hash of the content may come
+ * back, and the replacement would then win with bytes from in between. */
 static duct_status read_from_bucket(struct mutable_folder *folder, const char *key,
                                     const char *path, uint64_t most_bytes, struct old_object *old,
                                     bool *has_changed, duct_error *error) {
@@ -91,7 +92,8 @@ static duct_status read_from_bucket(struct mutable_folder *folder, const char *k
     duct_error failure;
     status = old->nbytes ? store_fetch(folder->reader, &fetch, &failure) : DUCT_OK;
     *has_changed = status ? status == DUCT_ERROR_NO_FILE || failure.system_error == ESTALE
-                          : fetch.version.size != old->nbytes;
+                          : old->nbytes && (fetch.version.size != old->nbytes ||
+                                            fetch.version.mark != old->version.mark);
     return status && !*has_changed ? fail_with(error, &failure) : DUCT_OK;
 }
 
@@ -115,6 +117,19 @@ duct_status mutable_folder_read(struct mutable_folder *folder, const char *key, 
         status = mutable_folder_back_off(folder, key, attempt, error);
     }
     free(path);
+    return status;
+}
+
+duct_status mutable_folder_look(struct mutable_folder *folder, const char *key,
+                                struct old_object *old, duct_error *error) {
+    if (!folder->remote)
+        return mutable_folder_read(folder, key, 0, old, error);
+    char *path = store_path_inside(folder->path, key);
+    duct_status status = path ? buckets.stat(folder->remote, path, &old->version, error)
+                              : FAIL_MEMORY(error, folder->path);
+    free(path);
+    old->is_there = old->version.state != VERSION_ABSENT;
+    folder->was_missing = !old->is_there;
     return status;
 }
 

@@ -17,6 +17,9 @@ uint64_t mutable_folder_identity(const struct mutable_folder *folder);
 /* A missing object is no failure. Release `old` in either case. */
 duct_status mutable_folder_read(struct mutable_folder *folder, const char *key, uint64_t most_bytes,
                                 struct old_object *old, duct_error *error);
+/* Takes only its version, and none of its bytes. */
+duct_status mutable_folder_look(struct mutable_folder *folder, const char *key,
+                                struct old_object *old, duct_error *error);
 void old_object_release(struct old_object *old);
 
 /* Adds the names in it, or with `is_deep` the keys of the objects at any depth. */

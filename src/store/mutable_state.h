@@ -17,6 +17,7 @@ struct mutable_folder {
     struct temp_dir temp_dir;
     bool has_temp_dir;
     atomic_uint serial;
+    atomic_bool was_missing; /* the last object that was looked for in a bucket */
     pthread_mutex_t mutex;
     struct store_listing unsynced; /* folders within it whose names have changed */
 };

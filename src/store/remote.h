@@ -18,6 +18,9 @@ duct_status remote_create(const char *const *paths, size_t count, const duct_ope
  * read only after this. Takes NULL. */
 duct_status remote_pin_commits(struct remote *remote, duct_error *error);
 
+/* Makes false the default of the storage option "consolidated". Takes NULL. */
+void remote_prefer_listing(struct remote *remote);
+
 /* By the URL's final slash, or by what is known of its repository on the hub. */
 bool remote_is_known_folder(struct remote *remote, const char *path);
 

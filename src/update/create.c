@@ -7,6 +7,7 @@
 #include "base/utf8.h"
 #include "format/zarr/write.h"
 #include "store/local/move.h"
+#include "update/file_change.h"
 #include "update/new_array.h"
 
 #define GROUP_V2 "{\"zarr_format\":2}"
@@ -129,10 +130,16 @@ struct clearing {
 
 static duct_status remove_if_chunk(void *context, size_t index, duct_error *error) {
     struct clearing *clearing = context;
-    struct replacement removal = {.key = clearing->keys.names[index]};
-    return target_parse_key(clearing->target, removal.key, (uint64_t[LIMIT_RANK]){0})
-               ? mutable_folder_replace(&clearing->folder, &removal, 1, error)
-               : DUCT_OK;
+    const struct target *target = clearing->target;
+    struct file_change *removal = file_change_create(target->info->rank);
+    if (!removal)
+        return FAIL_MEMORY(error, target->path);
+    removal->is_whole = true;
+    duct_status status = target_parse_key(target, clearing->keys.names[index], removal->origin)
+                             ? file_changes_commit(target, &clearing->folder, &removal, 1, 1, error)
+                             : DUCT_OK;
+    file_change_free(removal);
+    return status;
 }
 
 /* Fails if a node is at the path or under it. Otherwise removes what the new array would take for

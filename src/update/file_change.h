@@ -25,9 +25,11 @@ struct chunk_change {
     uint64_t bounds[]; /* of a patch: `first`, and then `count` */
 };
 
-/* Encodes a decoded chunk, or leaves `nbytes` 0 if it need not be stored. Names no file. */
+/* Encodes a decoded chunk, or leaves `nbytes` 0 if it need not be stored. `written` is the part of
+ * it that the caller gave, or NULL. Names no file. */
 duct_status chunk_encode(const struct target *target, const unsigned char *chunk,
-                         struct pooled_buffer *stored, size_t *nbytes, duct_error *error);
+                         const struct patch *written, struct pooled_buffer *stored, size_t *nbytes,
+                         duct_error *error);
 
 struct file_change {
     struct link link;

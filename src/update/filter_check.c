@@ -1,34 +1,42 @@
 #include "update/filter_check.h"
 
 #include "base/arithmetic.h"
+#include "base/array.h"
 #include "base/error.h"
 
 #include <math.h>
-#include <string.h>
-
-/* Twice the precision of float16, the narrowest type that a filter may compute in. */
-#define FLOAT_TOLERANCE 0x1p-9
 
 struct tolerance {
     bool is_needed;
     double absolute, relative;
 };
 
+/* A few roundings in the narrowest float that the filter computes in. */
+static double precision_of(const struct stage *stage) {
+    struct number_type types[] = {stage->plain_type, stage->stored_type};
+    double precision = 0x1p-50;
+    for (size_t index = 0; index < COUNT_OF(types); index++)
+        if (types[index].kind == NUMBER_FLOAT && types[index].width < sizeof(double))
+            precision = fmax(precision, types[index].width == sizeof(float) ? 0x1p-21 : 0x1p-9);
+    return precision;
+}
+
 static void allow_for(const struct stage *stage, struct tolerance *tolerance) {
     bool from_floats = stage->plain_type.kind == NUMBER_FLOAT;
     bool to_floats = stage->stored_type.kind == NUMBER_FLOAT;
+    double precision = precision_of(stage);
     if (stage->codec == &scale_offset_codec) {
-        tolerance->absolute += 1 / fabs(stage->scale) + !from_floats;
-        tolerance->absolute += FLOAT_TOLERANCE * fabs(stage->offset);
+        tolerance->absolute += 0.5 / fabs(stage->scale) + !from_floats;
+        tolerance->absolute += precision * fabs(stage->offset);
     } else if (stage->codec == &delta_codec) {
-        tolerance->absolute += from_floats || to_floats ? INFINITY : 0; /* its errors add up */
+        tolerance->absolute += !from_floats ? 0 : to_floats ? INFINITY : 1; /* roundings add up */
     } else if (stage->codec == &astype_codec) {
-        tolerance->absolute += !from_floats ? 0 : to_floats ? FLOAT_TOLERANCE : 1;
+        tolerance->absolute += !from_floats ? 0 : to_floats ? precision : 1;
     } else {
         return;
     }
     tolerance->is_needed = true;
-    tolerance->relative += from_floats || to_floats ? FLOAT_TOLERANCE : 0;
+    tolerance->relative += from_floats || to_floats ? precision : 0;
 }
 
 static struct tolerance tolerance_of(const struct coding *coding) {
@@ -45,9 +53,16 @@ static struct tolerance tolerance_of(const struct coding *coding) {
     return tolerance;
 }
 
-static duct_status compare(const struct coding *coding, struct number_type type,
-                           struct tolerance tolerance, const unsigned char *chunk,
-                           const unsigned char *decoded, duct_error *error) {
+bool filters_may_lose(const struct coding *coding, duct_dtype dtype) {
+    return tolerance_of(coding).is_needed && number_type_of(dtype, &(struct number_type){0});
+}
+
+duct_status filters_compare(const struct coding *coding, duct_dtype dtype,
+                            const unsigned char *chunk, const unsigned char *decoded,
+                            duct_error *error) {
+    struct tolerance tolerance = tolerance_of(coding);
+    struct number_type type;
+    number_type_of(dtype, &type);
     const struct number_type doubles = {NUMBER_FLOAT, sizeof(double)};
     struct number_strip given, found;
     for (size_t at = 0; at < coding->nbytes; at += given.count * type.width) {
@@ -62,26 +77,10 @@ static duct_status compare(const struct coding *coding, struct number_type type,
                 isfinite(value) && isfinite(back)
                     ? fabs(back - value) <= tolerance.absolute + tolerance.relative * fabs(value)
                     : value == back || (isnan(value) && isnan(back));
-            if (!is_kept && memcmp(chunk + at + index * type.width, coding->fill, type.width) != 0)
+            if (!is_kept)
                 return FAIL(error, DUCT_ERROR_ARGUMENT,
                             "its filters cannot store %g, which would be read as %g", value, back);
         }
     }
     return DUCT_OK;
-}
-
-duct_status filters_check(const struct coding *coding, duct_dtype dtype, const unsigned char *chunk,
-                          const unsigned char *stored, size_t stored_bytes, duct_error *error) {
-    struct tolerance tolerance = tolerance_of(coding);
-    struct number_type type;
-    if (!tolerance.is_needed || !number_type_of(dtype, &type))
-        return DUCT_OK;
-    struct pooled_buffer decoded = {0};
-    duct_status status = buffer_pool_take(&decoded, coding->nbytes)
-                             ? coding_decode(coding, stored, stored_bytes, decoded.data, error)
-                             : fail_memory(error);
-    if (!status)
-        status = compare(coding, type, tolerance, chunk, decoded.data, error);
-    buffer_pool_return(&decoded);
-    return status;
 }

@@ -4,7 +4,10 @@
 
 #include "transform/chunk/coding.h"
 
-/* Fails if the stored bytes would lose an element, beyond the rounding that the filters are meant
- * to do. Elements that are the fill value may be unwritten, and are not compared. Names no file. */
-duct_status filters_check(const struct coding *coding, duct_dtype dtype, const unsigned char *chunk,
-                          const unsigned char *stored, size_t stored_bytes, duct_error *error);
+bool filters_may_lose(const struct coding *coding, duct_dtype dtype);
+
+/* If they may: fails where a chunk that was encoded and decoded has lost an element, beyond the
+ * rounding that the filters are meant to do. Names no file. */
+duct_status filters_compare(const struct coding *coding, duct_dtype dtype,
+                            const unsigned char *chunk, const unsigned char *decoded,
+                            duct_error *error);

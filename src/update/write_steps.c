@@ -127,13 +127,14 @@ static duct_status encode_whole_chunk(const struct write *write, const struct pa
         is_laid_out &= coding->shape[axis] == 1 || (uint64_t)coding->strides[axis] == stride;
     bool is_complete = stride == coding->nbytes;
     if (is_laid_out && is_complete)
-        return chunk_encode(write->target, patch->data, &change->memory, &change->nbytes, error);
+        return chunk_encode(write->target, patch->data, patch, &change->memory, &change->nbytes,
+                            error);
     if (!buffer_pool_take(room, coding->nbytes))
         return fail_memory(error);
     if (!is_complete)
         chunk_clear(coding, room->data);
     patch_apply(patch, coding, room->data);
-    return chunk_encode(write->target, room->data, &change->memory, &change->nbytes, error);
+    return chunk_encode(write->target, room->data, patch, &change->memory, &change->nbytes, error);
 }
 
 /* A chunk that is selected in part stays a patch, since its old elements are read only when its

@@ -394,6 +394,67 @@ static void any_allocation_may_fail_in_a_bucket(void **state) {
         skip();
 }
 
+static void a_shrink_in_a_bucket_leaves_blanks(void **state) {
+    (void)state;
+    need_codecs();
+    need_real_kernel();
+    struct server *server = server_start();
+    duct_bucket *bucket = NULL;
+    empty_bucket();
+    use_bucket(server->url);
+    bool has_urls = !duct_bucket_open("s3://bucket/", NULL, &bucket, NULL);
+    duct_bucket_close(bucket);
+    for (int is_sharded = 0; has_urls && is_sharded < 2; is_sharded++) {
+        const uint64_t cell[] = {1, 3, 6};
+        int32_t expected[SMALL_ELEMENTS];
+        duct_region whole = region_of("a", sizeof expected);
+        duct_store_close(store);
+        choose_path("s3://bucket");
+        assert_ok(open_store(engine, &store));
+        assert_ok(create(store, "a", small, (uint64_t[]){1, 3, is_sharded ? 3 : 6},
+                         is_sharded ? cell : NULL));
+        assert_ok(duct_store_write(store, &whole, NULL, &last_error));
+        assert_ok(duct_store_resize(store, "a", cell, RANK, &last_error));
+        duct_store_close(store);
+        assert_ok(open_store(engine, &store));
+        assert_ok(duct_store_resize(store, "a", small, RANK, &last_error));
+        for (size_t index = 0; index < SMALL_ELEMENTS; index++)
+            expected[index] = FILL;
+        memcpy(expected, source, sizeof expected / 2);
+        assert_holds("a", expected, sizeof expected);
+    }
+    use_bucket(NULL);
+    server_stop(server);
+    if (!has_urls)
+        skip();
+}
+
+static void opening_mends_consolidated_metadata(void **state) {
+    (void)state;
+    need_codecs();
+    char file[96], text[4096];
+    snprintf(file, sizeof file, "%s/zarr.json", path);
+    assert_ok(create(store, "lost", small, NULL, NULL));
+    for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
+        write_text(file, "{\"zarr_format\":3,\"node_type\":\"group\",\"consolidated_metadata\":{"
+                         "\"kind\":\"inline\",\"must_understand\":false,\"metadata\":{}}}");
+        duct_store *again = NULL;
+        failing_calls.count = 0;
+        failing_calls.first_failing = failing_calls.last_failing = sweep.nth;
+        failing_calls.kind = ALLOCATIONS;
+        duct_status status = open_store(engine, &again);
+        failing_calls.kind = NO_CALLS;
+        sweep_note(&sweep, failing_calls.count >= sweep.nth);
+        duct_store_close(again);
+        FILE *root = fopen(file, "r");
+        assert_non_null(root);
+        text[fread(text, 1, sizeof text - 1, root)] = '\0';
+        fclose(root);
+        if (status ? status != DUCT_ERROR_MEMORY : !strstr(text, "\"lost\""))
+            fail_msg("allocation %ld: status %d: %s", sweep.nth, status, last_error.message);
+    }
+}
+
 /* An argument is a pattern for the tests to run. */
 int main(int count, char **arguments) {
     cmocka_set_test_filter(count > 1 ? arguments[1] : NULL);
@@ -408,6 +469,8 @@ int main(int count, char **arguments) {
         cmocka_unit_test_setup_teardown(any_driver_call_may_fail, set_up, tear_down),
         cmocka_unit_test_setup_teardown(any_call_may_fail, set_up, tear_down),
         cmocka_unit_test_setup_teardown(any_allocation_may_fail_in_a_bucket, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_shrink_in_a_bucket_leaves_blanks, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(opening_mends_consolidated_metadata, set_up, tear_down),
     };
     return cmocka_run_group_tests(tests, enter_scratch, leave_scratch);
 }

@@ -12,7 +12,8 @@ struct remote {
     const char *json;  /* the options as given; or NULL */
     duct_credentials_callback *on_expired;
     void *user;
-    atomic_bool has_answered;          /* any server, ever */
+    atomic_bool has_answered; /* any server, ever */
+    bool prefers_listing;
     _Atomic double renew_at;           /* in seconds since 1970 */
     _Atomic duct_switch verifies_crcs; /* of an S3 server; DEFAULT until an upload has shown it */
 

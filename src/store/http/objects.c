@@ -159,6 +159,8 @@ static duct_status open_folder(struct remote *remote, const char *path,
                                          .path = memcpy(folder->path, path, strlen(path) + 1),
                                          .is_immutable = remote->options->is_immutable,
                                          .consolidated = remote->options->consolidated};
+    if (remote->prefers_listing && folder->base.consolidated != DUCT_ON)
+        folder->base.consolidated = DUCT_OFF;
     folder->remote = remote;
     *result = &folder->base;
     return DUCT_OK;

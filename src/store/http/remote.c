@@ -87,6 +87,11 @@ duct_status remote_create(const char *const *paths, size_t count, const duct_ope
     return status;
 }
 
+void remote_prefer_listing(struct remote *remote) {
+    if (remote)
+        remote->prefers_listing = true;
+}
+
 const char *remote_path(const struct remote *remote, size_t index) {
     return remote->given[index].path;
 }

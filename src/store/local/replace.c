@@ -16,6 +16,7 @@
 
 enum { MOST_UNSYNCED = 1024, RECENT_FOLDERS = 32, SYNCING_THREADS = 16, SYNCS_PER_THREAD = 4 };
 
+/* With `most_bytes` 0, the file is only opened. */
 duct_status local_read_old(const struct mutable_folder *folder, const char *key,
                            uint64_t most_bytes, struct old_object *old, duct_error *error) {
     struct stat about;
@@ -29,9 +30,11 @@ duct_status local_read_old(const struct mutable_folder *folder, const char *key,
     }
     if (RETRY(fstat(old->descriptor, &about)) != 0)
         return fail_errno(error, errno, "cannot read", NULL);
-    if (!S_ISREG(about.st_mode) || (uint64_t)about.st_size > most_bytes)
+    if (!S_ISREG(about.st_mode) || (most_bytes && (uint64_t)about.st_size > most_bytes))
         return FAIL(error, DUCT_ERROR_FORMAT, "it is no regular file, or is far too large");
     old->is_there = true;
+    if (!most_bytes)
+        return DUCT_OK;
     if (!buffer_pool_take(&old->memory, (size_t)about.st_size))
         return fail_memory(error);
     while (old->nbytes < (size_t)about.st_size) {

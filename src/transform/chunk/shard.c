@@ -233,13 +233,13 @@ static bool join(const struct walk *walk, const struct stage *stage, size_t firs
     return is_done;
 }
 
-bool shard_join(const struct coding *coding, const struct iovec *chunks,
+bool shard_join(const struct coding *coding, const struct iovec *chunks, bool must_exist,
                 struct shard_parts *parts) {
     if (!coding_is_shard(coding))
         return !chunks->iov_len || add_part(parts, *chunks);
     struct walk walk = {.chunks = (struct iovec *)chunks, .parts = parts};
     begin_walk(&walk, coding, innermost_of(coding));
-    return join(&walk, coding->stages, 0, false);
+    return join(&walk, coding->stages, 0, must_exist);
 }
 
 void shard_parts_free(struct shard_parts *parts) {

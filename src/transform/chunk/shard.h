@@ -42,6 +42,8 @@ struct shard_parts {
     struct arena indexes;
 };
 
-/* False when out of memory. Free the parts in either case. */
-bool shard_join(const struct coding *coding, const struct iovec *chunks, struct shard_parts *parts);
+/* With `must_exist`, a shard without chunks still gets its index. False when out of memory. Free
+ * the parts in either case. */
+bool shard_join(const struct coding *coding, const struct iovec *chunks, bool must_exist,
+                struct shard_parts *parts);
 void shard_parts_free(struct shard_parts *parts);

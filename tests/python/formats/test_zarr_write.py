@@ -224,6 +224,7 @@ def test_compressors_keep_their_settings(tmp_path, compressor, is_as_asked):
         ("<f4", numcodecs.FixedScaleOffset(0, 10, "<f4", "|u1"), 30),
         ("<f4", numcodecs.FixedScaleOffset(0, 10, "<f4", "|u1"), numpy.nan),
         ("<f8", numcodecs.AsType("<f2", "<f8"), 1e6),
+        ("<f8", numcodecs.Delta("<f8", "<i1"), 500),
     ],
     ids=str,
 )
@@ -235,6 +236,19 @@ def test_a_value_that_a_filter_would_lose_is_refused(tmp_path, dtype, filter_, l
             with pytest.raises(tensorduct.ArgumentError, match="its filters cannot store"):
                 store[""][index] = value
     assert_same(theirs[...], data)
+
+
+@pytest.mark.parametrize("lost", [numpy.nan, 1003])
+def test_a_filter_loses_no_written_fill_value_and_nothing_near_its_offset(tmp_path, lost):
+    filters = [numcodecs.FixedScaleOffset(1000, 100, "<f4", "|u1")]
+    layout = {"filters": filters, "fill_value": numpy.nan, "zarr_format": 2}
+    theirs = zarr.create_array(tmp_path, shape=3, chunks=(4,), dtype="f4", **layout)
+    with opened(tmp_path) as store:
+        store[""][...] = [1000.004, 1001.256, 1002.55]
+        for index, value in (1, lost), (..., [1001, lost, 1001]):
+            with pytest.raises(tensorduct.ArgumentError, match="its filters cannot store"):
+                store[""][index] = value
+    assert_same(theirs[...], numpy.array([1000, 1001.26, 1002.55], "f4"))
 
 
 def test_bit_rounding_in_shards_keeps_any_nan(tmp_path):

@@ -94,3 +94,40 @@ def test_processes_lose_nothing_of_one_shard_or_of_the_metadata_even_at_exit(tmp
     assert root["shared"][...].tolist() == [*[list(range(1, 13))] * 3, [19] * 12]
     assert sorted(root["g"]) == [f"{rank}-{column}" for rank in range(3) for column in (0, 4, 8)]
     assert [root[f"later/{rank}"][-1] for rank in range(3)] == [0, 1, 2]
+
+
+WORKERS = """
+import concurrent.futures, multiprocessing, sys, tensorduct
+array = tensorduct.open(sys.argv[1], mode="r+", durable=False)["a"]
+
+def work(row):
+    array.write_async(row, row + 1, snapshot=False)
+
+context = multiprocessing.get_context("fork")
+pool = context.Pool(2, maxtasksperchild=1)
+pool.map(work, range(3))
+pool.close()
+pool.join()
+with concurrent.futures.ProcessPoolExecutor(2, context) as executor:
+    executor.map(work, range(3, 6))
+"""
+
+
+def test_workers_of_pools_finish_their_writes_before_they_end(tmp_path):
+    with tensorduct.open(tmp_path, mode="a", durable=False) as store:
+        store.create("a", (6, 500_000), "int32", chunks=(1, 25_000))
+    run_python(WORKERS, tmp_path)
+    found = tensorduct.open(tmp_path, framework="numpy")["a"][...]
+    assert (found == numpy.arange(1, 7)[:, None]).all()
+
+
+def test_opening_for_writing_mends_consolidated_metadata(tmp_path):
+    with tensorduct.open(tmp_path, mode="a") as store:
+        store.create("a", data=[1, 2])
+        behind = (tmp_path / "zarr.json").read_bytes()
+        store["a"].resize(3)
+        store.create("g/b", data=[4])
+    (tmp_path / "zarr.json").write_bytes(behind)
+    tensorduct.open(tmp_path, mode="r+").close()
+    root = zarr.open_consolidated(tmp_path)
+    assert (root["a"][...].tolist(), root["g/b"][...].tolist()) == ([1, 2, 0], [4])
