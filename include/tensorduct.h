@@ -990,9 +990,10 @@ typedef struct duct_array_options {
     const uint64_t *chunk_shape;        /* NULL: about 2 MiB */
     const uint64_t *shard_shape;        /* multiples of `chunk_shape`; NULL for no shards */
     const char *const *dimension_names; /* or NULL, and then xarray cannot open its group */
-    const void *fill_value;             /* one element; NULL for zeros */
+    const void *fill_value;             /* one element, as a rule the _FillValue; NULL for 0 */
     const char *attributes;             /* the text of a JSON object, or NULL */
     duct_switch compress;               /* losslessly, unless it is OFF */
+    uint64_t overwrite;                 /* not 0: first removes an array that has the name */
 } duct_array_options;
 
 #define DUCT_ARRAY_OPTIONS_INIT DUCT_INIT(duct_array_options)
@@ -1002,6 +1003,16 @@ typedef struct duct_array_options {
 duct_status duct_store_create_array(duct_store *store, const char *name,
                                     const duct_array_options *options, duct_error *error);
 duct_status duct_store_create_group(duct_store *store, const char *name, duct_error *error);
+
+/* First waits for the process's writes to it. After a kill it is whole, or gone. */
+duct_status duct_store_remove_array(duct_store *store, const char *name, duct_error *error);
+
+/* For an array that the caller encodes, such as one of strings. Replaces a chunk or the document,
+ * by its key within the array, if it still holds `old`, which is empty for a missing one. Otherwise
+ * it fails with the system error ESTALE. A new document is also consolidated. */
+duct_status duct_store_replace_key(duct_store *store, const char *name, const char *key,
+                                   const void *old, size_t old_bytes, const void *data,
+                                   size_t nbytes, duct_error *error);
 
 /* Sets the members of a JSON object, which may be NULL, as attributes of an array or a group, and
  * removes those that are named. The others stay. The root's name is "". */
@@ -1015,7 +1026,8 @@ duct_status duct_store_set_attributes(duct_store *store, const char *name, const
 duct_status duct_store_shape(duct_store *store, const char *name, uint64_t shape[DUCT_MOST_AXES],
                              uint32_t *rank, duct_error *error);
 
-/* First waits for the process's writes to the array. New elements have the fill value. */
+/* First waits for the process's writes to the array. New elements are missing if it has a
+ * _FillValue or a missing_value, and otherwise have the fill value. */
 duct_status duct_store_resize(duct_store *store, const char *name, const uint64_t *shape,
                               uint32_t rank, duct_error *error);
 
@@ -1041,7 +1053,7 @@ typedef struct duct_write_options {
     size_t size;
     /* ON: subtracts the array's add_offset, divides by its scale_factor, rounds for an array of
      * integers, and stores NaN as its _FillValue. OFF: stores the values as they are. So does the
-     * default, but it refuses floats for an array that is scaled. */
+     * default, but it refuses an array that is scaled. */
     duct_switch encode;
     duct_switch snapshot; /* OFF: return at once, and read the values until the future resolves */
 } duct_write_options;

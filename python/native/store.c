@@ -77,11 +77,12 @@ static PyObject *create_array(PyObject *Py_UNUSED(module), PyObject *arguments) 
     duct_array_options options = DUCT_ARRAY_OPTIONS_INIT;
     Py_ssize_t shape_bytes, ignored;
     PyObject *names;
-    int compress;
-    if (!PyArg_ParseTuple(arguments, "O&ssy#z#z#O!z#zp", parse_store, &store, &name, &dtype,
+    int compress, overwrite;
+    if (!PyArg_ParseTuple(arguments, "O&ssy#z#z#O!z#zpp", parse_store, &store, &name, &dtype,
                           &options.shape, &shape_bytes, &options.chunk_shape, &ignored,
                           &options.shard_shape, &ignored, &PyTuple_Type, &names,
-                          &options.fill_value, &ignored, &options.attributes, &compress) ||
+                          &options.fill_value, &ignored, &options.attributes, &compress,
+                          &overwrite) ||
         !parse_dtype(dtype, &options.dtype))
         return NULL;
     const char **texts = texts_of(names);
@@ -89,6 +90,7 @@ static PyObject *create_array(PyObject *Py_UNUSED(module), PyObject *arguments) 
         return NULL;
     options.rank = (uint32_t)((size_t)shape_bytes / sizeof *options.shape);
     options.dimension_names = texts;
+    options.overwrite = overwrite != 0;
     options.compress = compress ? DUCT_ON : DUCT_OFF;
     duct_error error;
     duct_status status = WITHOUT_GIL(duct_store_create_array(store, name, &options, &error));
@@ -103,6 +105,28 @@ static PyObject *create_group(PyObject *Py_UNUSED(module), PyObject *arguments) 
     if (!PyArg_ParseTuple(arguments, "O&s", parse_store, &store, &name))
         return NULL;
     return none_if_done(WITHOUT_GIL(duct_store_create_group(store, name, &error)), &error);
+}
+
+static PyObject *remove_array(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    duct_store *store;
+    const char *name;
+    duct_error error;
+    if (!PyArg_ParseTuple(arguments, "O&s", parse_store, &store, &name))
+        return NULL;
+    return none_if_done(WITHOUT_GIL(duct_store_remove_array(store, name, &error)), &error);
+}
+
+static PyObject *replace_key(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    duct_store *store;
+    const char *name, *key, *old, *data;
+    Py_ssize_t old_bytes, nbytes;
+    duct_error error;
+    if (!PyArg_ParseTuple(arguments, "O&ssy#y#", parse_store, &store, &name, &key, &old, &old_bytes,
+                          &data, &nbytes))
+        return NULL;
+    duct_status status = WITHOUT_GIL(duct_store_replace_key(
+        store, name, key, old, (size_t)old_bytes, data, (size_t)nbytes, &error));
+    return none_if_done(status, &error);
 }
 
 static PyObject *shape_of(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -181,6 +205,8 @@ PyMethodDef store_functions[] = {
     {"store_checkpoint", checkpoint_of_store, METH_O, NULL},
     {"store_create_array", create_array, METH_VARARGS, NULL},
     {"store_create_group", create_group, METH_VARARGS, NULL},
+    {"store_remove_array", remove_array, METH_VARARGS, NULL},
+    {"store_replace_key", replace_key, METH_VARARGS, NULL},
     {"store_shape", shape_of, METH_VARARGS, NULL},
     {"store_resize", resize, METH_VARARGS, NULL},
     {"store_set_attributes", set_attributes, METH_VARARGS, NULL},

@@ -17,6 +17,7 @@
 #include "update/create.h"
 #include "update/mend.h"
 #include "update/order.h"
+#include "update/remove.h"
 #include "update/resize.h"
 #include "update/write.h"
 
@@ -309,9 +310,14 @@ static duct_status load_listed(duct_store *store, const duct_checkpoint *checkpo
     path[strlen(path) - 1] = '\0';
     struct target *target = NULL;
     status = target_load(store->hierarchy.site, path, tensor->is_zarr_v2, &target, error);
+    const char *text = info->attributes;
+    if (!status && !arrays_are_alike(array, target->array))
+        status = target_fail_replaced(path, error);
     if (!status)
-        status = arrays_are_alike(array, target->array) ? check_as_opened(array, error)
-                                                        : target_fail_replaced(path, error);
+        status = target_check_encoding(
+            target, (struct json_span){text, text ? text + strlen(text) : NULL}, false, error);
+    if (!status)
+        status = check_as_opened(array, error);
     free(path);
     if (!status)
         return remember(store, name, target, false, error);
@@ -324,8 +330,14 @@ static duct_status find_target(duct_store *store, const char *name, struct targe
     if (!name)
         return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: an array's name is NULL",
                     store->hierarchy.root);
-    if ((*target = recall(store, name)))
-        return DUCT_OK;
+    if ((*target = recall(store, name))) {
+        if (!(*target)->is_removed)
+            return DUCT_OK;
+        target_release(*target);
+        *target = NULL;
+        return FAIL(error, DUCT_ERROR_NO_TENSOR, "%s: the array '%s' has been removed",
+                    store->hierarchy.root, name);
+    }
     process_lock();
     duct_checkpoint *checkpoint =
         catalog_find(&store->as_opened->catalog, name) ? store->as_opened : store->latest;
@@ -357,6 +369,36 @@ static duct_status await_turn(duct_store *store, const char *name, struct turn *
 
 /* ---- Metadata ---- */
 
+/* Before an array is removed. `target` stays NULL for one that cannot have been written to. */
+static duct_status await_writes(duct_store *store, const char *name, struct turn *turn,
+                                struct target **target, duct_error *error) {
+    *turn = (struct turn){.kind = TURN_RESIZE};
+    duct_error failure;
+    duct_status status = await_turn(store, name, turn, target, &failure);
+    if (status)
+        *target = NULL;
+    return status == DUCT_ERROR_CANCELLED || status == DUCT_ERROR_MEMORY ||
+                   status == DUCT_ERROR_ARGUMENT
+               ? fail_with(error, &failure)
+               : DUCT_OK;
+}
+
+static void let_writes_go_on(struct turn *turn, struct target *target) {
+    if (target)
+        turn_leave(turn);
+    target_release(target);
+}
+
+/* For free(). */
+static duct_status path_of_member(const duct_store *store, const char *name, char **path,
+                                  duct_error *error) {
+    const char *root = store->hierarchy.root;
+    if (!name || store_name_leaves_folder(name) || !*name || !zarr_keeps_path(name))
+        return FAIL(error, DUCT_ERROR_NO_TENSOR, "%s: it has no member '%s'", root,
+                    name ? name : "");
+    return (*path = store_path_inside(root, name)) ? DUCT_OK : FAIL_MEMORY(error, root);
+}
+
 static duct_status create_node(duct_store *store, const char *name,
                                const duct_array_options *options, duct_error *error) {
     if (!name)
@@ -371,10 +413,54 @@ static duct_status create_node(duct_store *store, const char *name,
         return DUCT_ERROR_IO;
     }
     atomic_bool stopping = false;
-    struct target *target = NULL;
+    struct turn turn;
+    struct target *target = NULL, *old = NULL;
     begin_call(store, &stopping);
-    duct_status status = hierarchy_create(&store->hierarchy, name, options, &target, error);
-    return end_call(note_change(store, name, target, status, error));
+    duct_status status =
+        options && options->overwrite ? await_writes(store, name, &turn, &old, error) : DUCT_OK;
+    if (!status)
+        status = hierarchy_create(&store->hierarchy, name, options, &target, error);
+    status = note_change(store, name, target, status, error);
+    let_writes_go_on(&turn, old);
+    return end_call(status);
+}
+
+duct_status duct_store_remove_array(duct_store *store, const char *name, duct_error *error) {
+    atomic_bool stopping = false;
+    struct turn turn;
+    struct target *target = NULL;
+    char *path = NULL;
+    begin_call(store, &stopping);
+    duct_status status = await_writes(store, name, &turn, &target, error);
+    if (!status && !(target && *name))
+        status = path_of_member(store, name, &path, error);
+    if (!status)
+        status = hierarchy_lock_and_remove(&store->hierarchy, target ? target->path : path, error);
+    if (!status && target)
+        target->is_removed = true;
+    status = note_change(store, name, NULL, status, error);
+    let_writes_go_on(&turn, target);
+    free(path);
+    return end_call(status);
+}
+
+duct_status duct_store_replace_key(duct_store *store, const char *name, const char *key,
+                                   const void *old, size_t old_bytes, const void *data,
+                                   size_t nbytes, duct_error *error) {
+    if (!key || !*key || store_name_leaves_folder(key) || !data || !nbytes || (old_bytes && !old))
+        return FAIL(error, DUCT_ERROR_ARGUMENT, "%s: it needs a key within the array, and bytes",
+                    store->hierarchy.root);
+    atomic_bool stopping = false;
+    char *path = NULL;
+    begin_call(store, &stopping);
+    duct_status status = path_of_member(store, name, &path, error);
+    if (!status)
+        status =
+            node_replace_key(&store->hierarchy, path, key,
+                             (struct json_span){old, old ? (const char *)old + old_bytes : NULL},
+                             (struct json_span){data, (const char *)data + nbytes}, error);
+    free(path);
+    return end_call(note_change(store, name, NULL, status, error));
 }
 
 duct_status duct_store_create_array(duct_store *store, const char *name,

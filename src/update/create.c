@@ -9,6 +9,7 @@
 #include "store/local/move.h"
 #include "update/file_change.h"
 #include "update/new_array.h"
+#include "update/remove.h"
 
 #define GROUP_V2 "{\"zarr_format\":2}"
 #define GROUP_V3_START "{\"zarr_format\":3,\"node_type\":\"group\",\"attributes\":{}"
@@ -169,7 +170,7 @@ static duct_status clear_place(const struct target *target, duct_error *error) {
 struct creation {
     const struct hierarchy *hierarchy;
     char *path;
-    bool is_v2;
+    bool is_v2, overwrites;
     struct bytes document, attributes;
     struct target *draft; /* NULL for a group */
 };
@@ -221,6 +222,10 @@ static duct_status put_node(const struct creation *creation, struct target **tar
     bool is_v2 = creation->is_v2;
     struct node_kind kind;
     duct_status status = node_kind_at(hierarchy->site, creation->path, &kind, error);
+    if (!status && kind.is_there && creation->overwrites) {
+        status = hierarchy_remove_array(hierarchy, creation->path, error);
+        kind.is_there = false;
+    }
     if (!status && !kind.is_there)
         status = creation->draft ? put_array(creation, target, error)
                                  : put_group(hierarchy->site, creation->path, is_v2,
@@ -245,7 +250,8 @@ duct_status hierarchy_create(const struct hierarchy *hierarchy, const char *name
         return status ? status : target_fail_replaced(hierarchy->root, error);
     struct creation creation = {.hierarchy = hierarchy,
                                 .path = store_path_inside(hierarchy->root, name),
-                                .is_v2 = root.is_v2};
+                                .is_v2 = root.is_v2,
+                                .overwrites = options && options->overwrite};
     if (!creation.path)
         return FAIL_MEMORY(error, hierarchy->root);
     int lock = -1;

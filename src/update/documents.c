@@ -295,3 +295,41 @@ duct_status node_set_attributes(const struct hierarchy *hierarchy, const char *p
     folder_unlock(lock);
     return status;
 }
+
+/* ---- Objects that the caller encodes ---- */
+
+struct exchange {
+    const char *key;
+    struct json_span old, bytes;
+};
+
+static duct_status exchange_bytes(void *context, struct mutable_folder *folder,
+                                  struct json_span old, struct bytes *text, duct_error *error) {
+    const struct exchange *exchange = context;
+    size_t length = (size_t)(old.end - old.start);
+    if (length != (size_t)(exchange->old.end - exchange->old.start) ||
+        (length && memcmp(old.start, exchange->old.start, length) != 0))
+        return FAIL_REPLACED(error, "%s/%s: another writer has changed it", folder->path,
+                             exchange->key);
+    bytes_add(text, exchange->bytes.start, (size_t)(exchange->bytes.end - exchange->bytes.start));
+    return DUCT_OK;
+}
+
+duct_status node_replace_key(const struct hierarchy *hierarchy, const char *path, const char *key,
+                             struct json_span old, struct json_span bytes, duct_error *error) {
+    struct node_kind kind;
+    int lock = -1;
+    duct_status status = node_kind_at(hierarchy->site, path, &kind, error);
+    if (!status && (!kind.is_there || kind.is_group))
+        status = FAIL(error, DUCT_ERROR_NO_TENSOR, "%s: there is no such array", path);
+    bool is_document = !status && strcmp(key, array_document_name(kind.is_v2)) == 0;
+    if (is_document)
+        status = hierarchy_lock(hierarchy, &lock, error);
+    if (!status)
+        status = document_edit(hierarchy->site, path, key, exchange_bytes,
+                               &(struct exchange){key, old, bytes}, error);
+    if (!status && is_document)
+        status = hierarchy_consolidate(hierarchy, path, kind.is_v2, error);
+    folder_unlock(lock);
+    return status;
+}

@@ -44,5 +44,10 @@ duct_status node_set_attributes(const struct hierarchy *hierarchy, const char *p
                                 const struct target *target, const struct zarr_edits *edits,
                                 duct_error *error);
 
+/* Replaces an object of the array at `path` if it is still `old`, and otherwise fails with ESTALE.
+ * The array's document is also consolidated. */
+duct_status node_replace_key(const struct hierarchy *hierarchy, const char *path, const char *key,
+                             struct json_span old, struct json_span bytes, duct_error *error);
+
 /* Fails with DUCT_ERROR_ARGUMENT unless the text is NULL or a JSON object. Names no file. */
 duct_status attributes_check(const char *text, struct json_span *span, duct_error *error);

@@ -10,6 +10,7 @@
 #include "format/zarr/write.h"
 #include "store/local/move.h"
 #include "update/file_change.h"
+#include "update/new_elements.h"
 
 /* Each thread that trims holds a file. */
 #define TRIMMING_BYTES GIB
@@ -136,6 +137,8 @@ duct_status target_resize(const struct hierarchy *hierarchy, const struct target
     duct_status status = target_check_writable(target, error);
     if (!status)
         status = clear_past_end(target, growing & ~target->clean_axes, error);
+    if (!status && growing)
+        status = new_elements_mark(target, shape, error);
     if (!status)
         status = write_shape(hierarchy, target, shape, resized, error);
     if (!status)

@@ -1,10 +1,13 @@
 #include "update/target.h"
 
 #include "base/arithmetic.h"
+#include "base/array.h"
 #include "base/digest.h"
 #include "base/error.h"
+#include "format/zarr/document.h"
 #include "format/zarr/keys.h"
 #include "format/zarr/node.h"
+#include "format/zarr/types.h"
 #include "store/save_id.h"
 #include "transform/isal.h"
 
@@ -167,6 +170,56 @@ duct_status target_check_text(const struct target *target, const struct mutable_
                     (now->save_id && now->save_id != target->save_id)))
         status = target_fail_replaced(target->path, error);
     target_release(now);
+    return status;
+}
+
+duct_status target_check_encoding(const struct target *target, struct json_span attributes,
+                                  bool masks, duct_error *error) {
+    static const char *const keys[] = {"units",      "calendar",      "scale_factor", "add_offset",
+                                       "_FillValue", "missing_value", "_Unsigned"};
+    enum { FIRST_OF_PACKING = 2, FIRST_OF_MASK = 4 };
+    const char *text = target->info->attributes;
+    json_object *own = NULL, *other = NULL;
+    duct_status status = zarr_parse_attributes(
+        (struct json_span){text, text ? text + strlen(text) : NULL}, &own, error);
+    if (!status)
+        status = zarr_parse_attributes(attributes, &other, error);
+    const char *units = zarr_text(zarr_field(own, "units"));
+    bool is_time = units && (strstr(units, " since ") || zarr_field(own, "dtype"));
+    status = WITH_PREFIX(status, error, "%s", target->path);
+    for (size_t index = is_time ? 0 : FIRST_OF_PACKING;
+         !status && index < (masks ? COUNT_OF(keys) : FIRST_OF_MASK); index++)
+        if (!json_object_equal(zarr_field(own, keys[index]), zarr_field(other, keys[index])))
+            status =
+                FAIL_REPLACED(error, "%s: its %s was changed after it was opened; open it again",
+                              target->path, keys[index]);
+    json_object_put(own);
+    json_object_put(other);
+    return status;
+}
+
+duct_status target_check_for_write(const struct target *target, struct mutable_folder *folder,
+                                   bool masks, duct_error *error) {
+    struct old_object document = {0}, attributes = {0};
+    duct_status status = mutable_folder_read(folder, array_document_name(target->is_v2),
+                                             LIMIT_HEADER_BYTES, &document, error);
+    if (!status)
+        status = target_check_text(target, folder, text_of_object(&document), error);
+    struct json_span text = {0};
+    if (!status && target->is_v2) {
+        status = mutable_folder_read(folder, ".zattrs", LIMIT_HEADER_BYTES, &attributes, error);
+        text = text_of_object(&attributes);
+    } else if (!status) {
+        status = zarr_find_member(text_of_object(&document), "attributes", &text, error);
+        status = WITH_PREFIX(status, error, "%s", target->path);
+    }
+    const char *own = target->info->attributes;
+    size_t length = (size_t)(text.end - text.start);
+    if (!status &&
+        !(own && text.start && strlen(own) == length && !memcmp(own, text.start, length)))
+        status = target_check_encoding(target, text, masks, error);
+    old_object_release(&document);
+    old_object_release(&attributes);
     return status;
 }
 

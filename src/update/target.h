@@ -24,7 +24,7 @@ struct target {
     uint64_t location;          /* the same for every handle of the array */
     uint64_t identity, save_id; /* these differ once it has been replaced */
     uint64_t digest;            /* of its document */
-    atomic_bool is_swept;
+    atomic_bool is_swept, is_removed;
     /* A bit for each axis past whose end nothing is stored, because we made or resized it. */
     atomic_uint_fast64_t clean_axes;
     struct catalog catalog;
@@ -70,6 +70,13 @@ duct_status target_check_text(const struct target *target, const struct mutable_
                               struct json_span document, duct_error *error);
 duct_status target_check(const struct target *target, duct_error *error);
 duct_status target_fail_replaced(const char *path, duct_error *error);
+
+/* Fail with ESTALE if other attributes, or those that it has now, give its values another meaning.
+ * Those that mark missing values count only with `masks`. The second also does target_check. */
+duct_status target_check_encoding(const struct target *target, struct json_span attributes,
+                                  bool masks, duct_error *error);
+duct_status target_check_for_write(const struct target *target, struct mutable_folder *folder,
+                                   bool masks, duct_error *error);
 
 /* The key of the file that starts at element `origin`. It needs ZARR_CHUNK_NAME_BYTES. */
 void target_key(const struct target *target, const uint64_t *origin, char *key);

@@ -40,13 +40,33 @@ static json_object *first_of(json_object *value) {
                                                        : value;
 }
 
+static duct_status store(const struct value_conversion *conversion, struct number_strip *strip,
+                         unsigned char *to, duct_error *error);
+
+static duct_status store_exactly(const struct value_conversion *conversion, double value,
+                                 unsigned char *element) {
+    struct number_strip strip = {.kind = NUMBER_FLOAT, .count = 1, .reals = {value}};
+    duct_status status = store(conversion, &strip, element, NULL);
+    return !status && dtype_is_castable(conversion->to) && !isnan(value) &&
+                   cast_to_double(conversion->to, element) != value
+               ? DUCT_ERROR_ARGUMENT
+               : status;
+}
+
+/* Passes over a value that no element can have. Readers do not round it to the array's dtype. */
 static void add_missing(struct value_conversion *conversion, json_object *stated) {
     unsigned char element[MOST_ELEMENT_BYTES];
     double value;
-    if (dtype_is_castable(conversion->to) && cf_parse_base64(zarr_text(stated), &value))
-        cast_floats(DUCT_FLOAT64, conversion->to, element, &value, 1);
-    else if (!stated || zarr_fill_parse(stated, conversion->to, element, NULL))
-        return; /* no element can have that value */
+    if (cf_parse_base64(zarr_text(stated), &value)) {
+        if (store_exactly(conversion, value, element))
+            return;
+    } else if (dtype_is_castable(conversion->to)) {
+        if (!stated || zarr_fill_parse(stated, DUCT_FLOAT64, element, NULL) ||
+            store_exactly(conversion, cast_to_double(DUCT_FLOAT64, element), element))
+            return;
+    } else if (!stated || zarr_fill_parse(stated, conversion->to, element, NULL)) {
+        return;
+    }
     if (conversion->missing_count < MOST_MISSING_VALUES)
         memcpy(conversion->missing[conversion->missing_count++], element,
                duct_dtype_size(conversion->to));
@@ -107,7 +127,7 @@ duct_status value_conversion_make(const duct_tensor *array, bool is_v2, duct_dty
         return FAIL(error, DUCT_ERROR_ARGUMENT,
                     "it holds %s, to which %s is not cast; cast it first", duct_dtype_name(to),
                     duct_dtype_name(from));
-    if (encode == DUCT_OFF || (!encode && !dtype_is_castable(from) && !dtype_is_castable(to)))
+    if (encode == DUCT_OFF)
         return DUCT_OK;
     const char *text = array->attributes;
     json_object *attributes = NULL;
@@ -121,7 +141,7 @@ duct_status value_conversion_make(const duct_tensor *array, bool is_v2, duct_dty
         status =
             FAIL(error, DUCT_ERROR_ARGUMENT,
                  "it is packed with scale_factor or add_offset. Write with encode=True to pack "
-                 "these floats, or with encode=False if they are packed already");
+                 "these values, or with encode=False if they are packed already");
     json_object_put(attributes);
     return status;
 }
@@ -265,10 +285,12 @@ static duct_status store(const struct value_conversion *conversion, struct numbe
     return status;
 }
 
-/* A scaled value that came to stand for a missing one would be lost. */
+/* A value that came to stand for a missing one would be lost. */
 static duct_status fail_as_missing(double value, duct_error *error) {
     return FAIL(error, DUCT_ERROR_ARGUMENT,
-                "%g would be encoded as its _FillValue or missing_value", value);
+                "%g would be encoded as its _FillValue or missing_value, or in version 2 its fill "
+                "value, and read as missing. Write NaN for that, or pass encode=False",
+                value);
 }
 
 /* In one pass, since this is how most of a forecast is stored. */
@@ -279,7 +301,7 @@ static duct_status encode_as_wholes(const struct value_conversion *conversion,
     double end = (double)largest(type) + 1, least = type.kind == NUMBER_SIGNED ? -end : 0;
     double offset = conversion->offset, scale = conversion->scale;
     uint64_t missing[MOST_MISSING_VALUES] = {0}, mask = UINT64_MAX >> (64 - 8 * type.width);
-    size_t reserved = conversion->is_scaled ? conversion->missing_count : 0;
+    size_t reserved = conversion->missing_count;
     for (size_t each = 0; each < conversion->missing_count; each++)
         missing[each] = number_at(conversion->missing[each], type.width);
     for (size_t index = 0, count = strip->count; index < count; index++) {
@@ -300,12 +322,18 @@ static duct_status encode_as_wholes(const struct value_conversion *conversion,
     return DUCT_OK;
 }
 
+/* Neither is NaN. The two zeros are equal. */
+static bool is_same_float(const unsigned char *first, const unsigned char *second, size_t width) {
+    uint64_t one = number_at(first, width), other = number_at(second, width);
+    return one == other || !((one | other) << (65 - 8 * width));
+}
+
 static duct_status encode_as_floats(const struct value_conversion *conversion,
                                     const struct number_strip *given, unsigned char *to,
                                     duct_error *error) {
     struct number_strip strip = *given;
     size_t width = duct_dtype_size(conversion->to);
-    size_t reserved = conversion->is_scaled ? conversion->missing_count : 0;
+    size_t reserved = conversion->missing_count;
     for (size_t index = 0; conversion->is_scaled && index < strip.count; index++)
         strip.reals[index] = (strip.reals[index] - conversion->offset) / conversion->scale;
     duct_status status = store(conversion, &strip, to, error);
@@ -314,18 +342,37 @@ static duct_status encode_as_floats(const struct value_conversion *conversion,
         if (is_nan && conversion->missing_count)
             memcpy(to, conversion->missing[0], width);
         for (size_t each = 0; !is_nan && each < reserved; each++)
-            if (memcmp(to, conversion->missing[each], width) == 0)
+            if (is_same_float(to, conversion->missing[each], width))
                 return fail_as_missing(given->reals[index], error);
     }
     return status;
+}
+
+bool value_is_missing(const struct value_conversion *conversion, const unsigned char *element) {
+    size_t width = duct_dtype_size(conversion->to);
+    bool is_float = dtype_is_castable(conversion->to);
+    bool is_missing = is_float && isnan(cast_to_double(conversion->to, element));
+    for (size_t each = 0; !is_missing && each < conversion->missing_count; each++)
+        is_missing = is_float ? is_same_float(element, conversion->missing[each], width)
+                              : memcmp(element, conversion->missing[each], width) == 0;
+    return is_missing;
 }
 
 static duct_status encode_strip(const struct value_conversion *conversion, unsigned char *to,
                                 const unsigned char *from, size_t count, duct_error *error) {
     struct number_strip strip;
     load(&strip, conversion->from, from, count);
-    if (strip.kind != NUMBER_FLOAT && !conversion->is_scaled)
-        return store(conversion, &strip, to, error);
+    if (strip.kind != NUMBER_FLOAT && !conversion->is_scaled) {
+        size_t width = duct_dtype_size(conversion->to);
+        duct_status status = store(conversion, &strip, to, error);
+        for (size_t index = 0; !status && index < count; index++)
+            if (value_is_missing(conversion, to + index * width)) {
+                load(&strip, conversion->from, from, count);
+                numbers_convert(&strip, doubles);
+                return fail_as_missing(strip.reals[index], error);
+            }
+        return status;
+    }
     numbers_convert(&strip, doubles);
     return dtype_is_castable(conversion->to) ? encode_as_floats(conversion, &strip, to, error)
                                              : encode_as_wholes(conversion, &strip, to, error);

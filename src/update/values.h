@@ -24,3 +24,6 @@ duct_status value_conversion_make(const duct_tensor *array, bool is_v2, duct_dty
 
 duct_status values_convert(const struct value_conversion *conversion, unsigned char *to,
                            const unsigned char *from, size_t count, duct_error *error);
+
+/* Whether an element of the array decodes to NaN. The conversion is one that encodes. */
+bool value_is_missing(const struct value_conversion *conversion, const unsigned char *element);

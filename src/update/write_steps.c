@@ -258,7 +258,7 @@ static void check(struct task *task) {
     struct target *target = write->target;
     duct_error error;
     if (site_open(target->site, target->path, &write->folder, &error) ||
-        target_check(target, &error) ||
+        target_check_for_write(target, &write->folder, write->conversion.encodes, &error) ||
         mutable_folder_prepare(&write->folder, !atomic_exchange(&target->is_swept, true), &error))
         task_fail(task, &error);
 }

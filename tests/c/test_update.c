@@ -312,6 +312,42 @@ static void any_driver_call_may_fail(void **state) {
 static const uint64_t small[] = {2, 3, 6};
 enum { SMALL_ELEMENTS = 2 * 3 * 6 };
 
+/* An array whose fill value is not its _FillValue is replaced, grown, and removed. */
+static duct_status grow_and_remove(duct_store *changed) {
+    duct_array_options array = {sizeof array,
+                                DUCT_INT16,
+                                1,
+                                (uint64_t[]){1},
+                                (uint64_t[]){2},
+                                (uint64_t[]){4},
+                                .attributes = "{\"_FillValue\":-1}",
+                                .compress = DUCT_OFF,
+                                .overwrite = 1};
+    duct_status status = duct_store_create_array(changed, "b", &array, &last_error);
+    if (status ||
+        (status = duct_store_replace_key(changed, "b", "c.0", NULL, 0, "bad", 3, &last_error)) ||
+        (status = duct_store_create_array(changed, "b", &array, &last_error)) ||
+        (status = duct_store_resize(changed, "b", (uint64_t[]){3}, 1, &last_error)))
+        return status;
+    return duct_store_remove_array(changed, "b", &last_error);
+}
+
+static void new_elements_are_missing_until_the_array_is_removed(void **state) {
+    (void)state;
+    duct_array_options array = {
+        sizeof array,        DUCT_INT16,         2,
+        (uint64_t[]){1, 1},  (uint64_t[]){2, 2}, .attributes = "{\"_FillValue\":-1}",
+        .compress = DUCT_OFF};
+    assert_ok(duct_store_create_array(store, "a", &array, &last_error));
+    assert_ok(duct_store_resize(store, "a", (uint64_t[]){3, 2}, 2, &last_error));
+    assert_holds("a", (int16_t[]){0, -1, -1, -1, -1, -1}, 6 * sizeof(int16_t));
+    assert_failure(duct_store_replace_key(store, "a", "c.0.0", "old", 3, "new", 3, &last_error),
+                   DUCT_ERROR_IO, "/a", "another writer");
+    assert_ok(duct_store_remove_array(store, "a", &last_error));
+    assert_failure(duct_store_remove_array(store, "a", &last_error), DUCT_ERROR_NO_TENSOR, "/a",
+                   "no such array");
+}
+
 static duct_status change_in_every_way(duct_store *changed) {
     duct_region whole = region_of("g/a", SMALL_ELEMENTS * sizeof(int32_t)), part = whole;
     part.nbytes /= 4;
@@ -323,7 +359,7 @@ static duct_status change_in_every_way(duct_store *changed) {
         create(changed, "g/a", small, (uint64_t[]){2, 2, 2}, (uint64_t[]){2, 4, 4});
     if (status || (status = duct_store_write(changed, &whole, NULL, &last_error)) ||
         (status = duct_store_write_async(changed, &part, NULL, &future, &last_error)) ||
-        (status = finish(future)) ||
+        (status = finish(future)) || (status = grow_and_remove(changed)) ||
         (status = duct_store_set_attributes(changed, "g/a", "{\"x\":1}", NULL, 0, &last_error)))
         return status;
     return duct_store_resize(changed, "g/a", (uint64_t[]){2, 3, 3}, RANK, &last_error);
@@ -466,6 +502,8 @@ int main(int count, char **arguments) {
         cmocka_unit_test_setup_teardown(values_are_encoded_by_the_attributes, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_gpu_source_crosses_in_large_copies_after_its_stream,
                                         set_up, tear_down),
+        cmocka_unit_test_setup_teardown(new_elements_are_missing_until_the_array_is_removed, set_up,
+                                        tear_down),
         cmocka_unit_test_setup_teardown(any_driver_call_may_fail, set_up, tear_down),
         cmocka_unit_test_setup_teardown(any_call_may_fail, set_up, tear_down),
         cmocka_unit_test_setup_teardown(any_allocation_may_fail_in_a_bucket, set_up, tear_down),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import struct
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,13 +14,15 @@ from .._engine.future import Future
 from .._engine.job import Job, Progress
 from .._errors import ArgumentError, Error, UnsupportedError
 from .._frameworks.base import Shape
+from .._frameworks.view import View
 from .._loading.catalog import Catalog
 from .._loading.name_rules import ITEM_BYTES
 from .._loading.stored_tensor import StoredTensor
 from . import attributes as attribute_texts
-from . import times, values
+from . import values
 from .attributes import Attributes
 from .catalog import StoreCatalog
+from .description import MASK_KEYS, Description, are_same, numbers_of
 
 # As duct_switch.
 _SWITCHES = {None: 0, False: 1, True: 2}
@@ -36,6 +40,15 @@ def lengths_of(place: str, role: str, given: int | Iterable[int]) -> Shape:
 
 def packed(lengths: Shape) -> bytes:
     return struct.pack(f"{len(lengths)}Q", *lengths)
+
+
+def source_of(tensor: Any, encode: bool | None, stream: Any) -> View:
+    if encode not in _SWITCHES:
+        raise ArgumentError(f"encode must be True, False or None, not {encode!r}")
+    source = _frameworks.source(tensor, stream)
+    if source.dtype not in ITEM_BYTES:
+        raise UnsupportedError(f"values of {source.dtype} cannot be written")
+    return source
 
 
 class WritableArray(StoredTensor):
@@ -68,10 +81,33 @@ class WritableArray(StoredTensor):
     def attributes(self, attributes: Mapping[str, Any]) -> None:
         self.attributes.replace_with(attributes)
 
+    def _describe(self) -> Description:
+        stored = self._description()
+        fill = None if stored.fill_value is None else stored.fill_value.item()
+        terms = stored.dtype, stored.stored_dtype, stored.attributes
+        return Description(*terms, fill, stored.dimension_names, self._catalog.is_v2)
+
     def _store_attributes(self, changed: dict[str, Any], removed: tuple[str, ...]) -> None:
-        dtype = self.dtype if "_FillValue" in changed else ""
+        dtype = self.dtype if changed.keys() & set(MASK_KEYS) else ""
         text = attribute_texts.text_of(self._place, changed, dtype, self._catalog.is_v2)
+        stated = numbers_of(
+            attribute_texts.with_held_masks(changed, dtype).get("_FillValue"), dtype
+        )
+        fill = self._describe().fill_value if stated and self._catalog.is_v2 else None
+        if fill is not None and not are_same(fill, stated[0]):
+            raise ArgumentError(
+                f"{self._place}: version 2 masks its fill value {fill!r} in place of a _FillValue; "
+                "set missing_value instead"
+            )
         self._catalog.change(_native.store_set_attributes, self.name, text, removed)
+        if {*changed, *removed} & {*MASK_KEYS, "scale_factor", "add_offset"}:
+            self._catalog.vetted.discard(self.name)
+
+    def _warn_of_fill_value(self) -> None:
+        if self.name not in self._catalog.vetted:
+            self._catalog.vetted.add(self.name)
+            if self._description().attributes and (complaint := self._describe().complaint()):
+                warnings.warn(f"{self._place}: {complaint}", stacklevel=4)
 
     def _start(
         self,
@@ -85,17 +121,13 @@ class WritableArray(StoredTensor):
         store = self._catalog.store()
         shape = _native.store_shape(store, self.name)
         try:
-            if encode not in _SWITCHES:
-                raise ArgumentError(f"encode must be True, False or None, not {encode!r}")
-            tensor = values.as_tensor(value)
-            if times.is_time(getattr(tensor, "dtype", None)):
-                tensor = times.as_numbers(tensor, self.dtype, self.stored_dtype, self.attributes)
-            source = _frameworks.source(tensor, stream)
-            if source.dtype not in ITEM_BYTES:
-                raise UnsupportedError(f"values of {source.dtype} cannot be written")
+            tensor, encode = values.prepared(value, shape, index, encode, self._describe)
+            source = source_of(tensor, encode, stream)
             region = values.region_of(shape, index, source)
         except Error as error:
             raise type(error)(f"{self._place}: {error}") from None
+        if region.source.nbytes < math.prod(shape) * source.item_bytes:
+            self._warn_of_fill_value()
         switches = _SWITCHES[encode], _SWITCHES[bool(snapshot)]
         return Job(
             _native.store_write(store, self.name, *region, *switches), lambda: None, progress
@@ -114,10 +146,11 @@ class WritableArray(StoredTensor):
 
         Args:
             index: Integers, slices, None and Ellipsis.
-            value: A tensor of any framework and device, or a number, a list or dates. It is
-                broadcast. Floats are rounded to the array's; no other cast may change a value.
+            value: A tensor of any framework and device, or a number, a list, dates, a masked
+                array or a DataArray. It is broadcast, a DataArray by its dimensions' names.
+                Floats are rounded to the array's; no other cast may change a value.
             encode: True applies the inverse of `decode`: add_offset, scale_factor and _FillValue.
-                Floats for a scaled array need True, or False if they are scaled already.
+                Values for a scaled array need True, or False if they are scaled already.
             stream: The CUDA stream whose work must run first; by default the current one.
             progress: Called with the bytes stored and the bytes in all; True draws a bar.
         """
@@ -142,10 +175,11 @@ class WritableArray(StoredTensor):
         return self._catalog.in_background(self.name, job)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.write(index, value)
+        self._start(index, value, None, False, None, None).wait()
 
     def resize(self, shape: int | Iterable[int]) -> None:
-        """Change the shape, after the pending writes. New elements have the fill value."""
+        """Change the shape, after the pending writes. New elements are missing, if it can mark
+        them so, and otherwise have the fill value."""
         lengths = lengths_of(self._place, "the shape", shape)
         self._catalog.change(_native.store_resize, self.name, packed(lengths))
 

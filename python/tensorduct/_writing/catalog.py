@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,8 @@ class StoreCatalog(Catalog):
         first = _Version(store, path, device, framework)
         self._latest = self._change, first
         self._pending: dict[Future[None], str] = {}
+        self.vetted: set[str] = set()
+        """The arrays whose fill value needs no warning, or has had it."""
         self.path, self.format = first.path, first.format
         self.device, self.framework = device, framework
         self._reopening = first._paths[0], device, framework, storage_options, False, durable
@@ -96,6 +99,9 @@ class StoreCatalog(Catalog):
         future = Future(job, self, is_write=True)
         self._pending[future] = name
         future.add_done_callback(lambda _: self._pending.pop(future, None))
+        processes = sys.modules.get("multiprocessing")
+        if processes and processes.current_process().daemon:
+            future.result()  # a pool kills its workers without waiting for their writes
         return future
 
     def await_writes(self, names: set[str] | None = None) -> None:

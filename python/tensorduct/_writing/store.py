@@ -2,73 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, overload
+import pathlib
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, cast, overload
 
-from .. import _frameworks, _native
+from .. import _native
 from .._engine.paths import Path, Paths, path_text
-from .._errors import ArgumentError, Error, UnsupportedError
+from .._errors import ArgumentError, Error
 from .._loading.catalog import Catalog
 from .._loading.checkpoint import Checkpoint
-from .._loading.name_rules import ITEM_BYTES
 from .._loading.remote_options import StorageOptions
-from . import times, values
-from .array import WritableArray, lengths_of, packed
-from .attributes import Attributes, text_of
+from . import new_array, values
+from .array import WritableArray, lengths_of, packed, source_of
+from .attributes import Attributes, FixedDict, text_of
 from .catalog import StoreCatalog
+from .description import element, is_inexact, is_packed
+from .new_array import Lengths
+from .strings import StringArray, holds_strings
 
-Lengths = int | Iterable[int] | None
 
-
-def _dtype_of(given: Any) -> tuple[str, Any]:
-    """Its name, and NumPy's dtype if it is one of time."""
-    if (name := str(given).removeprefix("torch.")) in ITEM_BYTES:
-        return name, None
-    import numpy
-
+@contextlib.contextmanager
+def _naming(place: str) -> Iterator[None]:
     try:
-        dtype = numpy.dtype(given)
-    except TypeError:
-        raise ArgumentError(f"{given!r} is no dtype") from None
-    if times.is_time(dtype):
-        return "int64", dtype
-    if dtype.name not in ITEM_BYTES:
-        raise UnsupportedError(f"an array of {dtype} cannot be created; use zarr-python or xarray")
-    return dtype.name, None
-
-
-def _element(value: Any, dtype: str) -> bytes:
-    import numpy
-
-    from .._frameworks.numpy_adapter import numpy_dtype
-
-    try:
-        with numpy.errstate(all="ignore"):
-            given = numpy.asarray(value).reshape(())
-            element = given.astype(numpy_dtype(dtype))
-            is_rounded = "float" in dtype or "complex" in dtype
-            fits = given.dtype.kind not in "USO" and (
-                numpy.isfinite(element) == numpy.isfinite(given)
-                if is_rounded
-                else element.item() == given.item()
-            )
-    except (TypeError, ValueError, OverflowError):
-        fits = False
-    if not fits:
-        raise ArgumentError(f"the fill value {value!r} is no {dtype}")
-    return element.tobytes()
-
-
-def _dimension_names(name: str, given: Any, rank: int) -> tuple[str | None, ...]:
-    """xarray opens no group in which an array lacks them."""
-    if given is None:
-        return tuple(f"{name.rpartition('/')[2]}_dim_{axis}" for axis in range(rank))
-    names = (given,) if isinstance(given, str) else tuple(given)
-    if len(names) != rank or not all(isinstance(each, str | None) for each in names):
-        raise ArgumentError(f"dimension_names must be {rank} strings, not {given!r}")
-    return names
+        yield
+    except Error as error:
+        raise type(error)(f"{place}: {error}") from None
 
 
 class Store(Checkpoint):
@@ -107,7 +70,7 @@ class Store(Checkpoint):
     def create(
         self,
         name: str,
-        shape: Lengths = None,
+        shape: int | Iterable[int] | None = None,
         dtype: Any = None,
         *,
         chunks: Lengths = None,
@@ -117,58 +80,115 @@ class Store(Checkpoint):
         attributes: Mapping[str, Any] | None = None,
         compress: bool = True,
         data: Any = None,
+        encode: bool | None = None,
+        overwrite: bool = False,
     ) -> WritableArray:
         """Create an array, and the groups that its name has before slashes.
 
         Args:
             dtype: Of any framework, or its name. Dates and durations become int64 with CF's units.
-            chunks: The shape of what is encoded at once; by default about 2 MiB.
+            chunks: The shape of what is encoded at once; by default about 2 MiB. It may be given
+                by dimension name, and -1 is a whole axis.
             shards: The shape of a file of several chunks. Each length is a multiple of theirs.
             dimension_names: By default `name_dim_0` and so on.
             fill_value: What the array holds until it is written; by default its _FillValue, or 0.
             compress: Losslessly, in a form that a GPU decodes quickly.
             data: Values to write at once, such as a coordinate's. They give the default shape and
-                dtype.
+                dtype, and a DataArray its dimension names and attributes.
+            encode: As for `write`. By default, integers of the array's dtype are not packed again.
+            overwrite: Whether to remove an array that has the name.
         """
-        place, described = self._place_of(name), dict(attributes or {})
-        is_v2 = self._catalog.is_v2
-        try:
+        place, described, is_v2 = self._place_of(name), dict(attributes or {}), self._catalog.is_v2
+        with _naming(place):
+            if values.is_labelled(data):
+                described = {**data.attrs, **described}
+                dimension_names = data.dims if dimension_names is None else dimension_names
+                given = () if isinstance(dimension_names, str) else tuple(dimension_names)
+                if given and set(given) == set(data.dims) and given != data.dims:
+                    data = data.transpose(*given)
+            labelled = data if values.is_labelled(data) and shape is not None else None
             if data is not None:
                 data = values.as_tensor(data)
-                found = data
-                if not hasattr(getattr(data, "dtype", None), "kind"):  # as NumPy's dtypes have
-                    found = _frameworks.checked_view("source", data, None, False)
-                shape = found.shape if shape is None else shape
-                dtype = found.dtype if dtype is None else dtype
+                own_shape, own_dtype = new_array.shape_and_dtype(data)
+                shape = own_shape if shape is None else shape
+                dtype = own_dtype if dtype is None else dtype
             if shape is None or dtype is None:
                 raise ArgumentError("it needs a shape and a dtype, or data")
-            dtype, time = _dtype_of(dtype)
-            if time is not None:
-                described = {**times.attributes_for(time), **described}
-                fill_value = times.NOT_A_TIME if fill_value is None else fill_value
-            if fill_value is None and not isinstance(described.get("_FillValue"), str | list):
-                fill_value = described.get("_FillValue")
-            fill = None if fill_value is None else _element(fill_value, dtype)
-        except Error as error:
-            raise type(error)(f"{place}: {error}") from None
         lengths = lengths_of(place, "the shape", shape)
-        cells = []
-        for role, given in ("chunks", chunks), ("shards", shards):
-            cell = None if given is None else lengths_of(place, role, given)
-            if cell is not None and len(cell) != len(lengths):
-                raise ArgumentError(f"{place}: {role} {cell} do not fit the shape {lengths}")
-            cells.append(None if cell is None else packed(cell))
-        try:
-            names = _dimension_names(name, dimension_names, len(lengths))
-        except Error as error:
-            raise type(error)(f"{place}: {error}") from None
-        text = text_of(place, described, dtype, is_v2)
-        layout = packed(lengths), *cells, names, fill, text, compress
-        self._catalog.change(_native.store_create_array, name, dtype, *layout)
+        with _naming(place):
+            names = new_array.names_of(name, dimension_names, len(lengths))
+            about = new_array.describe(dtype, fill_value, described, names, is_v2, data)
+            is_raw = False
+            if data is not None:
+                data = data if labelled is None else labelled
+                data, encode = values.prepared(data, lengths, ..., encode, lambda: about)
+                source = source_of(data, encode, None)
+                values.region_of(lengths, ..., source)
+                if encode is None and str(own_dtype) == about.dtype and not is_inexact(about.dtype):
+                    encode = False
+                is_raw = source.dtype == about.dtype and (
+                    encode is False or not (encode or is_packed(about.attributes))
+                )
+        cells: list[Any] = []
+        for role, stated in ("chunks", chunks), ("shards", shards):
+            with _naming(place):
+                cell = new_array.cell_of(role, stated, lengths, names, *cells)
+            cells.append(None if cell is None else lengths_of(place, role, cell))
+        fill = (
+            None if about.fill_value is None else element(about.fill_value, about.dtype).tobytes()
+        )
+        text = text_of(place, about.attributes, about.dtype, is_v2)
+        shapes = (None if each is None else packed(each) for each in (lengths, *cells))
+        layout = about.dtype, *shapes, names, fill, text, compress, overwrite
+        if overwrite and data is not None and not is_raw and name in self:
+            self._try_out(place, layout, data, encode)
+        return self._create(name, layout, data, encode)
+
+    def _create(
+        self, name: str, layout: tuple[Any, ...], data: Any, encode: bool | None
+    ) -> WritableArray:
+        self._catalog.change(_native.store_create_array, name, *layout)
+        self._catalog.vetted.add(name)
         array = WritableArray(self._catalog, name)
-        if data is not None:
-            array[...] = data
+        try:
+            if data is not None:
+                array.write(..., data, encode=encode)
+        except BaseException:
+            with contextlib.suppress(Error):
+                del self[name]
+            raise
         return array
+
+    def _try_out(self, place: str, layout: tuple[Any, ...], data: Any, encode: bool | None) -> None:
+        """Only a write finds a value that cannot be stored, and by then the old array is gone."""
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = os.path.realpath(temporary)
+            if self._catalog.is_v2:
+                pathlib.Path(folder, ".zgroup").write_text('{"zarr_format": 2}')
+            try:
+                with Store(folder, mode="a", durable=False, framework="numpy") as trial:
+                    trial._create("new", layout, data, encode)
+            except ArgumentError as error:
+                raise ArgumentError(str(error).replace(f"{folder}/new", place)) from None
+
+    def __delitem__(self, name: str) -> None:
+        """Remove an array, after its pending writes."""
+        self._place_of(name)
+        self._catalog.change(_native.store_remove_array, name)
+
+    def resize(self, lengths: Mapping[str, int], group: str = "") -> None:
+        """Give dimensions new lengths, by name, in all the arrays that are directly in a group."""
+        place = self._place_of(group)
+        wanted = dict(zip(lengths, lengths_of(place, "lengths", lengths.values()), strict=True))
+        self._catalog.check_complete()
+        members = [name for name in (*self, *self.omitted) if name.rpartition("/")[0] == group]
+        arrays = [(each, each.dimension_names or ()) for each in map(self.__getitem__, members)]
+        if unknown := wanted.keys() - {name for _, names in arrays for name in names}:
+            raise ArgumentError(f"{place}: none of its arrays has the dimension {min(unknown)!r}")
+        for array, names in arrays:
+            if wanted.keys() & names:
+                pairs = zip(names, array.shape, strict=True)
+                array.resize([wanted.get(name or "", length) for name, length in pairs])
 
     def create_group(self, name: str, attributes: Mapping[str, Any] | None = None) -> None:
         """Create a group, and those that its name has before slashes."""
@@ -186,10 +206,10 @@ class Store(Checkpoint):
     @property
     def groups(self) -> dict[str, dict[str, Any]]:
         """The attributes of each group. Changing those dictionaries changes the store."""
-        return {
-            name: Attributes(stored, functools.partial(self._store_attributes, name))
+        return FixedDict(
+            (name, Attributes(stored, functools.partial(self._store_attributes, name)))
             for name, stored in super().groups.items()
-        }
+        )
 
     @property
     def metadata(self) -> Attributes:
@@ -217,7 +237,14 @@ class Store(Checkpoint):
         return self._catalog
 
     def __getitem__(self, name: str) -> WritableArray:
+        """An array of strings is a `StringArray`, which can be indexed, assigned and resized."""
         self._catalog.store()
+        if name not in self and name in self.omitted:
+            documents = _native.documents(self._catalog.handle())
+            document = documents.get(f"{name}/zarr.json") or documents.get(f"{name}/.zarray")
+            with contextlib.suppress(ValueError, TypeError, AttributeError):  # it is damaged
+                if holds_strings(json.loads(document or "{}")):
+                    return cast(WritableArray, StringArray(self._catalog, name))
         return WritableArray(self._catalog, self._catalog.entry(name)[0])
 
     def __enter__(self) -> Store:

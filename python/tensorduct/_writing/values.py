@@ -1,14 +1,21 @@
 """From what a user assigns, and the index, to a source of the region's own shape."""
 
-import datetime
 import math
+import re
 import struct
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import ArgumentError
 from .._frameworks.base import Shape
 from .._frameworks.view import Span, View
 from .._loading import indexing
+from . import times
+from .description import Description, are_same, is_inexact
+
+_DEFAULT_NAME = re.compile(r"(.*_)?dim_\d+")
+_LAST_EXACT_FLOAT = 1 << 53
 
 
 class Region(NamedTuple):
@@ -20,22 +27,130 @@ class Region(NamedTuple):
     source: Span
 
 
+def is_labelled(value: Any) -> bool:
+    xarray = sys.modules.get("xarray")
+    return xarray is not None and isinstance(value, xarray.DataArray | xarray.Variable)
+
+
+def has_masked(value: Any) -> bool:
+    masks = sys.modules.get("numpy.ma")
+    return masks is not None and isinstance(value, masks.MaskedArray) and masks.is_masked(value)
+
+
+def _with_masks(value: Any) -> Any:
+    """NumPy drops the masks of a list's items."""
+    import numpy
+
+    if not isinstance(value, list | tuple):
+        return numpy.asanyarray(value)
+    if set(map(type, value)) <= {int, float, bool}:
+        return numpy.asarray(value)
+    parts = [_with_masks(each) for each in value]
+    if not any(map(has_masked, parts)):
+        return numpy.asarray(parts if any(each.ndim for each in parts) else value)
+    other = next((each for each in parts if each is not numpy.ma.masked), parts[0])
+    blank = numpy.ma.MaskedArray(numpy.zeros((), other.dtype), mask=True)
+    return numpy.ma.stack([blank if each is numpy.ma.masked else each for each in parts])
+
+
+def _with_exact_integers(listed: Any, array: Any) -> Any:
+    """NumPy makes floats of a list that also has a float, or both small and very large integers."""
+    import numpy
+
+    if array.dtype != "float64" or not (abs(array) >= _LAST_EXACT_FLOAT).any():
+        return array
+    exact = [n.item() if hasattr(n, "item") else n for n in numpy.array(listed, object).flat]
+    if all(n == float(n) for n in exact if isinstance(n, int)):
+        return array
+    if not has_masked(array) and all(isinstance(n, int) or n.is_integer() for n in exact):
+        for dtype in "int64", "uint64":
+            if numpy.iinfo(dtype).min <= min(exact) and max(exact) <= numpy.iinfo(dtype).max:
+                return numpy.array([int(n) for n in exact], dtype).reshape(array.shape)
+    raise ArgumentError("no one dtype holds all of these numbers exactly")
+
+
 def as_tensor(value: Any) -> Any:
-    """Numbers, lists, dates and the like become NumPy arrays."""
-    if hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+    """Numbers, lists, dates and the like become NumPy arrays, masked if any element is."""
+    imported = sys.modules.get("numpy")
+    if is_labelled(value):
+        value = value.data
+    if not (imported and isinstance(value, imported.ndarray)) and (
+        hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+    ):
         return value
     import numpy
 
     try:
-        array = numpy.asarray(value)
+        array = _with_masks(value)
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"the value is no array: {error}") from error
-    if array.dtype.hasobject and array.size:
-        if isinstance(array.flat[0], datetime.date):
-            return array.astype("datetime64[us]")
-        if isinstance(array.flat[0], datetime.timedelta):
-            return array.astype("timedelta64[us]")
-    return array
+    if isinstance(value, list | tuple):
+        array = _with_exact_integers(value, array)
+    if has_masked(array):
+        return array
+    array = numpy.asarray(array)
+    return times.from_objects(array) if array.dtype.hasobject else array
+
+
+def aligned(value: Any, shape: Shape, index: Any, names: Sequence[str | None] | None) -> Any:
+    """A DataArray's values, on the region's axes. Names that were made up do not count."""
+    if not is_labelled(value):
+        return value
+    sides = names or (), value.dims
+    if any(all(not n or _DEFAULT_NAME.fullmatch(str(n)) for n in side) for side in sides):
+        return value.data
+    axes = indexing.select(shape, _forwards(shape, index)[0]).axes
+    wanted = tuple(None if axis is None else sides[0][axis] for axis in axes)
+    if value.dims == wanted:
+        return value.data
+    fixed = [n for n in value.dims if n in sides[0] and n not in wanted and value.sizes[n] == 1]
+    value = value.squeeze(fixed)
+    if any(wanted.count(n) != 1 or value.dims.count(n) != 1 for n in value.dims):
+        raise ArgumentError(
+            f"the value has the dimensions {value.dims}, but the region has {wanted}. Rename "
+            "them, or write its .data to go by position"
+        )
+    ordered = value.transpose(*(n for n in wanted if n in value.dims)).data
+    return ordered[(*(slice(None) if n in value.dims else None for n in wanted), ...)]
+
+
+def _filled(masked: Any, array: Description, encode: bool | None) -> Any:
+    """With what the array takes for a missing value in place of the masked elements."""
+    import numpy
+
+    if masked.dtype.kind in "Mm":
+        return masked.filled(numpy.array("NaT", masked.dtype))
+    if masked.dtype.kind in "OSU":
+        raise ArgumentError(f"masked values of {masked.dtype} cannot be written")
+    missing = [] if encode else array.missing_values()
+    if not (missing or encode or is_inexact(array.dtype)):
+        raise ArgumentError("some values are masked, and it has no _FillValue to stand for them")
+    given, marker = masked.filled(0), missing[0] if missing else math.nan
+    if (masked.compressed() == marker).any():
+        raise ArgumentError(f"{marker} is not masked here, but would be read as missing")
+    for dtype in given.dtype, "int64", "uint64", "float64", "complex128":
+        with numpy.errstate(all="ignore"):
+            if numpy.dtype(dtype).kind != "c" and complex in (type(marker), type(given.item(0))):
+                continue
+            held, cast = numpy.array(marker).astype(dtype), given.astype(dtype)
+            is_same = numpy.array_equal(cast.astype(given.dtype), given, equal_nan=True)
+            if is_same and are_same(held.item(), marker) and ((cast < 0) == (given < 0)).all():
+                return numpy.where(masked.mask, held, cast)
+    raise ArgumentError(f"no one dtype holds both these values and {marker} for the masked ones")
+
+
+def prepared(
+    value: Any, shape: Shape, index: Any, encode: bool | None, describe: Callable[[], Description]
+) -> tuple[Any, bool | None]:
+    """A tensor of numbers, and whether to encode it. `describe` may have to read metadata."""
+    if is_labelled(value):
+        value = aligned(value, shape, index, describe().dimension_names)
+    tensor = as_tensor(value)
+    if has_masked(tensor):
+        tensor = _filled(tensor, describe(), encode)
+    if times.are_times(tensor):
+        return times.as_numbers(tensor, describe()), None
+    return tensor, encode
 
 
 def _forwards(shape: Shape, index: Any) -> tuple[tuple[Any, ...], set[int]]:

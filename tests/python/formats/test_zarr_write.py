@@ -371,6 +371,7 @@ def test_casts(tmp_path, dtype, value, refusal):
 
 
 @pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.filterwarnings("ignore:.*never written")
 def test_filling_what_xarray_laid_out(tmp_path, version):
     data = values((6, 20)) / 7 + 270
     data[2, 3] = numpy.nan

@@ -4,6 +4,7 @@ import buckets
 import numcodecs
 import numpy
 import pytest
+import xarray
 import zarr
 from stand_in_servers import Answer
 from zarr_samples import assert_same, by_tensorstore, values
@@ -205,3 +206,16 @@ def test_opening_mends_what_a_failed_change_left_unconsolidated(bucket, tmp_path
     listed = zarr.open_consolidated(bucket.download(tmp_path / "down") / "s.zarr")
     assert listed["g/a"][...].tolist() == [0, 1, 2, 3, 0, 8]
     assert dict(listed["g"].attrs) == {"k": 1}
+
+
+@buckets.on("minio")
+def test_strings_are_resized_and_an_array_is_removed(bucket, tmp_path):
+    dataset = xarray.Dataset({name: ("x", [1.0]) for name in "ab"}, {"s": ("x", ["one"])})
+    tensorduct.save(dataset, f"{bucket.url}/s.zarr", storage_options=bucket.options)
+    with opened(bucket) as store:
+        del store["b"]
+        store.resize({"x": 2})
+        store["s"][1] = "two"
+    found = xarray.open_zarr(bucket.download(tmp_path / "after") / "s.zarr", consolidated=True)
+    assert (list(found), found.s.values.tolist()) == (["a"], ["one", "two"])
+    assert not [name for name in bucket.names() if "s.zarr/b/" in name]
