@@ -22,7 +22,7 @@ MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
 .PHONY: all demo test test-c test-python test-aarch64 test-bench test-models test-training test-clouds test-cufile test-vllm \
-	test-git-install test-minimal test-release bench bench-report \
+	test-sweeps test-git-install test-minimal test-release bench bench-report \
 	fuzz wheel freeze lint format install clean packages package test-build
 
 all:
@@ -45,7 +45,7 @@ test-c: packages
 	cd $(BUILD) && ctest --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_FLAGS)
 
 # The checks that are too slow for CI. Injected failures and the doubles are the same on every processor.
-test-release: lint test-minimal test-git-install test-models test-training test-clouds test-bench
+test-release: lint test-minimal test-git-install test-models test-training test-clouds test-sweeps test-bench
 	@$(MAKE) test-aarch64 CTEST_FLAGS="--exclude-regex 'sweep|on_doubles'"
 	@$(MAKE) fuzz
 
@@ -106,9 +106,15 @@ test-models: package
 test-training: package
 	$(VENV)/bin/python -m pytest $(PYTEST_JOBS) -m training
 
+# Elsewhere, the long sweeps pass over some calls.
+test-sweeps: export TENSORDUCT_TEST_EVERY_CALL = 1
+test-sweeps:
+	@$(MAKE) test-c BUILD=$(BUILD)/asan CMAKE_FLAGS=-DDUCT_SANITIZE=address,undefined \
+		CTEST_FLAGS="--label-exclude also_on_doubles"
+	@$(MAKE) test-python PYTEST_FLAGS=tests/python/formats/test_zarr_write_processes.py
+
 test-clouds: test-build $(VENV)/clouds.installed
 	@scripts/fetch-servers $(BUILD)/servers --all
-	cd $(BUILD) && TENSORDUCT_TEST_EVERY_CALL=1 tests/test_sweep '*bucket'
 	TENSORDUCT_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/python -m pytest $(PYTEST_JOBS) -m clouds $(PYTEST_FLAGS)
 
 test-cufile: test-build

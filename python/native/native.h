@@ -32,10 +32,6 @@ duct_future *future_of(PyObject *job);
 PyObject *wrap_checkpoint(duct_status status, duct_checkpoint *checkpoint, PyObject *owner,
                           const duct_error *error);
 
-/* The capsule of a checkpoint that has been opened with this status, or else NULL. */
-PyObject *wrap_checkpoint(duct_status status, duct_checkpoint *checkpoint, PyObject *renew,
-                          const duct_error *error);
-
 /* Takes the future, also if it fails, and keeps `owners` until nothing is in flight. */
 PyObject *job_of_future(duct_future *future, PyObject *owners);
 

@@ -140,10 +140,11 @@ static PyObject *save_begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
     uint64_t *ends = PyMem_Calloc(row_count(rows), sizeof *ends);
     duct_save_options options = {0};
     PyObject *members, *descriptions;
-    bool is_parsed = (sources && ends)
-                         ? parse_options(settings, &options, &members, &descriptions) &&
-                               parse_members(members, &options)
-                         : PyErr_NoMemory() != NULL;
+    if (!sources || !ends)
+        PyErr_NoMemory();
+    bool is_parsed = sources && ends &&
+                     parse_options(settings, &options, &members, &descriptions) &&
+                     parse_members(members, &options);
     for (Py_ssize_t index = 0; is_parsed && index < (Py_ssize_t)row_count(rows); index++)
         is_parsed = parse_source(rows, index, &sources[index]) &&
                     (!PyTuple_Size(descriptions) ||

@@ -88,6 +88,11 @@ void sweep_note(struct sweep *sweep, bool was_reached) {
     sweep->misses = was_reached ? 0 : sweep->misses + 1;
 }
 
+void sweep_skip(struct sweep *sweep, unsigned stride) {
+    if (!sweep->misses && !getenv("TENSORDUCT_TEST_EVERY_CALL"))
+        sweep->nth += (long)random_below(runs_slowly() ? 4 * stride : stride);
+}
+
 UNWATCHED unsigned char *random_bytes(size_t nbytes) {
     uint32_t *words = allocate(nbytes / 4, 4);
     for (size_t index = 0; index <= nbytes / 4; index++)

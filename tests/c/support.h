@@ -43,6 +43,8 @@ struct sweep {
     long nth, misses;
 };
 bool sweep_goes_on(const struct sweep *sweep);
+/* Passes over fewer than `stride` calls, at random, and none with TENSORDUCT_TEST_EVERY_CALL. */
+void sweep_skip(struct sweep *sweep, unsigned stride);
 void sweep_note(struct sweep *sweep, bool was_reached);
 
 /* The caller frees the result. */

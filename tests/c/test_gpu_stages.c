@@ -176,7 +176,7 @@ static void any_driver_call_may_fail(void **state) {
         status = status ? status : finish(future);
         controls->failing_call = 0;
         sweep_note(&sweep, controls->calls >= failing);
-        sweep.nth += sweep.misses ? 0 : (long)random_below(runs_slowly() ? 40 : 8);
+        sweep_skip(&sweep, 8);
         failures += status != DUCT_OK;
         if (status)
             assert_non_null(strstr(last_error.message, "packed.zarr"));

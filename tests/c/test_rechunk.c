@@ -232,6 +232,13 @@ static duct_status save_and_convert(const struct field *field) {
     return status;
 }
 
+/* An engine opens its ring at the first read that needs one. */
+static size_t count_idle_descriptors(void) {
+    duct_engine_trim(engine);
+    duct_engine_trim(NULL);
+    return count_entries("/proc/self/fd");
+}
+
 static void any_allocation_may_fail(void **state) {
     (void)state;
     need_isal();
@@ -240,7 +247,7 @@ static void any_allocation_may_fail(void **state) {
     for (size_t index = 0; index < field.count; index++)
         values[index] = index < 80 ? fill : (float)index;
     assert_ok(save_and_convert(&field));
-    size_t descriptors = count_entries("/proc/self/fd"), failures = 0;
+    size_t descriptors = count_idle_descriptors(), failures = 0;
     for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
         failing_calls.count = 0;
         failing_calls.first_failing = failing_calls.last_failing = sweep.nth;
@@ -248,13 +255,13 @@ static void any_allocation_may_fail(void **state) {
         duct_status status = save_and_convert(&field);
         failing_calls.kind = NO_CALLS;
         sweep_note(&sweep, failing_calls.count >= sweep.nth);
-        sweep.nth += sweep.misses ? 0 : (long)random_below(runs_slowly() ? 16 : 8);
+        sweep_skip(&sweep, 8);
         failures += status != DUCT_OK;
         if (status && status != DUCT_ERROR_MEMORY)
             fail_msg("call %ld: %s", sweep.nth, last_error.message);
         assert_stored("new.zarr", &field, (const uint64_t[]){12, 1, 2});
-        assert_int_equal(count_entries("/proc/self/fd"), descriptors);
     }
+    assert_int_equal(count_idle_descriptors(), descriptors);
     assert_true(failures > 10);
 }
 

@@ -223,7 +223,7 @@ static void any_driver_call_may_fail(void **state) {
         status = status ? status : finish(future);
         controls->failing_call = 0;
         sweep_note(&sweep, controls->calls >= failing);
-        sweep.nth += sweep.misses ? 0 : (long)random_below(runs_slowly() ? 20 : 4);
+        sweep_skip(&sweep, 4);
         failures += status != DUCT_OK;
         assert_int_not_equal(status, DUCT_ERROR_CHANGED);
         assert_saved(paths[0], model.data);

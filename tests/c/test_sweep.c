@@ -1,6 +1,6 @@
-/* Fails the Nth call of a kind, for every N: once alone, and once with all later calls. Each run
- * must give the right data or a clear error, and leak no descriptor. AddressSanitizer looks for
- * other leaks. */
+/* Fails the Nth call of a kind, for one N after another: once alone, and once with all later calls.
+ * Each run must give the right data or a clear error, and leak no descriptor. AddressSanitizer
+ * looks for other leaks. */
 #include "failing_calls.h"
 #include "store/remote.h"
 #include "support_bucket.h"
@@ -15,6 +15,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { STRIDE = 4, BUCKET_STRIDE = 128 };
+
 static unsigned char *old_data, *new_data, *found;
 static struct server *server;
 
@@ -27,7 +29,7 @@ struct trial {
     duct_switch io_uring;
     duct_decode_on decode_on;
     unsigned char *to; /* the source, for a save */
-    unsigned stride;   /* if not 0, up to so many calls are passed over at random */
+    unsigned stride;   /* for sweep_skip(), or 0 for STRIDE */
 };
 
 static duct_status run_on_new_engine(const struct trial *trial) {
@@ -71,8 +73,7 @@ static void sweep_calls(const struct trial *trial, enum call_kind kind) {
             duct_status status = run_on_new_engine(trial);
             failing_calls.kind = NO_CALLS;
             sweep_note(&sweep, failing_calls.count >= sweep.nth);
-            unsigned stride = trial->stride ? trial->stride : runs_slowly() ? 16 : 0;
-            sweep.nth += stride && !sweep.misses ? (long)random_below(stride) : 0;
+            sweep_skip(&sweep, trial->stride ? trial->stride : STRIDE);
             failures += status != DUCT_OK;
             if (status)
                 assert_clear(trial, kind, status);
@@ -386,13 +387,16 @@ static void in_a_save_to_a_bucket(void **state) {
     need_urls();
     use_bucket(server->url);
     setenv("TENSORDUCT_UPLOAD_BYTES", "1M", 1);
-    struct trial trial = {format_samples, "s3://bucket/parts.pt", save_in_parts, check_parts,
-                          .to = random_bytes(256 * KIB * PART_ROWS)};
-    unsigned stride = trial.stride = getenv("TENSORDUCT_TEST_EVERY_CALL") ? 0 : 128;
+    struct trial trial = {format_samples,
+                          "s3://bucket/parts.pt",
+                          save_in_parts,
+                          check_parts,
+                          .to = random_bytes(256 * KIB * PART_ROWS),
+                          .stride = BUCKET_STRIDE};
     sweep_calls(&trial, ALLOCATIONS);
     free(trial.to);
-    trial = (struct trial){format_samples, "s3://bucket/run", use_objects, forget_objects,
-                           .stride = stride / 16};
+    trial = (struct trial){format_samples, "s3://bucket/run", .run = use_objects,
+                           .check = forget_objects};
     sweep_calls(&trial, ALLOCATIONS);
     for (const struct format_sample *sample = format_samples; sample->path; sample++) {
         if (!format_sample_can_be_saved(sample) || !sample->max_shard_bytes)
@@ -400,7 +404,7 @@ static void in_a_save_to_a_bucket(void **state) {
         trial = load_of(sample, "s3://bucket");
         trial.run = save;
         trial.check = check_upload;
-        trial.stride = stride;
+        trial.stride = BUCKET_STRIDE;
         if (!strstr(trial.path, ".zarr"))
             assert_ok(format_sample_save(sample, trial.path, NULL, old_data, &last_error));
         duct_engine_trim(NULL);

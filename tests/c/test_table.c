@@ -207,7 +207,10 @@ static void both_sides_decode_for_a_gpu(void **state) {
         skip();
     duct_engine_options options = small_blocks(3, 4);
     options.log = DUCT_LOG_OFF;
-    duct_route last = controls ? DUCT_ROUTE_FGDS : DUCT_ROUTE_UNCACHED;
+    const char *needed = getenv("TENSORDUCT_TEST_NEED_ROUTES");
+    duct_route last = !needed                  ? DUCT_ROUTE_UNCACHED
+                      : strstr(needed, "fgds") ? DUCT_ROUTE_FGDS
+                                               : DUCT_ROUTE_CUFILE;
     for (options.route = DUCT_ROUTE_AUTO; options.route <= last; options.route++)
         for (options.decode_on = DUCT_DECODE_HOST; options.decode_on <= DUCT_DECODE_GPU;
              options.decode_on++) {

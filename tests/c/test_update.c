@@ -378,7 +378,6 @@ static void assert_changed(duct_store *changed) {
 
 static void sweep_changes(const char *folder, enum call_kind kind, unsigned stride) {
     size_t failures = 0, descriptors = count_entries("/proc/self/fd");
-    stride = getenv("TENSORDUCT_TEST_EVERY_CALL") ? 1 : runs_slowly() ? 4 * stride : stride;
     for (struct sweep sweep = {.nth = 1}; sweep_goes_on(&sweep);) {
         duct_store *changed = NULL;
         choose_path(folder);
@@ -396,7 +395,7 @@ static void sweep_changes(const char *folder, enum call_kind kind, unsigned stri
         failures += status != DUCT_OK;
         duct_store_close(changed);
         sweep_note(&sweep, failing_calls.count >= sweep.nth);
-        sweep.nth += sweep.misses ? 0 : (long)random_below(stride);
+        sweep_skip(&sweep, stride);
     }
     duct_engine_trim(engine);
     duct_engine_trim(NULL);

@@ -137,7 +137,7 @@ stream.release()"""
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.training
 def test_training_that_is_killed_resumes_with_the_same_losses(tmp_path, device):
     def train(name):
         command = [sys.executable, ROOT / "examples/train_and_resume.py", tmp_path / name, device]

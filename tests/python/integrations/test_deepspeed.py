@@ -115,7 +115,7 @@ def train(folder, *flags, ranks=1):
 
 
 @needs_deepspeed
-@pytest.mark.slow
+@pytest.mark.training
 @pytest.mark.parametrize("use_gds", [False, True])
 def test_zero_has_the_losses_of_cpu_offload_also_across_a_resume(tmp_path, use_gds):
     if use_gds:
@@ -132,7 +132,7 @@ def test_zero_has_the_losses_of_cpu_offload_also_across_a_resume(tmp_path, use_g
 
 
 @needs_deepspeed
-@pytest.mark.slow
+@pytest.mark.training
 def test_two_ranks_swap_into_one_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # they would each need a GPU
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
