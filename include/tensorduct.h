@@ -1004,7 +1004,8 @@ duct_status duct_store_create_array(duct_store *store, const char *name,
                                     const duct_array_options *options, duct_error *error);
 duct_status duct_store_create_group(duct_store *store, const char *name, duct_error *error);
 
-/* First waits for the process's writes to it. After a kill it is whole, or gone. */
+/* First waits for the process's writes to it. After a kill it is whole, or gone. If another writer
+ * has replaced or resized it, this fails with the system error ESTALE. */
 duct_status duct_store_remove_array(duct_store *store, const char *name, duct_error *error);
 
 /* For an array that the caller encodes, such as one of strings. Replaces a chunk or the document,
@@ -1027,7 +1028,8 @@ duct_status duct_store_shape(duct_store *store, const char *name, uint64_t shape
                              uint32_t *rank, duct_error *error);
 
 /* First waits for the process's writes to the array. New elements are missing if it has a
- * _FillValue or a missing_value, and otherwise have the fill value. */
+ * _FillValue or a missing_value, or holds times that can be NaT. Otherwise they have the fill
+ * value. */
 duct_status duct_store_resize(duct_store *store, const char *name, const uint64_t *shape,
                               uint32_t rank, duct_error *error);
 

@@ -77,5 +77,6 @@ foreach(suite load gpu update staging file_ranges queue save save_gpu zarr table
     set_tests_properties(${suite} PROPERTIES LABELS also_on_doubles)
   endif()
 endforeach()
+set_tests_properties(sweep update_on_doubles PROPERTIES TIMEOUT 3600) # for `make test-sweeps`
 add_test(NAME sweep_on_doubles COMMAND test_sweep *gpu)
 set_tests_properties(sweep_on_doubles PROPERTIES TIMEOUT 900 ENVIRONMENT "${on_doubles}")

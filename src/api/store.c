@@ -370,15 +370,16 @@ static duct_status await_turn(duct_store *store, const char *name, struct turn *
 /* ---- Metadata ---- */
 
 /* Before an array is removed. `target` stays NULL for one that cannot have been written to. */
-static duct_status await_writes(duct_store *store, const char *name, struct turn *turn,
-                                struct target **target, duct_error *error) {
+static duct_status await_writes(duct_store *store, const char *name, bool may_be_stale,
+                                struct turn *turn, struct target **target, duct_error *error) {
     *turn = (struct turn){.kind = TURN_RESIZE};
     duct_error failure;
     duct_status status = await_turn(store, name, turn, target, &failure);
     if (status)
         *target = NULL;
     return status == DUCT_ERROR_CANCELLED || status == DUCT_ERROR_MEMORY ||
-                   status == DUCT_ERROR_ARGUMENT
+                   status == DUCT_ERROR_ARGUMENT ||
+                   (status && !may_be_stale && failure.system_error == ESTALE)
                ? fail_with(error, &failure)
                : DUCT_OK;
 }
@@ -416,8 +417,9 @@ static duct_status create_node(duct_store *store, const char *name,
     struct turn turn;
     struct target *target = NULL, *old = NULL;
     begin_call(store, &stopping);
-    duct_status status =
-        options && options->overwrite ? await_writes(store, name, &turn, &old, error) : DUCT_OK;
+    duct_status status = options && options->overwrite
+                             ? await_writes(store, name, true, &turn, &old, error)
+                             : DUCT_OK;
     if (!status)
         status = hierarchy_create(&store->hierarchy, name, options, &target, error);
     status = note_change(store, name, target, status, error);
@@ -431,11 +433,12 @@ duct_status duct_store_remove_array(duct_store *store, const char *name, duct_er
     struct target *target = NULL;
     char *path = NULL;
     begin_call(store, &stopping);
-    duct_status status = await_writes(store, name, &turn, &target, error);
+    duct_status status = await_writes(store, name, false, &turn, &target, error);
     if (!status && !(target && *name))
         status = path_of_member(store, name, &path, error);
     if (!status)
-        status = hierarchy_lock_and_remove(&store->hierarchy, target ? target->path : path, error);
+        status = hierarchy_lock_and_remove(&store->hierarchy, target ? target->path : path, target,
+                                           error);
     if (!status && target)
         target->is_removed = true;
     status = note_change(store, name, NULL, status, error);

@@ -163,6 +163,9 @@ duct_status mutable_folder_prepare(struct mutable_folder *folder, bool should_sw
         return DUCT_OK;
     if (!folder->reader)
         return fail_errno(error, ENOENT, folder->path, "cannot open");
+    /* Two links mean that it has no folders, which spares the listing of all an array's chunks. */
+    struct stat about;
+    should_sweep = should_sweep && (fstat(folder->descriptor, &about) != 0 || about.st_nlink != 2);
     folder->temp_dir = (struct temp_dir){.name = folder->path,
                                          .folder_path = folder->path,
                                          .folder = -1,

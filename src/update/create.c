@@ -209,7 +209,7 @@ static duct_status put_array(const struct creation *creation, struct target **ta
             &(struct new_document){span_of_bytes(&creation->document), REFUSE_OLD}, error);
     if (!status && !(status = target_load(site, path, creation->is_v2, target, error))) {
         (*target)->is_swept = true;
-        (*target)->clean_axes = UINT64_MAX;
+        memset((*target)->clean_ends, 0xff, sizeof(*target)->clean_ends);
     }
     return status;
 }

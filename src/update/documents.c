@@ -143,21 +143,23 @@ duct_status document_edit(struct site site, const char *path, const char *key,
 
 struct consolidation {
     const char *path; /* of the node */
-    bool is_v2;
+    bool is_v2, drops_node;
     struct zarr_edit *entries;
     size_t count, capacity;
     struct arena arena;
 };
 
-/* The node is the first `length` bytes of `member`. */
+/* The node is the first `length` bytes of `member`. An entry without a value is a removal. */
 static duct_status add_entry(struct consolidation *consolidation, struct mutable_folder *folder,
-                             const char *member, size_t length, const char *name,
+                             const char *member, size_t length, const char *name, bool is_dropped,
                              duct_error *error) {
     char key[PATH_MAX];
     snprintf(key, sizeof key, "%.*s%s%s", (int)length, member, length ? "/" : "", name);
     struct old_object document = {0};
     struct bytes text = {0};
-    duct_status status = mutable_folder_read(folder, key, LIMIT_HEADER_BYTES, &document, error);
+    duct_status status =
+        is_dropped ? DUCT_OK
+                   : mutable_folder_read(folder, key, LIMIT_HEADER_BYTES, &document, error);
     struct zarr_edits plain = {.all = &(struct zarr_edit){.key = CONSOLIDATED},
                                .count = !consolidation->is_v2};
     if (!status && document.is_there)
@@ -179,19 +181,34 @@ static duct_status add_entry(struct consolidation *consolidation, struct mutable
     return status;
 }
 
+/* A kill can leave attributes without their node, and readers refuse a listing that has those. */
+static duct_status add_v2_entries(struct consolidation *consolidation,
+                                  struct mutable_folder *folder, const char *member, size_t length,
+                                  bool is_dropped, duct_error *error) {
+    duct_status status =
+        add_entry(consolidation, folder, member, length, ".zarray", is_dropped, error);
+    if (status ||
+        (status = add_entry(consolidation, folder, member, length, ".zgroup", is_dropped, error)))
+        return status;
+    const struct zarr_edit *kinds = consolidation->entries + consolidation->count - 2;
+    return add_entry(consolidation, folder, member, length, ".zattrs",
+                     !kinds[0].value.start && !kinds[1].value.start, error);
+}
+
 /* The nodes are read after the document that lists them, so the last writer lists the latest. */
 static duct_status read_entries(struct consolidation *consolidation, struct mutable_folder *folder,
                                 duct_error *error) {
-    static const char *const names[] = {"zarr.json", ".zarray", ".zgroup", ".zattrs"};
     const char *member = consolidation->path + strlen(folder->path);
     member += *member == '/';
     duct_status status = DUCT_OK;
     consolidation->count = 0;
     for (size_t length = 0; !status; length++) {
         length += strcspn(member + length, "/");
-        for (size_t index = consolidation->is_v2;
-             !status && index < (consolidation->is_v2 ? COUNT_OF(names) : 1); index++)
-            status = add_entry(consolidation, folder, member, length, names[index], error);
+        bool is_dropped = consolidation->drops_node && !member[length];
+        status =
+            consolidation->is_v2
+                ? add_v2_entries(consolidation, folder, member, length, is_dropped, error)
+                : add_entry(consolidation, folder, member, length, "zarr.json", is_dropped, error);
         if (!member[length])
             break;
     }
@@ -219,9 +236,9 @@ static duct_status relist(void *context, struct mutable_folder *folder, struct j
     return named(status, folder, key, error);
 }
 
-duct_status hierarchy_consolidate(const struct hierarchy *hierarchy, const char *path, bool is_v2,
-                                  duct_error *error) {
-    struct consolidation consolidation = {.path = path, .is_v2 = is_v2};
+static duct_status update_listings(const struct hierarchy *hierarchy, const char *path, bool is_v2,
+                                   bool drops_node, duct_error *error) {
+    struct consolidation consolidation = {.path = path, .is_v2 = is_v2, .drops_node = drops_node};
     char *group = strdup(path);
     duct_status status = group ? DUCT_OK : FAIL_MEMORY(error, path);
     for (struct node_kind kind = {.is_v2 = is_v2, .is_group = true};
@@ -238,6 +255,16 @@ duct_status hierarchy_consolidate(const struct hierarchy *hierarchy, const char 
     free(consolidation.entries);
     arena_free(&consolidation.arena);
     return status;
+}
+
+duct_status hierarchy_consolidate(const struct hierarchy *hierarchy, const char *path, bool is_v2,
+                                  duct_error *error) {
+    return update_listings(hierarchy, path, is_v2, false, error);
+}
+
+duct_status hierarchy_unlist(const struct hierarchy *hierarchy, const char *path, bool is_v2,
+                             duct_error *error) {
+    return update_listings(hierarchy, path, is_v2, true, error);
 }
 
 /* ---- Attributes ---- */

@@ -38,6 +38,9 @@ duct_status document_edit(struct site site, const char *path, const char *key,
 /* Copies a node's documents, and those of its groups, into all consolidated metadata above it. */
 duct_status hierarchy_consolidate(const struct hierarchy *hierarchy, const char *path, bool is_v2,
                                   duct_error *error);
+/* Takes the node out of all that instead. */
+duct_status hierarchy_unlist(const struct hierarchy *hierarchy, const char *path, bool is_v2,
+                             duct_error *error);
 
 /* `target` is the array at the path if that is known, and otherwise NULL. */
 duct_status node_set_attributes(const struct hierarchy *hierarchy, const char *path,

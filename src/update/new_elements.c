@@ -3,8 +3,12 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "format/zarr/document.h"
+#include "format/zarr/types.h"
 #include "update/file_change.h"
 #include "update/values.h"
+
+#include <math.h>
 
 /* Each thread holds a file. */
 #define MARKING_BYTES GIB
@@ -103,21 +107,65 @@ static duct_status mark_along(struct marking *marking, const uint64_t *shape, ui
                                               mark_file, marking, error);
 }
 
+/* xarray gives other dates to cftime, which has no NaT. */
+static bool can_be_not_a_time(const char *epoch, const char *calendar) {
+    enum { FIRST_YEAR = 1678, LAST_YEAR = 2261 }; /* of NumPy's nanoseconds */
+    long year = strtol(epoch, NULL, 10);
+    return year >= FIRST_YEAR && year <= LAST_YEAR &&
+           (!calendar || !strcasecmp(calendar, "standard") || !strcasecmp(calendar, "gregorian") ||
+            !strcasecmp(calendar, "proleptic_gregorian"));
+}
+
+/* For times with no _FillValue. Their fill value would be a wrong date or, as netCDF's default, one
+ * for which xarray refuses the whole store. They get NaT if there is one, and otherwise zero. */
+static duct_status find_blank_time(const duct_tensor *info, unsigned char *blank, bool *is_time,
+                                   duct_error *error) {
+    const char *text = info->attributes;
+    json_object *attributes = NULL;
+    duct_status status = zarr_parse_attributes(
+        (struct json_span){text, text ? text + strlen(text) : NULL}, &attributes, error);
+    const char *units = zarr_text(zarr_field(attributes, "units"));
+    const char *since = units ? strstr(units, " since ") : NULL;
+    const char *dtype = zarr_text(zarr_field(attributes, "dtype"));
+    *is_time = since || (units && dtype && strstr(dtype, "timedelta64"));
+    if (since ? can_be_not_a_time(since + strlen(" since "),
+                                  zarr_text(zarr_field(attributes, "calendar")))
+              : *is_time) {
+        if (info->dtype == DUCT_INT64)
+            memcpy(blank, &(int64_t){INT64_MIN}, sizeof(int64_t));
+        else if (info->dtype == DUCT_FLOAT64)
+            memcpy(blank, &(double){NAN}, sizeof(double));
+        else if (info->dtype == DUCT_FLOAT32)
+            memcpy(blank, &(float){NAN}, sizeof(float));
+    }
+    json_object_put(attributes);
+    return status;
+}
+
 duct_status new_elements_mark(const struct target *target, const uint64_t *shape,
                               duct_error *error) {
     struct value_conversion conversion;
     duct_status status = value_conversion_make(target->info, target->is_v2, DUCT_FLOAT64, DUCT_ON,
                                                &conversion, NULL);
+    const unsigned char *fill = chunked_array_coding(target->array)->fill;
+    unsigned char blank_time[sizeof(int64_t)] = {0};
+    bool is_needed = false;
+    if (!status && conversion.missing_count) {
+        is_needed = !value_is_missing(&conversion, fill);
+    } else if (!status && target->array->grid.item_bytes <= sizeof blank_time) {
+        status = find_blank_time(target->info, blank_time, &is_needed, NULL);
+        is_needed = is_needed && memcmp(fill, blank_time, target->array->grid.item_bytes) != 0;
+    }
     if (status == DUCT_ERROR_MEMORY)
         return FAIL_MEMORY(error, target->path);
-    if (status || !conversion.missing_count ||
-        value_is_missing(&conversion, chunked_array_coding(target->array)->fill))
+    if (status || !is_needed)
         return DUCT_OK;
     uint64_t nbytes = target->array->grid.item_bytes;
     for (uint32_t axis = 0; axis < target->info->rank; axis++)
         if (!checked_multiply(nbytes, shape[axis], &nbytes))
             return DUCT_OK; /* the shape is going to be refused */
-    struct marking marking = {.target = target, .missing = conversion.missing[0]};
+    struct marking marking = {
+        .target = target, .missing = conversion.missing_count ? conversion.missing[0] : blank_time};
     status = site_open(target->site, target->path, &marking.folder, error);
     for (uint32_t axis = 0; !status && axis < target->info->rank; axis++)
         status = mark_along(&marking, shape, axis, error);

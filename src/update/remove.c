@@ -61,7 +61,7 @@ static duct_status remove_folder(struct site site, const char *path, duct_error 
     return status;
 }
 
-/* A kill may have left it listed. */
+/* Another program may have removed it, and left it listed. */
 static duct_status fail_absent(const struct hierarchy *hierarchy, const char *path,
                                duct_error *error) {
     struct node_kind root;
@@ -83,6 +83,10 @@ duct_status hierarchy_remove_array(const struct hierarchy *hierarchy, const char
                   path);
         return DUCT_ERROR_IO;
     }
+    /* After a kill, opening the store lists it again if it is still there. Another process's
+     * opening may do so at once, so it is consolidated once more when it is gone. */
+    if ((status = hierarchy_unlist(hierarchy, path, kind.is_v2, error)))
+        return status;
     /* What a link leads to may belong to another store too. */
     struct stat about;
     if (!site.remote && lstat(path, &about) == 0 && S_ISLNK(about.st_mode))
@@ -104,9 +108,14 @@ duct_status hierarchy_remove_array(const struct hierarchy *hierarchy, const char
 }
 
 duct_status hierarchy_lock_and_remove(const struct hierarchy *hierarchy, const char *path,
-                                      duct_error *error) {
+                                      const struct target *target, duct_error *error) {
     int lock;
+    struct node_kind kind = {0};
     duct_status status = hierarchy_lock(hierarchy, &lock, error);
+    if (!status && target)
+        status = node_kind_at(hierarchy->site, path, &kind, error);
+    if (!status && kind.is_there)
+        status = target_check(target, error);
     if (!status)
         status = hierarchy_remove_array(hierarchy, path, error);
     folder_unlock(lock);

@@ -7,6 +7,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "format/zarr/keys.h"
 #include "format/zarr/write.h"
 #include "store/local/move.h"
 #include "update/file_change.h"
@@ -15,6 +16,10 @@
 /* Each thread that trims holds a file. */
 #define TRIMMING_BYTES GIB
 enum { CLEARING_THREADS = 16, FILES_AT_ONCE = MOST_FILES_IN_COMMIT };
+/* So many files are listed in the time that asking for one takes. */
+enum { LISTED_IN_FOLDER = 16, LISTED_IN_BUCKET = 100 };
+/* A sparse array may have far fewer files than its shape has room for. */
+#define MOST_ASKED_FILES 1e5
 
 struct clearing {
     const struct target *target;
@@ -67,8 +72,43 @@ static duct_status clear_some(void *context, size_t number, duct_error *error) {
     return status;
 }
 
-/* `axes` has a bit for each axis past whose end nothing is to remain. */
-static duct_status clear_past_end(const struct target *target, uint64_t axes, duct_error *error) {
+/* The files that an array of `shape` has, from the one with element `start` of `along`. */
+static double count_files(const struct grid *grid, const uint64_t *shape, uint32_t along,
+                          uint64_t start) {
+    double count = 1;
+    for (uint32_t axis = 0; axis < grid->rank; axis++) {
+        uint64_t length = grid->cells[0][axis];
+        uint64_t across = divide_up(shape[axis], length) - (axis == along ? start / length : 0);
+        count *= (double)across;
+    }
+    return count;
+}
+
+/* An append then takes no longer as the array grows. Returns false when out of memory. */
+static bool name_files(const struct target *target, const uint64_t *shape, uint32_t along,
+                       struct store_listing *keys) {
+    const struct grid *grid = &target->array->grid;
+    uint64_t start = target->info->shape[along], origin[LIMIT_RANK];
+    size_t count = (size_t)count_files(grid, shape, along, start);
+    bool is_done = true;
+    for (size_t number = 0; is_done && number < count; number++) {
+        for (uint64_t axis = grid->rank, rest = number; axis-- > 0;) {
+            uint64_t length = grid->cells[0][axis], first = axis == along ? start / length : 0;
+            uint64_t across = divide_up(shape[axis], length) - first;
+            origin[axis] = (first + rest % across) * length;
+            rest /= across;
+        }
+        char key[ZARR_CHUNK_NAME_BYTES];
+        target_key(target, origin, key);
+        is_done = store_listing_add(keys, key);
+    }
+    return is_done;
+}
+
+/* `axes` has a bit for each axis past whose end nothing is to remain: within the `grown` shape, if
+ * there is one, and then `axes` has a single bit. */
+static duct_status clear_past_end(const struct target *target, uint64_t axes, const uint64_t *grown,
+                                  duct_error *error) {
     if (!axes)
         return DUCT_OK;
     struct clearing clearing = {.target = target};
@@ -76,7 +116,11 @@ static duct_status clear_past_end(const struct target *target, uint64_t axes, du
         clearing.kept_shape[axis] = axes >> axis & 1 ? target->info->shape[axis] : UINT64_MAX;
     uint64_t threads = larger(TRIMMING_BYTES / target->array->codings[0]->nbytes, 1);
     duct_status status = site_open(target->site, target->path, &clearing.folder, error);
-    if (!status && !(status = mutable_folder_list(&clearing.folder, true, &clearing.keys, error)))
+    if (!status && !grown)
+        status = mutable_folder_list(&clearing.folder, true, &clearing.keys, error);
+    else if (!status && !name_files(target, grown, (uint32_t)__builtin_ctzll(axes), &clearing.keys))
+        status = FAIL_MEMORY(error, target->path);
+    if (!status)
         status = mutable_folder_prepare(&clearing.folder, false, error);
     if (!status)
         status = thread_for_each(divide_up(clearing.keys.count, FILES_AT_ONCE),
@@ -86,6 +130,26 @@ static duct_status clear_past_end(const struct target *target, uint64_t axes, du
         status = mutable_folder_sync(&clearing.folder, error);
     store_listing_free(&clearing.keys);
     mutable_folder_close(&clearing.folder);
+    return status;
+}
+
+/* Asks for each file of the new part if they are few, and otherwise lists all. Updates `ends`. */
+static duct_status clear_new_part(const struct target *target, const uint64_t *shape,
+                                  uint64_t *ends, duct_error *error) {
+    const struct grid *grid = &target->array->grid;
+    const uint64_t *old = target->info->shape;
+    double listing =
+        count_files(grid, old, 0, 0) / (target->site.remote ? LISTED_IN_BUCKET : LISTED_IN_FOLDER);
+    duct_status status = DUCT_OK;
+    for (uint32_t axis = 0; !status && axis < grid->rank; axis++) {
+        if (shape[axis] <= larger(old[axis], ends[axis]))
+            continue;
+        double count = count_files(grid, shape, axis, old[axis]);
+        bool asks = count < listing && count <= MOST_ASKED_FILES;
+        status = clear_past_end(target, (uint64_t)1 << axis, asks ? shape : NULL, error);
+        ends[axis] =
+            asks ? divide_up(shape[axis], grid->cells[0][axis]) * grid->cells[0][axis] : UINT64_MAX;
+    }
     return status;
 }
 
@@ -134,16 +198,18 @@ duct_status target_resize(const struct hierarchy *hierarchy, const struct target
         growing |= (uint64_t)(shape[axis] > target->info->shape[axis]) << axis;
         shrinking |= (uint64_t)(shape[axis] < target->info->shape[axis]) << axis;
     }
+    uint64_t ends[LIMIT_RANK];
+    memcpy(ends, target->clean_ends, sizeof ends);
     duct_status status = target_check_writable(target, error);
     if (!status)
-        status = clear_past_end(target, growing & ~target->clean_axes, error);
+        status = clear_new_part(target, shape, ends, error);
     if (!status && growing)
         status = new_elements_mark(target, shape, error);
     if (!status)
         status = write_shape(hierarchy, target, shape, resized, error);
     if (!status)
-        status = clear_past_end(*resized, shrinking, error);
-    if (*resized)
-        (*resized)->clean_axes = status ? 0 : target->clean_axes | growing | shrinking;
+        status = clear_past_end(*resized, shrinking, NULL, error);
+    for (uint32_t axis = 0; *resized && axis < target->info->rank; axis++)
+        (*resized)->clean_ends[axis] = status ? 0 : shrinking >> axis & 1 ? UINT64_MAX : ends[axis];
     return status;
 }

@@ -136,7 +136,7 @@ duct_status target_reload(const struct target *old, struct target **target, duct
     duct_status status = target_load(old->site, old->path, old->is_v2, target, error);
     if (!status) {
         (*target)->is_swept = old->is_swept;
-        (*target)->clean_axes = old->clean_axes;
+        memcpy((*target)->clean_ends, old->clean_ends, sizeof old->clean_ends);
     }
     return status;
 }

@@ -25,8 +25,8 @@ struct target {
     uint64_t identity, save_id; /* these differ once it has been replaced */
     uint64_t digest;            /* of its document */
     atomic_bool is_swept, is_removed;
-    /* A bit for each axis past whose end nothing is stored, because we made or resized it. */
-    atomic_uint_fast64_t clean_axes;
+    /* On each axis, nothing is stored between its end and this, because we made or resized it. */
+    uint64_t clean_ends[LIMIT_RANK];
     struct catalog catalog;
     struct store_folder named; /* only for the catalog's messages */
     char path[];

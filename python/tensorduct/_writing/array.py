@@ -15,7 +15,6 @@ from .._engine.job import Job, Progress
 from .._errors import ArgumentError, Error, UnsupportedError
 from .._frameworks.base import Shape
 from .._frameworks.view import View
-from .._loading.catalog import Catalog
 from .._loading.name_rules import ITEM_BYTES
 from .._loading.stored_tensor import StoredTensor
 from . import attributes as attribute_texts
@@ -59,16 +58,12 @@ class WritableArray(StoredTensor):
     def __init__(self, catalog: StoreCatalog, name: str) -> None:
         self._catalog, self.name = catalog, name
         self._place = f"{catalog.path.rstrip('/')}/{name}" if name else catalog.path
-        self._described: tuple[Catalog, StoredTensor] | None = None
 
     def _description(self) -> StoredTensor:
-        version, described = self._catalog.version(), self._described
-        if described is None or described[0] is not version:
-            described = self._described = version, StoredTensor(version, self.name)
-        return described[1]
+        return self._catalog.describe(self.name)
 
     def __getattr__(self, field: str) -> Any:
-        if field.startswith("__") or "_described" not in vars(self):
+        if field.startswith("__") or "_place" not in vars(self):
             raise AttributeError(field)
         return getattr(self._description(), field)
 

@@ -17,6 +17,8 @@ _WORDS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    if getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):
+        raise TypeError(f"JSON cannot hold a {value.dtype}; store it as text")
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"JSON cannot hold a {type(value).__name__}")

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -15,6 +18,7 @@ from .._loading import remote_options
 from .._loading.catalog import Catalog
 from .._loading.options import LoadOptions
 from .._loading.remote_options import StorageOptions
+from .._loading.stored_tensor import StoredTensor
 
 
 class _Version(Catalog):
@@ -26,6 +30,19 @@ class _Version(Catalog):
 
     def _open(self) -> _native.CheckpointHandle:
         return _native.store_checkpoint(self._store)
+
+
+def layout_of(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if key != "attributes"}
+
+
+def _layouts_of_omitted(version: Catalog) -> dict[str, list[dict[str, Any]]]:
+    documents, layouts = _native.documents(version.handle()), {}
+    for name in version.omitted:
+        document = documents.get(f"{name}/zarr.json") or documents.get(f"{name}/.zarray")
+        with contextlib.suppress(ValueError, AttributeError):  # it is damaged
+            layouts[name] = [layout_of(json.loads(document or ""))]
+    return layouts
 
 
 class _ReadAfterWrites(Job[Result]):
@@ -54,9 +71,12 @@ class StoreCatalog(Catalog):
         remote = remote_options.arguments([path], storage_options)
         store = _native.store_open(os.fsencode(path), may_create, durable, *remote)
         self._store: _native.StoreHandle | None = store
-        self._change = object()
+        self._numbers, self._change = itertools.count(1), 0
+        self._last_changes: dict[str, int] = {}
+        self._described: dict[str, StoredTensor] = {}
         first = _Version(store, path, device, framework)
         self._latest = self._change, first
+        self._layouts = _layouts_of_omitted(first)
         self._pending: dict[Future[None], str] = {}
         self.vetted: set[str] = set()
         """The arrays whose fill value needs no warning, or has had it."""
@@ -83,17 +103,35 @@ class StoreCatalog(Catalog):
 
     def version(self) -> Catalog:
         change, (seen, version) = self._change, self._latest
-        if seen is not change:
+        if seen != change:
             version = _Version(self.store(), *self._reopening[:3])
-            self._latest = change, version
+            self._latest, self._described = (change, version), {}
         return version
 
-    def change(self, call: Callable[..., None], *arguments: Any) -> None:
-        """Calls a function of the extension that changes metadata."""
+    def version_with(self, name: str) -> Catalog:
+        """One that is current for this array. Changes to the others cost no reading."""
+        seen, version = self._latest
+        is_current = name in version.entries and self._last_changes.get(name, 0) <= seen
+        return version if is_current else self.version()
+
+    def describe(self, name: str) -> StoredTensor:
+        version, described = self.version_with(name), self._described.get(name)
+        if described is None or described._catalog is not version:
+            described = self._described[name] = StoredTensor(version, name)
+        return described
+
+    def layouts_of_omitted(self, name: str) -> list[dict[str, Any]]:
+        """Its metadata as this store last knew it. While it resizes the array, there are two."""
+        if name not in self._layouts:
+            self._layouts = _layouts_of_omitted(self.version()) | self._layouts
+        return self._layouts.get(name, [])
+
+    def change(self, call: Callable[..., None], name: str, *arguments: Any) -> None:
+        """Calls a function of the extension that changes a node's metadata."""
         try:
-            call(self.store(), *arguments)
+            call(self.store(), name, *arguments)
         finally:
-            self._change = object()
+            self._change = self._last_changes[name] = next(self._numbers)
 
     def in_background(self, name: str, job: Job[None]) -> Future[None]:
         future = Future(job, self, is_write=True)
@@ -128,7 +166,7 @@ class StoreCatalog(Catalog):
         try:
             self.flush()
         finally:
-            self._store = None
+            self._store, self._described = None, {}
             version = self._latest[1]
             version.close()
             vars(version).pop("_store", None)

@@ -77,6 +77,7 @@ def describe(
     names: tuple[str | None, ...],
     is_v2: bool,
     data: Any,
+    is_labelled: bool,
 ) -> Description:
     dtype, time = _dtype_of(dtype, data)
     if time is not None:
@@ -84,8 +85,8 @@ def describe(
     attributes = with_held_masks(attributes, dtype)
     fill = agree_on_fill_value(fill_value, attributes, dtype, is_v2)
     if fill is None and time is not None:
-        fill = times.NOT_A_TIME
-    elif fill is None and values.has_masked(data) and is_inexact(dtype):
+        fill = None if time.hasobject else times.NOT_A_TIME  # cftime has no NaT
+    elif fill is None and (is_labelled or values.has_masked(data)) and is_inexact(dtype):
         fill = float("nan")
     elif fill is not None and values.has_masked(data) and not is_inexact(dtype) and time is None:
         attributes.setdefault("_FillValue", fill)

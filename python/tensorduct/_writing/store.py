@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import pathlib
 import tempfile
@@ -17,7 +16,7 @@ from .._errors import ArgumentError, Error
 from .._loading.catalog import Catalog
 from .._loading.checkpoint import Checkpoint
 from .._loading.remote_options import StorageOptions
-from . import new_array, values
+from . import labels, new_array, values
 from .array import WritableArray, lengths_of, packed, source_of
 from .attributes import Attributes, FixedDict, text_of
 from .catalog import StoreCatalog
@@ -94,19 +93,23 @@ class Store(Checkpoint):
             fill_value: What the array holds until it is written; by default its _FillValue, or 0.
             compress: Losslessly, in a form that a GPU decodes quickly.
             data: Values to write at once, such as a coordinate's. They give the default shape and
-                dtype, and a DataArray its dimension names and attributes.
+                dtype, and a DataArray or a stored tensor its dimension names and attributes.
             encode: As for `write`. By default, integers of the array's dtype are not packed again.
             overwrite: Whether to remove an array that has the name.
         """
         place, described, is_v2 = self._place_of(name), dict(attributes or {}), self._catalog.is_v2
         with _naming(place):
-            if values.is_labelled(data):
-                described = {**data.attrs, **described}
-                dimension_names = data.dims if dimension_names is None else dimension_names
-                given = () if isinstance(dimension_names, str) else tuple(dimension_names)
-                if given and set(given) == set(data.dims) and given != data.dims:
-                    data = data.transpose(*given)
-            labelled = data if values.is_labelled(data) and shape is not None else None
+            labelled = None
+            if isinstance(data := labels.labelled(data), labels.Labelled):
+                described = {**data.attributes, **described}
+                dimension_names = data.names if dimension_names is None else dimension_names
+                given = () if isinstance(dimension_names, str) else tuple(dimension_names or ())
+                if given != data.names and sorted(given, key=str) == sorted(
+                    data.names or (), key=str
+                ):
+                    data = data.transposed(given)
+                labelled = data if shape is not None else data._replace(names=None)
+                data = data.data
             if data is not None:
                 data = values.as_tensor(data)
                 own_shape, own_dtype = new_array.shape_and_dtype(data)
@@ -117,14 +120,21 @@ class Store(Checkpoint):
         lengths = lengths_of(place, "the shape", shape)
         with _naming(place):
             names = new_array.names_of(name, dimension_names, len(lengths))
-            about = new_array.describe(dtype, fill_value, described, names, is_v2, data)
+            about = new_array.describe(
+                dtype, fill_value, described, names, is_v2, data, labelled is not None
+            )
             is_raw = False
             if data is not None:
-                data = data if labelled is None else labelled
+                data = data if labelled is None else labelled._replace(data=data)
                 data, encode = values.prepared(data, lengths, ..., encode, lambda: about)
                 source = source_of(data, encode, None)
                 values.region_of(lengths, ..., source)
-                if encode is None and str(own_dtype) == about.dtype and not is_inexact(about.dtype):
+                is_encoded = labelled is not None and is_packed(labelled.attributes)
+                if (
+                    encode is None
+                    and str(own_dtype) == about.dtype
+                    and (is_encoded or not is_inexact(about.dtype))
+                ):
                     encode = False
                 is_raw = source.dtype == about.dtype and (
                     encode is False or not (encode or is_packed(about.attributes))
@@ -180,15 +190,24 @@ class Store(Checkpoint):
         """Give dimensions new lengths, by name, in all the arrays that are directly in a group."""
         place = self._place_of(group)
         wanted = dict(zip(lengths, lengths_of(place, "lengths", lengths.values()), strict=True))
-        self._catalog.check_complete()
-        members = [name for name in (*self, *self.omitted) if name.rpartition("/")[0] == group]
-        arrays = [(each, each.dimension_names or ()) for each in map(self.__getitem__, members)]
-        if unknown := wanted.keys() - {name for _, names in arrays for name in names}:
+        arrays, seen = self._arrays_in(group, set()), set()
+        if unknown := wanted.keys() - {name for _, axes in arrays for name, _ in axes}:
             raise ArgumentError(f"{place}: none of its arrays has the dimension {min(unknown)!r}")
-        for array, names in arrays:
-            if wanted.keys() & names:
-                pairs = zip(names, array.shape, strict=True)
-                array.resize([wanted.get(name or "", length) for name, length in pairs])
+        while arrays:
+            for array, axes in arrays:
+                seen.add(array.name)
+                if any(name in wanted for name, _ in axes):
+                    array.resize([wanted.get(name, length) for name, length in axes])
+            arrays = self._arrays_in(group, seen)  # those that others have created since the open
+
+    def _arrays_in(self, group: str, seen: set[str]) -> list[tuple[WritableArray, list[Any]]]:
+        """Each with the names and lengths of its dimensions."""
+        self._catalog.check_complete()
+        names = (name for name in (*self, *self.omitted) if name not in seen)
+        arrays = [self[name] for name in names if name.rpartition("/")[0] == group]
+        return [
+            (each, [*zip(each.dimension_names or (), each.shape, strict=False)]) for each in arrays
+        ]
 
     def create_group(self, name: str, attributes: Mapping[str, Any] | None = None) -> None:
         """Create a group, and those that its name has before slashes."""
@@ -239,13 +258,13 @@ class Store(Checkpoint):
     def __getitem__(self, name: str) -> WritableArray:
         """An array of strings is a `StringArray`, which can be indexed, assigned and resized."""
         self._catalog.store()
-        if name not in self and name in self.omitted:
-            documents = _native.documents(self._catalog.handle())
-            document = documents.get(f"{name}/zarr.json") or documents.get(f"{name}/.zarray")
-            with contextlib.suppress(ValueError, TypeError, AttributeError):  # it is damaged
-                if holds_strings(json.loads(document or "{}")):
+        version = self._catalog.version_with(name)
+        if name not in version.entries and name in version.omitted:
+            known = self._catalog.layouts_of_omitted(name)
+            with contextlib.suppress(TypeError, AttributeError):  # it is damaged
+                if known and holds_strings(known[-1]):
                     return cast(WritableArray, StringArray(self._catalog, name))
-        return WritableArray(self._catalog, self._catalog.entry(name)[0])
+        return WritableArray(self._catalog, version.entry(name)[0])
 
     def __enter__(self) -> Store:
         return self

@@ -13,10 +13,11 @@ from .. import _native
 from .._errors import ArgumentError, Error, SliceError, StorageError, UnsupportedError
 from .._frameworks.base import Shape
 from .._loading import indexing
-from . import values
+from . import labels, values
 from .array import lengths_of
 from .attributes import Attributes, text_of
-from .catalog import StoreCatalog
+from .catalog import StoreCatalog, layout_of
+from .description import MASK_KEYS
 
 _TYPES = "string", "fixed_length_utf32", "null_terminated_bytes", "variable_length_bytes", "bytes"
 _MOST_ATTEMPTS = 100
@@ -32,11 +33,22 @@ def holds_strings(metadata: Mapping[str, Any]) -> bool:
     )
 
 
-def _checked(value: Any, dtype: Any, are_bytes: bool) -> Any:
-    """zarr-python would cut a long string short, and turn a number into text."""
+def _missing(objects: Any) -> str | None:
+    """What xarray masks, in an array of text."""
+    stated = (objects.attributes.get(key) for key in MASK_KEYS if not objects.holds_bytes)
+    return next((each for each in stated if isinstance(each, str)), None)
+
+
+def _checked(value: Any, dtype: Any, are_bytes: bool, missing: str | None) -> Any:
+    """zarr-python would cut a long string short, turn a number into text, and drop a mask."""
     import numpy
 
+    value = value.compute() if hasattr(value, "__dask_graph__") else value
     given = numpy.asarray(value, object)
+    if values.has_masked(value):
+        if missing is None:
+            raise ArgumentError("some are masked, and it has no missing_value to stand for them")
+        given = numpy.where(value.mask, numpy.array(missing, object), given)
     if not all(isinstance(each, bytes if are_bytes else str) for each in given.flat):
         raise ArgumentError(f"it holds only {'bytes' if are_bytes else 'text'}")
     cast = given.astype(dtype)
@@ -46,7 +58,7 @@ def _checked(value: Any, dtype: Any, are_bytes: bool) -> Any:
 
 
 class StringArray:
-    """Its indexing gives NumPy's strings. It goes by the metadata as that is at each call."""
+    """Its indexing gives NumPy's strings."""
 
     def __init__(self, catalog: StoreCatalog, name: str) -> None:
         self._catalog, self.name = catalog, name
@@ -60,7 +72,12 @@ class StringArray:
             raise UnsupportedError(f"{self._place}: strings need zarr-python 3: {error}") from None
         for attempt in range(_MOST_ATTEMPTS):
             try:
-                return call(Objects(self._catalog, self.name))
+                known = list(self._catalog.layouts_of_omitted(self.name))
+                objects = Objects(self._catalog, self.name)
+                known += self._catalog.layouts_of_omitted(self.name)  # a thread may resize it
+                if layout_of(objects.metadata) not in known:
+                    break
+                return call(objects)
             except StorageError as error:
                 if error.errno != errno.ESTALE or attempt == _MOST_ATTEMPTS - 1:
                     raise
@@ -71,7 +88,10 @@ class StringArray:
             except (TypeError, ValueError, IndexError) as error:
                 raise ArgumentError(f"{self._place}: {error}") from error
             time.sleep(random.random() * attempt / 500)
-        return None
+        raise StorageError(
+            errno.ESTALE,
+            f"{self._place}: it was replaced or reshaped after it was opened; open it again",
+        )
 
     @property
     def shape(self) -> Shape:
@@ -104,8 +124,11 @@ class StringArray:
         def assign(objects: Any) -> None:
             array = objects.array()
             region = indexing.select(array.shape, index).shape
-            given = values.aligned(value, array.shape, index, objects.dimension_names)
-            cast = _checked(given, array.dtype, objects.holds_bytes)
+            given = values.aligned(
+                labels.labelled(value), array.shape, index, objects.dimension_names
+            )
+            cast = _checked(given, array.dtype, objects.holds_bytes, _missing(objects))
+            values.check_within(array.shape, index, region, cast.shape)
             array[index] = numpy.broadcast_to(cast, region) if region else cast.reshape(()).item()
 
         self._attempt(assign)
@@ -113,12 +136,12 @@ class StringArray:
     __setitem__ = write
 
     def resize(self, shape: int | Iterable[int]) -> None:
-        """New elements have the fill value, which is usually empty."""
+        """New elements have its missing_value, or else its fill value, which is usually empty."""
         lengths = lengths_of(self._place, "the shape", shape)
 
         def clear(objects: Any, smaller: Shape, larger: Shape) -> None:
             array = objects.array(larger)
-            blank = array.fill_value or (b"" if objects.holds_bytes else "")
+            blank = _missing(objects) or array.fill_value or (b"" if objects.holds_bytes else "")
             for axis, length in enumerate(smaller):
                 if length < larger[axis] and array.size:
                     array[(*[slice(None)] * axis, slice(length, None))] = blank
@@ -129,7 +152,11 @@ class StringArray:
                 raise ArgumentError(f"it has {len(old)} axes, but the new shape has {len(lengths)}")
             objects.must_keep_shape = True
             clear(objects, old, lengths)
-            objects.set_document(json.dumps({**objects.metadata, "shape": lengths}).encode())
+            metadata = {**objects.metadata, "shape": list(lengths)}
+            known = self._catalog.layouts_of_omitted(self.name)
+            known.append(layout_of(metadata))
+            objects.set_document(json.dumps(metadata).encode())
+            del known[:-1]
             clear(objects, lengths, old)
 
         self._attempt(reshape)

@@ -175,14 +175,21 @@ def _counted(ticks: list[int], code: str, dtype: str) -> list[Any]:
     return numbers
 
 
+def native_dtype(stored_dtype: str) -> str | None:
+    """NumPy's name for one of Zarr's own types of time."""
+    found = re.fullmatch(r"(?:[<>]?([Mm])8|(datetime|timedelta)64)(\[\w+\])", stored_dtype)
+    if not found:
+        return None
+    return f"{found[1] or ('M' if found[2] == 'datetime' else 'm')}8{found[3]}"
+
+
 def as_numbers(values: Any, array: Description) -> Any:
     """For an array with CF's units, or with one of Zarr's own types of time."""
     import numpy
 
     attributes, stored_dtype = array.attributes, array.stored_dtype
-    if native := re.fullmatch(r"(?:[<>]?([Mm])8|(datetime|timedelta)64)(\[\w+\])", stored_dtype):
-        kind = native[1] or ("M" if native[2] == "datetime" else "m")
-        stored = values.astype(f"{kind}8{native[3]}") if kind == values.dtype.kind else None
+    if native := native_dtype(stored_dtype):
+        stored = values.astype(native) if native[0] == values.dtype.kind else None
         if stored is None or _ticks(stored) != _ticks(values):
             raise ArgumentError(f"{stored_dtype} cannot hold these {values.dtype}")
         return numpy.asarray(stored).view("int64")

@@ -1,20 +1,18 @@
 """From what a user assigns, and the index, to a source of the region's own shape."""
 
 import math
-import re
 import struct
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._errors import ArgumentError
+from .._errors import ArgumentError, SliceError
 from .._frameworks.base import Shape
 from .._frameworks.view import Span, View
 from .._loading import indexing
-from . import times
+from . import labels, times
 from .description import Description, are_same, is_inexact
 
-_DEFAULT_NAME = re.compile(r"(.*_)?dim_\d+")
 _LAST_EXACT_FLOAT = 1 << 53
 
 
@@ -27,22 +25,17 @@ class Region(NamedTuple):
     source: Span
 
 
-def is_labelled(value: Any) -> bool:
-    xarray = sys.modules.get("xarray")
-    return xarray is not None and isinstance(value, xarray.DataArray | xarray.Variable)
-
-
 def has_masked(value: Any) -> bool:
     masks = sys.modules.get("numpy.ma")
     return masks is not None and isinstance(value, masks.MaskedArray) and masks.is_masked(value)
 
 
 def _with_masks(value: Any) -> Any:
-    """NumPy drops the masks of a list's items."""
+    """NumPy drops the masks of a list's items, and of dask's chunks."""
     import numpy
 
     if not isinstance(value, list | tuple):
-        return numpy.asanyarray(value)
+        return numpy.asanyarray(value.compute() if hasattr(value, "__dask_graph__") else value)
     if set(map(type, value)) <= {int, float, bool}:
         return numpy.asarray(value)
     parts = [_with_masks(each) for each in value]
@@ -72,8 +65,6 @@ def _with_exact_integers(listed: Any, array: Any) -> Any:
 def as_tensor(value: Any) -> Any:
     """Numbers, lists, dates and the like become NumPy arrays, masked if any element is."""
     imported = sys.modules.get("numpy")
-    if is_labelled(value):
-        value = value.data
     if not (imported and isinstance(value, imported.ndarray)) and (
         hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
     ):
@@ -93,25 +84,13 @@ def as_tensor(value: Any) -> Any:
 
 
 def aligned(value: Any, shape: Shape, index: Any, names: Sequence[str | None] | None) -> Any:
-    """A DataArray's values, on the region's axes. Names that were made up do not count."""
-    if not is_labelled(value):
+    """Labelled values, on the region's axes. Names that were made up do not count."""
+    if not isinstance(value, labels.Labelled):
         return value
-    sides = names or (), value.dims
-    if any(all(not n or _DEFAULT_NAME.fullmatch(str(n)) for n in side) for side in sides):
+    if not names or labels.are_made_up(names) or labels.are_made_up(value.names):
         return value.data
     axes = indexing.select(shape, _forwards(shape, index)[0]).axes
-    wanted = tuple(None if axis is None else sides[0][axis] for axis in axes)
-    if value.dims == wanted:
-        return value.data
-    fixed = [n for n in value.dims if n in sides[0] and n not in wanted and value.sizes[n] == 1]
-    value = value.squeeze(fixed)
-    if any(wanted.count(n) != 1 or value.dims.count(n) != 1 for n in value.dims):
-        raise ArgumentError(
-            f"the value has the dimensions {value.dims}, but the region has {wanted}. Rename "
-            "them, or write its .data to go by position"
-        )
-    ordered = value.transpose(*(n for n in wanted if n in value.dims)).data
-    return ordered[(*(slice(None) if n in value.dims else None for n in wanted), ...)]
+    return labels.aligned(value, names, tuple(None if at is None else names[at] for at in axes))
 
 
 def _filled(masked: Any, array: Description, encode: bool | None) -> Any:
@@ -143,8 +122,9 @@ def prepared(
     value: Any, shape: Shape, index: Any, encode: bool | None, describe: Callable[[], Description]
 ) -> tuple[Any, bool | None]:
     """A tensor of numbers, and whether to encode it. `describe` may have to read metadata."""
-    if is_labelled(value):
-        value = aligned(value, shape, index, describe().dimension_names)
+    if isinstance(value := labels.labelled(value), labels.Labelled):
+        labels.check_encoding(value, array := describe(), encode)
+        value = aligned(value, shape, index, array.dimension_names)
     tensor = as_tensor(value)
     if has_masked(tensor):
         tensor = _filled(tensor, describe(), encode)
@@ -182,9 +162,26 @@ def _broadcast_strides(source: View, shape: Shape) -> Shape:
     return tuple(steps[rank - len(shape) :])
 
 
+def check_within(shape: Shape, index: Any, region: Shape, value: Shape) -> None:
+    """NumPy drops what is assigned past the end. Here that is an append without a resize."""
+    if 0 not in region or 0 in value:
+        return
+    parts = [each for each in indexing.expanded(shape, index) if each is not None]
+    for axis, (part, length) in enumerate(zip(parts, shape, strict=True)):
+        if not isinstance(part, slice) or part.start is None or (part.step or 1) < 0:
+            continue
+        is_meant = len(value) >= len(region) if part.stop is None else part.stop > part.start
+        if part.start >= length and is_meant:
+            raise SliceError(
+                f"the slice starts at {part.start}, but axis {axis} has the length {length}. "
+                "Resize the array first"
+            )
+
+
 def region_of(shape: Shape, index: Any, source: View) -> Region:
-    index, reversed_axes = _forwards(shape, index)
-    selection = indexing.select(shape, index)
+    forwards, reversed_axes = _forwards(shape, index)
+    selection = indexing.select(shape, forwards)
+    check_within(shape, index, selection.shape, source.shape)
     strides = list(selection.stored_strides(_broadcast_strides(source, selection.shape)))
     nbytes, address = math.prod(selection.shape) * source.item_bytes, source.address
     for axis in reversed_axes if nbytes else ():

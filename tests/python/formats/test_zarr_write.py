@@ -479,6 +479,26 @@ def test_stale_chunks_never_show(tmp_path):
     assert chunk_files(tmp_path) == ["a/notes.txt"]
 
 
+def test_stale_chunks_never_show_in_small_steps_of_a_large_array(tmp_path):
+    """Here a resize asks for the new files by name, and lists none."""
+    with opened(tmp_path, "a") as store:
+        store.create("a", chunks=(2, 2), data=numpy.ones((48, 48), "i1"))
+    edit(tmp_path / "a/zarr.json", shape=[41, 41])
+    with opened(tmp_path) as store:
+        for shape in (42, 41), (42, 42), (42, 43), (43, 43), (44, 43), (44, 46), (47, 47):
+            store["a"].resize(shape)
+            assert store["a"][...].sum() == 41 * 41
+
+
+def test_an_array_that_someone_has_replaced_is_not_removed(tmp_path):
+    with opened(tmp_path, "a") as store, opened(tmp_path) as other:
+        store.create("a", data=[1])
+        other.create("a", data=[2, 3], overwrite=True)
+        with pytest.raises(tensorduct.StorageError, match="open it again"):
+            del store["a"]
+    assert zarr.open_consolidated(tmp_path)["a"][...].tolist() == [2, 3]
+
+
 @pytest.mark.parametrize("has_written", [False, True])
 @pytest.mark.parametrize("change", ["grown", "other chunks", "same again", "saved", "removed"])
 def test_a_write_to_an_array_that_someone_has_changed_fails(tmp_path, change, has_written):

@@ -9,6 +9,7 @@ import threading
 import warnings
 
 import cftime
+import dask.array
 import netCDF4
 import numpy
 import pandas
@@ -114,11 +115,93 @@ def test_masks_are_kept(tmp_path, store):
         file.createDimension("x", 2)
         file.createVariable("v", "f4", "x", fill_value=-999)[0] = 281
         store.create("f", data=file["v"])
+    store.create("h", data=dask.array.from_array(masked / 1, chunks=1))
     found = seen(tmp_path)
-    for name in "abcdef":
+    for name in "abcdefh":
         assert_equal(found[name].values.ravel(), [281, nan])
     with pytest.raises(tensorduct.ArgumentError, match="no _FillValue"):
         store.create("g", data=masked)
+
+
+def test_values_that_are_still_encoded_must_be_encoded_as_the_array_is(tmp_path, store):
+    hours = {"units": "hours since 2000-01-01"}
+    store.create("t", 1, "i8", attributes=hours, dimension_names=["t"])
+    store.create("p", 1, "i2", attributes=PACKED, fill_value=-1, dimension_names=["t"])
+    store.create("m", 1, "f4", dimension_names=["t"])
+
+    def write(name, number, attributes):
+        value = xarray.DataArray([number], dims="t", attrs=attributes)
+        store[name].write(..., value, encode=False)
+
+    write("t", 7, {**hours, "calendar": "gregorian"})
+    write("p", 7, {**PACKED, "_FillValue": -1})
+    write("m", 7.0, {"_FillValue": nan})
+    for name, attributes, cause in [
+        ("t", {"units": "hours since 2001-01-01"}, "units"),
+        ("t", {**hours, "calendar": "noleap"}, "calendar"),
+        ("p", {**PACKED, "add_offset": 270}, "add_offset"),
+        ("p", {**PACKED, "_FillValue": -2}, "_FillValue"),
+        ("m", {"missing_value": -999.0}, "missing_value"),
+    ]:
+        with pytest.raises(tensorduct.ArgumentError, match=f"still encoded.*{cause}"):
+            write(name, 8, attributes)
+    assert [store[name][0] for name in "tpm"] == [7, 7, 7]
+
+
+@pytest.mark.parametrize("source_version", [2, 3])
+def test_a_copy_of_a_stored_tensor_means_the_same(tmp_path_factory, store, source_version):
+    source = tmp_path_factory.mktemp("source")
+    dataset = xarray.Dataset(
+        {"packed": (("time", "x"), [[281, nan]]), "masked": (("x", "time"), [[nan], [3.0]])},
+        {"time": [HOUR]},
+    )
+    encoding = {"packed": {**PACKED, "dtype": "i2", "_FillValue": -9}, "masked": {"_FillValue": -9}}
+    dataset.to_zarr(source, zarr_format=source_version, encoding=encoding)
+    with tensorduct.open(source) as stored:
+        for name in stored:
+            store.create(name, data=stored[name])
+    xarray.testing.assert_identical(seen(store.path), dataset)
+
+
+def test_a_data_array_keeps_its_coordinates_and_grows_by_missing_values(tmp_path, store):
+    field = xarray.DataArray([1.0], dims="x")
+    field.encoding["coordinates"] = "lon"
+    store.create("a", data=field)
+    store.create("lon", data=[5], dimension_names=["x"])
+    store.resize({"x": 2})
+    found = seen(tmp_path)
+    assert list(found.coords) == ["lon"]
+    assert_equal(found.a.values, [1, nan])
+
+
+@pytest.mark.parametrize("dtype", ["i8", "f8"])
+def test_new_steps_of_a_time_axis_are_no_dates(tmp_path, dtype):
+    for name, calendar in ("t", "standard"), ("model", "noleap"):
+        attributes = {"units": "days since 2000-01-01", "calendar": calendar}
+        layout = {"dimension_names": ["step"], "attributes": attributes, "fill_value": 2**62}
+        zarr.create_group(tmp_path / name).create_array("t", data=numpy.ones(1, dtype), **layout)
+        zarr.consolidate_metadata(tmp_path / name)
+        with opened(tmp_path / name) as store:
+            store.resize({"step": 2})
+    assert numpy.isnat(seen(tmp_path / "t").t.values).tolist() == [False, True]
+    assert [each.day for each in seen(tmp_path / "model").t.values] == [2, 1]
+
+
+def test_an_append_without_a_resize_is_refused(store):
+    array = store.create("a", data=[[1, 2]])
+    for index, value in (slice(1, 2), [[3, 4]]), (slice(1, None), [[3, 4]]), (slice(5, 6), 3):
+        with pytest.raises(tensorduct.SliceError, match="Resize the array first"):
+            array[index] = value
+    array[1:] = 0  # an empty rest, as in NumPy
+    assert array[...].tolist() == [[1, 2]]
+
+
+def test_a_resize_includes_arrays_that_others_have_created(tmp_path, store):
+    store.create("a", data=[1], dimension_names=["x"])
+    with opened(tmp_path) as other:
+        other.create("b", data=[2], dimension_names=["x"])
+    store.resize({"x": 2})
+    assert seen(tmp_path).b.values.tolist() == [2, 0]
 
 
 def test_a_list_keeps_its_integers(tmp_path):
@@ -251,6 +334,25 @@ def test_appending_along_strings(tmp_path, version):
     assert (found.raw.values.tolist(), found.free.kind) == ([b"ab", b"", b"", b""], "town")
 
 
+def test_strings_keep_their_masks_and_notice_other_writers(tmp_path):
+    path, masked = tmp_path / "s.zarr", numpy.ma.array(["b", "c"], mask=[0, 1])
+    tensorduct.save(xarray.Dataset({"s": ("x", numpy.array(["a", "a"], object))}), path)
+    with opened(path) as store:
+        with pytest.raises(tensorduct.ArgumentError, match="no missing_value"):
+            store["s"][:] = masked
+        store["s"].attributes["missing_value"] = "?"
+        store["s"][:] = masked
+        store.resize({"x": 3})
+        assert store["s"][:].tolist() == ["b", "?", "?"]
+        with opened(path) as other:
+            other.resize({"x": 4})
+            other["s"][-1] = "theirs"
+        for call in lambda: store["s"].write(-1, "ours"), lambda: store["s"].resize(3):
+            with pytest.raises(tensorduct.StorageError, match="open it again"):
+                call()
+    assert zarr.open(path / "s")[-1] == "theirs"
+
+
 def test_writers_of_one_chunk_of_strings_lose_nothing(tmp_path):
     path = tmp_path / "s.zarr"
     tensorduct.save(xarray.Dataset({"s": ("x", numpy.array([""] * 12, object))}), path)
@@ -279,6 +381,8 @@ def test_a_change_that_would_not_be_stored_is_refused(tmp_path):
         ):
             with pytest.raises(TypeError, match="would not be stored"):
                 change()
+        with pytest.raises(tensorduct.ArgumentError, match="store it as text"):
+            store.attributes["start"] = numpy.datetime64("2026-03-01", "ns")
         store.attributes["history"] += [2]
         copy.deepcopy(store.attributes)["history"].append(3)
     assert seen(tmp_path).attrs == {"history": [1, 2], "nested": {"a": [1]}}

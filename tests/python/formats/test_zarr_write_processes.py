@@ -10,16 +10,18 @@ from samples import faults_environment, run_python
 
 import tensorduct
 
+pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+
 # Forks spare each trial the start of Python. They inherit the count of calls, which is still 0.
 TRIALS = """
 import json, os, sys, numpy, tensorduct
-folder, fault = sys.argv[1:]
+folder, fault, change = sys.argv[1:]
 outcomes = []
 for nth in json.loads(os.environ["TRIALS"]):
     if not (child := os.fork()):
         os.environ.update(TENSORDUCT_TEST_FAULT_AT=str(nth), TENSORDUCT_TEST_FAULT=fault)
         try:
-            tensorduct.open(f"{folder}/{nth}", mode="r+")["a"][1:] = [2, 2, 2, 0, 0, 2, 2]
+            exec(change, {"store": tensorduct.open(f"{folder}/{nth}", mode="r+")})
         except tensorduct.Error as error:
             os._exit(1 if f"{folder}/{nth}" in str(error) else 2)
         os._exit(0)
@@ -28,14 +30,19 @@ print(json.dumps(outcomes))
 """
 
 
+def outcomes_of(change, folder, fault, calls):
+    done = run_python(TRIALS, folder, str(fault), change, TRIALS=str(calls), **faults_environment())
+    return json.loads(done.stdout)
+
+
 @pytest.mark.parametrize(("fault", "outcome", "trials"), [(0, -9, 28), (28, 1, 36)])
 def test_each_chunk_is_old_or_new_after_a_kill_or_an_error(tmp_path, fault, outcome, trials):
     calls = [*range(1, trials, 1 if os.environ.get("TENSORDUCT_TEST_EVERY_CALL") else 2), 99]
     for nth in calls:
         with tensorduct.open(tmp_path / str(nth), mode="a", durable=False) as store:
             store.create("a", chunks=2, data=[1] * 8)
-    done = run_python(TRIALS, tmp_path, str(fault), TRIALS=str(calls), **faults_environment())
-    outcomes, states = json.loads(done.stdout), set()
+    change = 'store["a"][1:] = [2, 2, 2, 0, 0, 2, 2]'
+    outcomes, states = outcomes_of(change, tmp_path, fault, calls), set()
     assert (set(outcomes), outcomes[-1]) == ({0, outcome}, 0)
     new = numpy.array([[1, 2], [2, 2], [0, 0], [2, 2]])
     for nth, found in zip(calls, outcomes, strict=True):
@@ -49,6 +56,24 @@ def test_each_chunk_is_old_or_new_after_a_kill_or_an_error(tmp_path, fault, outc
             store["a"][0] = 3
         assert not list(path.rglob(".tensorduct*"))
     assert len(states) > 2
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_after_a_kill_a_removed_array_is_whole_or_gone_for_every_reader(tmp_path, version):
+    calls = [*range(1, 24), 99]
+    for nth in calls:
+        root = zarr.create_group(tmp_path / str(nth), zarr_format=version)
+        root.create_array("a", data=numpy.ones(4, "i1"), chunks=(2,), attributes={"units": "K"})
+        zarr.consolidate_metadata(root.store)
+    outcomes = outcomes_of('del store["a"]', tmp_path, 0, calls)
+    assert (set(outcomes), outcomes[-1]) == ({0, -9}, 0)
+    for nth in calls:
+        path = tmp_path / str(nth)
+        for _ in range(2):  # as it was left, and as it is mended
+            for is_consolidated in False, True:
+                arrays = zarr.open_group(path, mode="r", use_consolidated=is_consolidated).arrays()
+                assert [each[...].tolist() for _, each in arrays] in ([], [[1] * 4])
+            tensorduct.open(path, mode="r+", durable=False).close()
 
 
 def test_files_are_synced_before_they_are_named_and_their_folders_after(tmp_path):
