@@ -22,7 +22,7 @@ MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
 .PHONY: all demo test test-c test-python test-aarch64 test-bench test-models test-training test-clouds test-cufile test-vllm \
-	test-sweeps test-git-install test-minimal test-release bench bench-report \
+	test-long test-threads test-sweeps test-git-install test-minimal test-release bench bench-report \
 	fuzz wheel freeze lint format install clean packages package test-build
 
 all:
@@ -45,7 +45,8 @@ test-c: packages
 	cd $(BUILD) && ctest --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_FLAGS)
 
 # The checks that are too slow for CI. Injected failures and the doubles are the same on every processor.
-test-release: lint test-minimal test-git-install test-models test-training test-clouds test-sweeps test-bench
+test-release: lint test-minimal test-git-install test-models test-training test-clouds test-long test-sweeps \
+		test-threads test-cufile test-bench
 	@$(MAKE) test-aarch64 CTEST_FLAGS="--exclude-regex 'sweep|on_doubles'"
 	@$(MAKE) fuzz
 
@@ -105,6 +106,15 @@ test-models: package
 
 test-training: package
 	$(VENV)/bin/python -m pytest $(PYTEST_JOBS) -m training
+
+test-long: test-build
+	TENSORDUCT_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/python -m pytest $(PYTEST_JOBS) -m long
+
+# setarch turns off address randomisation: recent kernels have more of it than GCC 12's runtime allows.
+test-threads: SKIPPED_SUITES ?= ^sweep
+test-threads:
+	@setarch -R $(MAKE) test-c BUILD=$(BUILD)/tsan CMAKE_FLAGS=-DDUCT_SANITIZE=thread \
+		CTEST_FLAGS="--label-exclude also_on_doubles --exclude-regex '$(SKIPPED_SUITES)'"
 
 # Elsewhere, the long sweeps pass over some calls.
 test-sweeps: export TENSORDUCT_TEST_EVERY_CALL = 1

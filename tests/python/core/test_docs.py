@@ -106,6 +106,7 @@ def test_a_python_snippet_runs(code, scene):
         exec(made_local(code), scene)
 
 
+@pytest.mark.long
 def test_the_programs_commands_run(scene):
     lines = [line for each in snippets("sh") for line in each.values[0].splitlines()]
     commands = {line for line in lines if line.startswith("tensorduct ")}

@@ -6,7 +6,6 @@ from samples import driver_environment, gds_environment, run_python
 RUN = "import sys, gpu_stage_checks; gpu_stage_checks.run_checks(*sys.argv[1:])"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("driver", ["double", "real"])
 @pytest.mark.parametrize(
     ("route", "checks"),

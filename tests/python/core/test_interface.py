@@ -67,6 +67,7 @@ END_OF_RANGE = "} duct_range;"
         (END_OF_PART, END_OF_PART + "int more;", "field duct_part.more is"),
     ],
 )
+@pytest.mark.long
 def test_a_break_of_the_header_is_seen(old, new, named):
     assert any(named in each for each in header_breaks(old, new))
 

@@ -155,7 +155,7 @@ for name in "b", "w":
     assert run_python(code, model[0]).stdout == "float32 False\nbfloat16 True\n"
 
 
-@pytest.mark.parametrize("driver", ["none", "double", "real"])
+@pytest.mark.parametrize("driver", ["none", pytest.param("double", marks=pytest.mark.long), "real"])
 def test_the_demo(tmp_path, driver):
     env = {"CUDA_VISIBLE_DEVICES": ""} if driver == "none" else driver_environment(driver)
     said = run(BUILD / "examples/demo", tmp_path / "demo", env=os.environ | env).stdout

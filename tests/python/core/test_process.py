@@ -50,7 +50,7 @@ class Checkpoints(torch.utils.data.Dataset):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_dataloader_workers_while_the_parent_is_loading(models, start):
     dataset = Checkpoints([path for path, _ in models])
     pending = [tensorduct.load_async(each) for each in dataset.opened * 4]

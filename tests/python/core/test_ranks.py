@@ -8,7 +8,6 @@ from samples import need_gpu, run
 SCRIPT = Path(__file__).parents[1] / "loading_ranks.py"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "ranks", "device"),
     # NCCL wants a GPU for each rank.

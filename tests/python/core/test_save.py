@@ -277,7 +277,7 @@ def test_more_members_than_a_plain_zip_holds(tmp_path):
     assert (numpy.concatenate(list(loaded.values())) == values).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_file_over_4_gib(tmp_path):
     """Each way between torch and us, with one storage beyond 4 GiB and another behind it."""
     row = random_tensor("uint8", ((1 << 20) + 1,))

@@ -494,7 +494,6 @@ def test_no_conversion_or_save_loses_the_folder(tmp_path):
     assert sorted(os.listdir(tmp_path / "c.zarr")) == sorted(before)
 
 
-@pytest.mark.slow
 def test_dtensors_of_several_ranks(tmp_path):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     script = Path(__file__).parents[1] / "dcp_ranks.py"

@@ -430,7 +430,7 @@ class Rows:
         return list(self.stored.read_batch(numbers))
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_handles_work_in_data_loader_workers(tmp_path, method):
     array = write(tmp_path, values((24, 100)), (8, 100), [BYTES, ZSTD])

@@ -194,7 +194,6 @@ def test_a_failed_save_is_raised_once_by_the_next_call(tmp_path, group, call):
     assert checkpoints.load()["step"] == 1
 
 
-@pytest.mark.slow
 def test_exit_waits_for_a_save_and_warns_of_a_failure(tmp_path):
     code = """import os, sys, torch, tensorduct
 good, bad = (tensorduct.Checkpointer(f"{sys.argv[1]}/{name}", keep=1) for name in ("good", "bad"))
@@ -292,7 +291,6 @@ def test_on_a_gpu_a_checkpoint_holds_the_values_at_its_call(tmp_path, group, is_
     assert saved == 1 + is_changed
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
     [

@@ -164,7 +164,6 @@ def test_a_short_data_file_is_named(tmp_path):
         loaded_from(tmp_path, state)
 
 
-@pytest.mark.slow
 def test_resharding_between_two_and_three_ranks_and_a_rank_that_dies(tmp_path):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     run(sys.executable, Path(__file__).parents[1] / "dcp_ranks.py", tmp_path, env=env, timeout=200)

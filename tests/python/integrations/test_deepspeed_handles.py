@@ -491,7 +491,7 @@ swap(5000), swap(100_000)
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_descriptors_and_memory_stay_flat(tmp_path):
     """In a process of its own, so that what earlier tests left is not measured."""
     lines = run_python(SWAPPING, tmp_path).stdout.splitlines()

@@ -26,7 +26,7 @@ def test_signatures_are_the_originals():
             assert parameters(getattr(gds.GdsFile, name)) == parameters(method), name
 
 
-@pytest.mark.parametrize("folder", [None, "/dev/shm"])
+@pytest.mark.parametrize("folder", [None, pytest.param("/dev/shm", marks=pytest.mark.long)])
 def test_the_example_runs_on_any_file_system(tmp_path, folder, monkeypatch):
     if folder:  # a forced route may refuse tmpfs
         monkeypatch.delenv("TENSORDUCT_ROUTE", raising=False)

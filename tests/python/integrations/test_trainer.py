@@ -34,7 +34,6 @@ from trainer_runs import (  # noqa: E402
 from tensorduct.transformers import TrainerMixin, _run_folder  # noqa: E402
 
 WHOLE = {"model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth", "trainer_state.json"}
-SLOW_KINDS = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("shards", "experts")]
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
 
 
@@ -68,7 +67,7 @@ class AddsAToken(transformers.TrainerCallback):
             processing_class.add_tokens(["new"])
 
 
-@pytest.mark.parametrize("kind", ["llama", "lora", "plain", *SLOW_KINDS])
+@pytest.mark.parametrize("kind", ["llama", "lora", "plain", "shards", "experts"])
 def test_the_files_are_the_stock_ones_and_either_resumes(tmp_path, kind, monkeypatch, warned):
     if kind == "lora":
         pytest.importorskip("peft")
@@ -292,7 +291,7 @@ def test_what_is_not_served_is_left_to_the_stock_code(tmp_path, monkeypatch, war
     assert "left to transformers, because of SageMaker" in line
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_from_pretrained_does_not_import_the_trainer():
     code = """
 import sys

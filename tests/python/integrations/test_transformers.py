@@ -12,8 +12,6 @@ from samples import described, need_gpu
 import tensorduct
 from tensorduct._offloading.tensor import OffloadedTensor
 
-pytestmark = pytest.mark.slow  # transformers is slow to import
-
 
 @pytest.fixture
 def transformers():

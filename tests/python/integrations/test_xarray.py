@@ -391,7 +391,7 @@ def test_netcdf_on_the_device(netcdf, gpu):
         assert_decoded_on(gpu, ours.isel(selection), theirs.isel(selection), names)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_weather_example_forecasts_better_than_no_change(tmp_path):
     run(sys.executable, ROOT / "examples/train_on_weather.py", "--out", tmp_path)
     source = xarray.open_zarr(tmp_path / "source.zarr", chunks=None).temperature
