@@ -179,7 +179,7 @@ def from_minio(bench: Bench) -> Rows:
         trial = partial(load_rates, bench, source, later=True)
         for place, url in {"": near, FAR: far}.items():
             ours, *rivals = (each.at(place, AWS_ENDPOINT_URL=url) for each in (OURS, *RIVALS))
-            rows += in_group(place, bench.compare([ours], rivals, trial, once=True))
+            rows += in_group(place, bench.compare([ours], rivals, trial))
     return rows
 
 
