@@ -192,7 +192,7 @@ def test_opening_mends_what_a_failed_change_left_unconsolidated(bucket, tmp_path
     bucket.upload(tmp_path / "up")
 
     def refuse(request, send):
-        is_listing = request.path.endswith(("s.zarr/zarr.json", "s.zarr/.zmetadata"))
+        is_listing = request.path.split("?")[0].endswith(("s.zarr/zarr.json", "s.zarr/.zmetadata"))
         return Answer(400) if request.method == "PUT" and is_listing else send()
 
     with bucket.relay(refuse) as relayed, opened(relayed) as store:
