@@ -29,6 +29,7 @@ def test_obstore_uploads_in_parts_and_writes_conditionally(bucket):
     first = {key: each for key, each in bucket.client.put("small", b"1").items() if each}
     with pytest.raises(AlreadyExistsError):
         bucket.client.put("small", b"2", mode="create")
+    del bucket.client  # after a refusal MinIO may reset the connection, and obstore then fails
     bucket.client.put("small", b"3", mode=first)
     with pytest.raises(PreconditionError):
         bucket.client.put("small", b"4", mode=first)
